@@ -1,0 +1,47 @@
+"""Reinforcement learning on Lightning, TorchRL and MLflow."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that `--help` and the MLflow process never load torch.
+_EXPORTS = {
+    "algorithms": ["DQN", "PPO", "SAC", "TD3", "PolicyGradient"],
+    "callbacks": [
+        "Checkpoints",
+        "Evaluation",
+        "MLflowTracking",
+        "Progress",
+        "ReplayRatio",
+        "RunRecord",
+        "SolvedAt",
+        "TrainingMetrics",
+    ],
+    "core.algorithm": ["Algorithm"],
+    "data.datamodule": ["EnvDataModule"],
+    "data.evaluation": ["evaluate_policy"],
+    "loading": ["load_policy"],
+    "networks.policy": ["Policy"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)  # noqa: PLE0605
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms import *  # noqa: F403
+    from lightning_rl.callbacks import *  # noqa: F403
+    from lightning_rl.core.algorithm import Algorithm as Algorithm
+    from lightning_rl.data.datamodule import EnvDataModule as EnvDataModule
+    from lightning_rl.data.evaluation import evaluate_policy as evaluate_policy
+    from lightning_rl.loading import load_policy as load_policy
+    from lightning_rl.networks.policy import Policy as Policy
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

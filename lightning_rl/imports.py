@@ -1,0 +1,51 @@
+"""Finding the user's code by name."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lightning_rl.errors import ConfigError, suggest
+
+
+def allow_local_imports(folder: str | None = None) -> None:
+    """Make the working directory importable, as `python run.py` does and a console script does not."""
+    folder = folder or os.getcwd()
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def import_module(name: str) -> ModuleType:
+    """Import `package.module`, or a path that ends in `.py`."""
+    allow_local_imports()
+    if name.endswith(".py"):
+        path = Path(name).resolve()
+        if not path.is_file():
+            raise ConfigError(f"There is no file {name}.")
+        allow_local_imports(str(path.parent))
+        name = path.stem
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        hint = suggest(name, (path.stem for path in Path().glob("*.py"))) if error.name == name else ""
+        raise ConfigError(f"Cannot import {name}: {error}.{hint}") from error
+    except Exception as error:
+        raise ConfigError(f"Importing {name} raised {type(error).__name__}: {error}") from error
+
+
+def import_object(path: str) -> Any:
+    """The object at `package.module.name`, `package.module:name` or `file.py:name`."""
+    module_name, _, name = path.rpartition(":" if ":" in path else ".")
+    if not module_name:
+        raise ConfigError(f"{path} is not an import path; write it as module.{path}.")
+    module = import_module(module_name)
+    if not hasattr(module, name):
+        raise ConfigError(f"{module_name} has no {name}.{suggest(name, dir(module))}")
+    return getattr(module, name)
+
+
+def path_of(thing: Any) -> str:
+    """The import path of a class or function."""
+    return f"{thing.__module__}.{thing.__qualname__}"

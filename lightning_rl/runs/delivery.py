@@ -1,0 +1,153 @@
+"""Copies a run folder into MLflow.
+
+Training only appends to its folder. This module runs beside it as a process of its own, so neither MLflow's
+import, its hold on the interpreter lock nor a dead server can slow training, and what was not delivered is
+still there to deliver later. Every call can be repeated: MLflow ignores a point that it already has.
+"""
+
+import itertools
+import math
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from lightning_rl.runs import store
+from lightning_rl.runs.folder import RunFolder, read_json, write_json
+from lightning_rl.runs.journal import read_entries
+
+POLL_SECONDS = 2.0
+ENTRIES_PER_WRITE = 200
+MAX_PARAM_LENGTH = 6000
+UID_TAG = "lightning_rl.uid"
+MLFLOW_STATUS = {"solved": "FINISHED", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+
+
+class Delivery:
+    """Finds or creates the folder's MLflow run, and brings it up to date."""
+
+    def __init__(self, folder: RunFolder, uri: str) -> None:
+        self.folder = folder
+        self.client = store.open_client(uri)
+        self.request = read_json(folder.tracking)
+        self.state = read_json(folder.delivered)
+        run = self._find_run()
+        self.run_id: str = run.info.run_id
+        if self.state.get("run_id") != self.run_id:
+            self.state = {"run_id": self.run_id, "offset": 0, "files": {}}
+            write_json(folder.delivered, self.state)
+        self._describe(run)
+
+    def _find_run(self) -> Any:
+        experiment = store.experiment_id(self.client, self.request["experiment"])
+        # By tag, since a kill can come between creating the run and noting its id.
+        found = self.client.search_runs([experiment], f"tags.`{UID_TAG}` = '{self.request['uid']}'")
+        if found:
+            return found[0]
+        return self.client.create_run(
+            experiment,
+            start_time=int(self.request["start_time"] * 1000),
+            tags={UID_TAG: self.request["uid"]},
+            run_name=self.request["run_name"],
+        )
+
+    def _describe(self, run: Any) -> None:
+        from mlflow.entities import Param, RunTag
+
+        params = {store.safe_key(name): str(value) for name, value in self.request["params"].items()}
+        new = [Param(key, text[:MAX_PARAM_LENGTH]) for key, text in params.items() if key not in run.data.params]
+        tags = [RunTag(store.safe_key(key), str(value)) for key, value in self.request["tags"].items()]
+        self.client.log_batch(self.run_id, params=new, tags=tags, synchronous=True)
+        self.client.update_run(self.run_id, status="RUNNING")
+
+    def push(self) -> None:
+        """Send the points and artifacts that are new."""
+        from mlflow.entities import Metric
+
+        entries = read_entries(self.folder.metrics, self.state["offset"])
+        while chunk := list(itertools.islice(entries, ENTRIES_PER_WRITE)):
+            points = [
+                Metric(store.safe_key(name), value, int(entry["time"] * 1000), entry["step"])
+                for entry, _ in chunk
+                for name, value in entry["metrics"].items()
+                if math.isfinite(value)
+            ]
+            self.client.log_batch(self.run_id, metrics=points, synchronous=True)
+            self.state["offset"] = chunk[-1][1]
+            write_json(self.folder.delivered, self.state)
+        self._upload(self.folder.config, self.folder.path)
+        for path in sorted(self.folder.artifacts.rglob("[!.]*")):
+            self._upload(path, self.folder.artifacts)
+
+    def _upload(self, path: Path, root: Path) -> None:
+        if not path.is_file():
+            return
+        name, stat = path.relative_to(root), path.stat()
+        stamp = [stat.st_mtime_ns, stat.st_size]
+        if self.state["files"].get(name.as_posix()) != stamp:
+            parent = name.parent.as_posix()
+            self.client.log_artifact(self.run_id, str(path), None if parent == "." else parent)
+            self.state["files"][name.as_posix()] = stamp
+            write_json(self.folder.delivered, self.state)
+
+    def finish(self) -> None:
+        """Send the rest and close the run. With no summary, its process was killed."""
+        self.push()
+        summary = self.folder.read_summary()
+        if summary and summary["mlflow_run_id"] != self.run_id:
+            write_json(self.folder.summary, summary | {"mlflow_run_id": self.run_id})
+        for path in (self.folder.summary, self.folder.best):
+            self._upload(path, self.folder.path)
+        status = summary.get("status", "interrupted")
+        self.client.set_tag(self.run_id, "status", status)
+        self.client.set_terminated(self.run_id, MLFLOW_STATUS[status])
+
+
+def delivery_lock(folder: RunFolder) -> FileLock:
+    """One deliverer at a time: a killed run's may still be finishing when the run resumes."""
+    return FileLock(folder.delivered.with_suffix(".lock"))
+
+
+def deliver(folder: RunFolder, uri: str) -> str:
+    """Bring MLflow up to date with a run that has stopped, and return the MLflow run's id."""
+    with delivery_lock(folder):
+        delivery = Delivery(folder, uri)
+        delivery.finish()
+    return delivery.run_id
+
+
+def follow(folder: RunFolder, uri: str, patience: float) -> None:
+    """Deliver until standard input closes, which it does however the trainer ends; then finish."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 1):
+            pass
+        ended.set()
+        threading.Event().wait(patience)
+        print(f"no answer within {patience:g} s", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    delivery, pause = None, POLL_SECONDS
+    with delivery_lock(folder):
+        while not ended.is_set():
+            try:
+                delivery = delivery or Delivery(folder, uri)
+                delivery.push()
+                pause = POLL_SECONDS
+            except Exception:  # Whatever the fault, the points are kept; the last try below reports it.
+                delivery, pause = None, min(2 * pause, 60)
+            ended.wait(pause)
+        (delivery or Delivery(folder, uri)).finish()
+
+
+if __name__ == "__main__":
+    try:
+        follow(RunFolder(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"], float(sys.argv[2]))
+    except Exception as error:
+        sys.exit(" ".join(str(error).split())[:200])
+    os._exit(0)  # The trainer is waiting, and MLflow's exit hooks take half a second.

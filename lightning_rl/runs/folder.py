@@ -1,0 +1,119 @@
+"""The files of a run folder, and how they are written safely."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from lightning_rl.errors import CheckpointError, ConfigError
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a sibling and rename it, so that a kill or a full disk leaves the previous file whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, data: Any) -> None:
+    write_text(path, json.dumps(data, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's content; empty if there is no file."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise CheckpointError(f"{path} is damaged: {error}.") from error
+
+
+def check_format(version: object, path: Path) -> None:
+    if not isinstance(version, int):
+        raise CheckpointError(f"{path} was not written by lightning_rl.")
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning_rl."
+        )
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested config under the names of its flags: `model`, `model.lr`, `data.env_kwargs.g`."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if key == "class_path" and prefix:
+            flat[prefix[:-1]] = value
+        elif isinstance(value, Mapping):
+            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+class RunFolder:
+    """Paths inside one run's folder. None is stored absolute, so a folder can be moved."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.summary = self.path / "summary.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.last = self.path / "checkpoints" / "last.ckpt"
+        self.best = self.path / "checkpoints" / "best.ckpt"
+        #: Everything in here is copied to MLflow.
+        self.artifacts = self.path / "artifacts"
+        self.policy = self.artifacts / "policy.ckpt"
+        #: What the trainer wants in MLflow, and how much of it has arrived.
+        self.tracking = self.path / ".mlflow" / "request.json"
+        self.delivered = self.path / ".mlflow" / "delivered.json"
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            return yaml.safe_load(self.config.read_bytes()) or {}
+        except FileNotFoundError:
+            return {}
+        except yaml.YAMLError as error:
+            raise CheckpointError(f"{self.config} is damaged: {error}") from error
+
+    def read_summary(self) -> dict[str, Any]:
+        """The summary; empty while the run is live, or if it was killed."""
+        summary = read_json(self.summary)
+        if summary:
+            check_format(summary.get("format_version"), self.summary)
+        return summary
+
+    def lock(self) -> FileLock:
+        """Claim the folder. The system drops the claim when the process dies, however it dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path.resolve() / ".lock", timeout=0, is_singleton=True)
+            lock.acquire()
+        except Timeout:
+            raise ConfigError(
+                f"Another process is training in {self.path}. Stop it, or choose another --run_dir."
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"Cannot use {self.path} as a run folder: {error.strerror}.") from error
+        return lock

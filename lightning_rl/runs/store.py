@@ -1,0 +1,90 @@
+"""Opening an MLflow store so that a bare `mlflow ui` finds it and simultaneous starts are safe."""
+
+import logging
+import os
+import re
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from lightning_rl.errors import ConfigError
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+DEFAULT_EXPERIMENT = "lightning_rl"
+SQLITE = "sqlite:///"
+
+
+def resolve_uri(uri: str | None = None) -> str:
+    """The option, else `MLFLOW_TRACKING_URI`, else `./mlflow.db`; absolute, as MLflow caches by the string."""
+    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}mlflow.db"
+    if uri.startswith(SQLITE):
+        return SQLITE + str(Path(uri.removeprefix(SQLITE)).expanduser().resolve())
+    if uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks")):
+        raise ConfigError(
+            f"The tracking URI {uri} is a plain path, which MLflow does not accept. "
+            "Use sqlite:///path/to/mlflow.db or a server's address."
+        )
+    return uri
+
+
+def database_path(uri: str) -> Path | None:
+    return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+
+
+def public(uri: str) -> str:
+    """The URI without its password, for files and messages."""
+    return re.sub(r"(?<=://)[^/]*@", "", uri)
+
+
+def safe_key(name: str) -> str:
+    """A metric, parameter or tag name that MLflow accepts."""
+    parts = re.sub(r"[^\w .:/-]", "_", name).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:250]
+
+
+def _creation_lock(uri: str) -> AbstractContextManager[object]:
+    # Processes that create the tables or an experiment at once crash.
+    database = database_path(uri)
+    if database is None:
+        return nullcontext()
+    database.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(f"{database}.lock")
+
+
+def open_client(uri: str) -> "MlflowClient":
+    """A client for a resolved URI. A new SQLite store is created here."""
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
+
+    for name in ("mlflow", "alembic"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with _creation_lock(uri):
+        client = MlflowClient(uri, registry_uri=uri)
+        client.get_experiment_by_name(DEFAULT_EXPERIMENT)
+    return client
+
+
+def experiment_id(client: "MlflowClient", name: str) -> str:
+    """The experiment of this name, created or restored if need be."""
+    from mlflow.exceptions import MlflowException
+
+    database = database_path(client.tracking_uri)
+    artifacts = (database.parent / "mlruns" / "artifacts").as_uri() if database else None
+    with _creation_lock(client.tracking_uri):
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            try:
+                # The tag opens the UI on training runs instead of its tracing view.
+                kind = {"mlflow.experimentKind": "custom_model_development"}
+                return client.create_experiment(name, artifacts, kind)
+            except MlflowException:
+                experiment = client.get_experiment_by_name(name)  # Another machine was first.
+                if experiment is None:
+                    raise
+        if experiment.lifecycle_stage == "deleted":
+            client.restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id
