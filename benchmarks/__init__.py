@@ -1,0 +1,1 @@
+"""Speed and score benchmarks. Run each from the repository root as `python -m benchmarks.<name>`."""

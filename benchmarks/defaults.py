@@ -1,0 +1,80 @@
+"""Each algorithm's defaults against Stable-Baselines3's, on environments that our presets don't cover."""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from benchmarks import launch, report, trials
+from benchmarks.trials import Result
+from benchmarks.workloads import DEFAULTS, SCORE_EPISODES, first_seeds
+
+CONTENDERS = ["ours", "sb3"]
+
+
+def score_ours(name: str, seed: int, run_dir: Path, store: str) -> Result:
+    case = DEFAULTS[name]
+    flags = ["--model", case.algorithm, "--data.env", case.env, "--steps", case.steps]
+    return trials.train_and_score(flags, case.env, seed, run_dir, store)
+
+
+def score_peer(name: str, seed: int, python: str) -> Result:
+    _, result = launch.run_peer(python, ["sb3", "defaults", name, "--threads", 1], seed)
+    return result
+
+
+def cell(results: Sequence[Result | None]) -> str:
+    scores = [result["score"] for result in results if result]
+    if len(scores) < len(results):
+        return f"{len(results) - len(scores)} of {len(results)} missing"
+    return f"{statistics.fmean(scores):.1f} ({report.listing(scores)})"
+
+
+def row(name: str, results: Mapping[str, Mapping[int, Result | None]]) -> dict[str, str]:
+    case = DEFAULTS[name]
+    cells = {report.LABELS[contender]: cell(list(seeds.values())) for contender, seeds in results.items()}
+    return {"Algorithm": case.algorithm, "Environment": case.env, "Steps": f"{case.steps:,}", **cells}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=DEFAULTS, default=list(DEFAULTS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=first_seeds(3))
+    parser.add_argument("--only", choices=CONTENDERS, help="train one side; the table shows all kept runs")
+    parser.add_argument("--peer-python", default=sys.executable)
+    trials.add_arguments(parser, launch.WORK / "defaults")
+    args = parser.parse_args()
+
+    work = args.work.resolve()
+
+    def folder(contender: str, name: str, seed: int) -> Path:
+        return work / contender / name / str(seed)
+
+    store = launch.create_store(work) if args.only != "sb3" else ""
+    planned: dict[Path, Callable[[], Result]] = {}
+    for name in args.cases:
+        for seed in args.seeds:
+            if args.only != "sb3":
+                run_dir = folder("ours", name, seed)
+                planned[run_dir] = partial(score_ours, name, seed, run_dir, store)
+            if args.only != "ours":
+                planned[folder("sb3", name, seed)] = partial(score_peer, name, seed, args.peer_python)
+    failed = trials.run_missing(planned, args.jobs, args.fresh)
+
+    runs = {
+        name: {
+            side: {seed: trials.kept(folder(side, name, seed)) for seed in args.seeds} for side in CONTENDERS
+        }
+        for name in args.cases
+    }
+    note = (
+        f"Mean over seeds (each seed) of the final policy's mean return on {SCORE_EPISODES} fresh episodes."
+    )
+    report.publish("defaults", [row(name, runs[name]) for name in runs], runs, [note])
+    trials.exit_on_failures(failed)
+
+
+if __name__ == "__main__":
+    main()

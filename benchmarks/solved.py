@@ -1,0 +1,89 @@
+"""Whole-process time to solved, interleaved with Stable-Baselines3 on the RL Zoo's settings."""
+
+import argparse
+import math
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks import launch, report, stats
+from benchmarks.workloads import SOLVED, SOLVED_EPISODES, first_seeds
+
+CONTENDERS = ["ours", "sb3"]
+
+Run = dict[str, Any]
+
+
+def race_ours(preset: str, seed: int, folder: Path, store: str) -> Run:
+    task = SOLVED[preset]
+    flags = ["--config", preset, "--solved.at", task.threshold, "--solved.by", "evaluation"]
+    flags += ["--eval.episodes", SOLVED_EPISODES, "--eval.every", task.every, "--eval.video", "never"]
+    finished, summary = launch.run_ours(flags, seed, folder / preset / str(seed), store)
+    step = summary["solved_at_step"] if summary["status"] == "solved" else None
+    return {"solved_at_step": step, "env_steps": summary["env_steps"], "seconds": finished.seconds}
+
+
+def race_peer(preset: str, seed: int, python: str, threads: int | None) -> Run:
+    arguments = ["sb3", "solved", preset, "--threads", threads or SOLVED[preset].threads]
+    finished, result = launch.run_peer(python, arguments, seed)
+    return result | {"seconds": finished.seconds}
+
+
+def rows(preset: str, runs: dict[str, list[Run]]) -> list[dict[str, str]]:
+    seconds = {
+        contender: [None if run["solved_at_step"] is None else run["seconds"] for run in seeds]
+        for contender, seeds in runs.items()
+    }
+    medians = {contender: stats.censored_median(times) for contender, times in seconds.items()}
+    comparable = len(medians) == len(CONTENDERS) and all(map(math.isfinite, medians.values()))
+    result = []
+    for contender, median in medians.items():
+        steps = stats.censored_median([run["solved_at_step"] for run in runs[contender]])
+        result.append(
+            {
+                "Task": f"`{preset}` ({SOLVED[preset].threshold:g})",
+                "Contender": report.LABELS[contender],
+                "Median, s": f"{median:.1f}" if math.isfinite(median) else "unsolved",
+                "Speed-up": f"{medians['sb3'] / median:.2f}×" if comparable and contender == "ours" else "",
+                "Median steps": f"{steps:,.0f}" if math.isfinite(steps) else "",
+                "Each seed, s": report.listing(seconds[contender]),
+            }
+        )
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=SOLVED, default=list(SOLVED))
+    parser.add_argument("--seeds", nargs="+", type=int, help="default: five from 101, three for LunarLander")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--peer-python", default=sys.executable)
+    parser.add_argument("--peer-threads", type=int, help="default: the faster count on two cores")
+    args = parser.parse_args()
+
+    contenders = [contender for contender in CONTENDERS if contender in args.contenders]
+    runs: dict[str, dict[str, list[Run]]] = {task: {name: [] for name in contenders} for task in args.tasks}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        store = launch.create_store(folder)
+        for preset in runs:
+            # A repeated seed would resume its own solved run.
+            for index, seed in enumerate(dict.fromkeys(args.seeds or first_seeds(SOLVED[preset].seeds))):
+                # Alternating the order keeps a steady drift from favouring one side.
+                for contender in reversed(contenders) if index % 2 else contenders:
+                    if contender == "ours":
+                        run = race_ours(preset, seed, folder, store)
+                    else:
+                        run = race_peer(preset, seed, args.peer_python, args.peer_threads)
+                    runs[preset][contender].append({"seed": seed, **run})
+                    report.progress(f"{preset} {contender} seed {seed}: {run}")
+    note = (
+        f"From process start to exit, judged by {SOLVED_EPISODES} deterministic episodes. "
+        "An unsolved seed counts as the slowest."
+    )
+    report.publish("solved", [row for preset in runs for row in rows(preset, runs[preset])], runs, [note])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+"""What each benchmark runs: our presets beside the peers' matching settings."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+FIRST_SEED = 101  # Presets are tuned on lower seeds.
+SCORE_EPISODES = 100
+SOLVED_EPISODES = 20
+# Far from the training seeds, so that no evaluation episode starts as a training episode did.
+EVALUATION_SEED_OFFSET = 1_000_000
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A schedule from `start` to zero over the step budget."""
+
+    start: float
+
+    def __call__(self, progress_remaining: float) -> float:
+        return self.start * progress_remaining
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """One training run. `settings` are the peer's constructor arguments; ours are in the preset."""
+
+    algorithm: str
+    env: str
+    steps: int
+    num_envs: int = 1
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(Training):
+    """A speed workload, with each peer's faster number of torch threads."""
+
+    threads: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Training):
+    """A race to a mean return of `threshold`, checked `every` steps."""
+
+    threshold: float
+    every: int
+    seeds: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class ZooEntry:
+    """A score published by the RL Zoo (a single run), and its step budget."""
+
+    env: str
+    score: float
+    steps: int
+    seeds: int = 5
+
+
+# Both peers build the same networks from these settings, and take the same gradient steps on the same
+# batches. SBX differs only in clipping: none for DQN, and actor and critic apart for PPO.
+#
+# `threads` is each peer's faster count, from up to three interleaved pairs on two idle cores. Steps/s with
+# one torch thread / two (JAX uses every core either way, so SBX's differences are mostly drift):
+#                        PPO             DQN             SAC
+#   Stable-Baselines3    6,270 / 6,110   620 / 690       56 / 62
+#   SBX                  5,690 / 6,430   1,330 / 1,310   121 / 125
+SPEED = {
+    "ppo": Workload(
+        algorithm="PPO",
+        env="CartPole-v1",
+        steps=65_536,
+        num_envs=8,
+        settings={
+            "n_steps": 128,
+            "n_epochs": 4,
+            "batch_size": 256,
+            "policy_kwargs": {"net_arch": {"pi": [64, 64], "vf": [64, 64]}},
+        },
+        threads={"sb3": 1, "sbx": 2},
+    ),
+    "dqn": Workload(
+        algorithm="DQN",
+        env="CartPole-v1",
+        steps=6_144,
+        settings={
+            "learning_starts": 1_024,
+            "batch_size": 64,
+            "train_freq": 256,
+            "gradient_steps": 128,
+            "learning_rate": 2.3e-3,
+            "buffer_size": 100_000,
+            "exploration_fraction": 0.16,
+            "exploration_final_eps": 0.04,
+            # Weights change once a round, so the Zoo's 10 would only add identical copies.
+            "target_update_interval": 256,
+            "policy_kwargs": {"net_arch": [256, 256]},
+        },
+        threads={"sb3": 2, "sbx": 1},
+    ),
+    "sac": Workload(
+        algorithm="SAC",
+        env="Pendulum-v1",
+        steps=600,
+        settings={
+            "learning_starts": 100,
+            "batch_size": 256,
+            "train_freq": 1,
+            "gradient_steps": 1,
+            "policy_kwargs": {"net_arch": [256, 256]},
+        },
+        threads={"sb3": 2, "sbx": 2},
+    ),
+}
+
+# Keyed by our preset. Settings and budgets: hyperparams/{ppo,sac}.yml in DLR-RM/rl-baselines3-zoo.
+# With one thread / two, CartPole took 16.9 / 17.4 s and two LunarLander rounds 28 / 37 s; SAC is as above.
+SOLVED = {
+    "ppo/cartpole": Task(
+        algorithm="PPO",
+        env="CartPole-v1",
+        steps=100_000,
+        num_envs=8,
+        settings={
+            "n_steps": 32,
+            "n_epochs": 20,
+            "batch_size": 256,
+            "gamma": 0.98,
+            "gae_lambda": 0.8,
+            "learning_rate": Linear(1e-3),
+            "clip_range": Linear(0.2),
+        },
+        threshold=475,
+        every=2_048,
+        seeds=5,
+        threads=1,
+    ),
+    "sac/pendulum": Task(
+        algorithm="SAC",
+        env="Pendulum-v1",
+        steps=20_000,
+        settings={"learning_rate": 1e-3},
+        threshold=-200,
+        every=500,
+        seeds=5,
+        threads=2,
+    ),
+    "ppo/lunarlander": Task(
+        algorithm="PPO",
+        env="LunarLander-v3",
+        steps=1_000_000,
+        num_envs=16,
+        settings={
+            "n_steps": 1_024,
+            "n_epochs": 4,
+            "batch_size": 64,
+            "gamma": 0.999,
+            "gae_lambda": 0.98,
+            "ent_coef": 0.01,
+        },
+        threshold=200,
+        every=16_384,
+        seeds=3,
+        threads=1,
+    ),
+}
+
+# Keyed by our preset. The Zoo's LunarLander and Hopper are older versions of the environments.
+ZOO = {
+    "zoo/ppo-cartpole": ZooEntry("CartPole-v1", 500, 100_000),
+    "zoo/ppo-acrobot": ZooEntry("Acrobot-v1", -74, 1_000_000),
+    "zoo/ppo-lunarlander": ZooEntry("LunarLander-v3", 242, 1_000_000),
+    "zoo/ppo-hopper": ZooEntry("Hopper-v5", 2_410, 1_000_000, seeds=3),
+    "zoo/dqn-cartpole": ZooEntry("CartPole-v1", 500, 50_000),
+    "zoo/dqn-mountaincar": ZooEntry("MountainCar-v0", -101, 120_000),
+    "zoo/sac-pendulum": ZooEntry("Pendulum-v1", -157, 20_000),
+    "zoo/sac-mountaincar": ZooEntry("MountainCarContinuous-v0", 94.7, 50_000),
+    "zoo/td3-pendulum": ZooEntry("Pendulum-v1", -152, 20_000),
+}
+
+# Pairs of algorithm and environment that no preset covers.
+DEFAULTS = {
+    "ppo-doublependulum": Training(algorithm="PPO", env="InvertedDoublePendulum-v5", steps=60_000),
+    "ppo-reacher": Training(algorithm="PPO", env="Reacher-v5", steps=60_000),
+    "dqn-acrobot": Training(algorithm="DQN", env="Acrobot-v1", steps=40_000),
+    "sac-invertedpendulum": Training(algorithm="SAC", env="InvertedPendulum-v5", steps=6_000),
+    "td3-invertedpendulum": Training(algorithm="TD3", env="InvertedPendulum-v5", steps=6_000),
+}
+
+
+def first_seeds(count: int) -> list[int]:
+    return list(range(FIRST_SEED, FIRST_SEED + count))
