@@ -16,7 +16,9 @@ _EXPORTS = {
         "ReplayRatio",
         "RunRecord",
         "SolvedAt",
+        "Threads",
         "TrainingMetrics",
+        "WarmStart",
     ],
     "core.algorithm": ["Algorithm"],
     "data.datamodule": ["EnvDataModule"],
@@ -25,7 +27,7 @@ _EXPORTS = {
     "networks.policy": ["Policy"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_HOMES)  # noqa: PLE0605
+__all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms import *  # noqa: F403

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,3 +50,16 @@ def import_object(path: str) -> Any:
 def path_of(thing: Any) -> str:
     """The import path of a class or function."""
     return f"{thing.__module__}.{thing.__qualname__}"
+
+
+def plain(value: Any) -> Any:
+    """An option as data that YAML, JSON and a weights-only checkpoint can hold; code becomes its path."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if hasattr(value, "__qualname__"):
+        return path_of(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -5,7 +5,9 @@ import, its hold on the interpreter lock nor a dead server can slow training, an
 still there to deliver later. Every call can be repeated: MLflow ignores a point that it already has.
 """
 
+import importlib
 import itertools
+import json
 import math
 import os
 import sys
@@ -58,10 +60,12 @@ class Delivery:
         from mlflow.entities import Param, RunTag
 
         params = {store.safe_key(name): str(value) for name, value in self.request["params"].items()}
-        new = [Param(key, text[:MAX_PARAM_LENGTH]) for key, text in params.items() if key not in run.data.params]
+        new = [
+            Param(key, text[:MAX_PARAM_LENGTH]) for key, text in params.items() if key not in run.data.params
+        ]
         tags = [RunTag(store.safe_key(key), str(value)) for key, value in self.request["tags"].items()]
         self.client.log_batch(self.run_id, params=new, tags=tags, synchronous=True)
-        self.client.update_run(self.run_id, status="RUNNING")
+        self.client.update_run(self.run_id, status="RUNNING", name=self.request["run_name"])
 
     def push(self) -> None:
         """Send the points and artifacts that are new."""
@@ -99,7 +103,7 @@ class Delivery:
         summary = self.folder.read_summary()
         if summary and summary["mlflow_run_id"] != self.run_id:
             write_json(self.folder.summary, summary | {"mlflow_run_id": self.run_id})
-        for path in (self.folder.summary, self.folder.best):
+        for path in (self.folder.summary, self.folder.best, self.folder.error):
             self._upload(path, self.folder.path)
         status = summary.get("status", "interrupted")
         self.client.set_tag(self.run_id, "status", status)
@@ -120,12 +124,11 @@ def deliver(folder: RunFolder, uri: str) -> str:
 
 
 def follow(folder: RunFolder, uri: str, patience: float) -> None:
-    """Deliver until standard input closes, which it does however the trainer ends; then finish."""
+    """Deliver until the trainer writes to standard input or dies, which closes it; then finish."""
     ended = threading.Event()
 
     def watch() -> None:
-        while os.read(sys.stdin.fileno(), 1):
-            pass
+        os.read(sys.stdin.fileno(), 1)
         ended.set()
         threading.Event().wait(patience)
         print(f"no answer within {patience:g} s", file=sys.stderr, flush=True)
@@ -145,9 +148,15 @@ def follow(folder: RunFolder, uri: str, patience: float) -> None:
         (delivery or Delivery(folder, uri)).finish()
 
 
-if __name__ == "__main__":
-    try:
-        follow(RunFolder(sys.argv[1]), os.environ["MLFLOW_TRACKING_URI"], float(sys.argv[2]))
-    except Exception as error:
-        sys.exit(" ".join(str(error).split())[:200])
+def serve() -> None:
+    """The courier's process. It imports MLflow while the trainer imports torch, then learns its job."""
+    if hasattr(os, "nice"):
+        os.nice(5)
+    importlib.import_module("mlflow")
+    if line := sys.stdin.buffer.raw.readline().strip():  # type: ignore[union-attr]
+        job = json.loads(line)
+        try:
+            follow(RunFolder(job["folder"]), job["uri"], job["patience"])
+        except Exception as error:
+            sys.exit(" ".join(str(error).split())[:200])
     os._exit(0)  # The trainer is waiting, and MLflow's exit hooks take half a second.

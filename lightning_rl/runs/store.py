@@ -5,7 +5,7 @@ import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 DEFAULT_EXPERIMENT = "lightning_rl"
 SQLITE = "sqlite:///"
+DEFAULT_URI = f"{SQLITE}mlflow.db"
 
 
 def resolve_uri(uri: str | None = None) -> str:
-    """The option, else `MLFLOW_TRACKING_URI`, else `./mlflow.db`; absolute, as MLflow caches by the string."""
-    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}mlflow.db"
+    """The option, else `MLFLOW_TRACKING_URI`, else `./mlflow.db`; absolute, as MLflow caches by it."""
+    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
     if uri.startswith(SQLITE):
         return SQLITE + str(Path(uri.removeprefix(SQLITE)).expanduser().resolve())
     if uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks")):
@@ -33,6 +34,13 @@ def resolve_uri(uri: str | None = None) -> str:
 
 def database_path(uri: str) -> Path | None:
     return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+
+
+def earlier_uri(request: dict[str, Any]) -> str | None:
+    """The store that a run logged to before, unless that was a file which is gone."""
+    uri = request.get("uri", "")
+    database = database_path(uri)
+    return None if not uri or (database is not None and not database.exists()) else uri
 
 
 def public(uri: str) -> str:

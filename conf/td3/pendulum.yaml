@@ -1,0 +1,21 @@
+# TD3 swings up a pendulum.
+steps: 20_000
+model:
+  class_path: TD3
+  init_args:
+    lr: 2e-3
+    gamma: 0.98
+    tau: 0.02
+    n_step: 3
+    batch_size: 128
+    hidden: [64, 64]
+data:
+  env: Pendulum-v1
+  rollout_steps: 10
+  buffer_size: 100_000
+eval:
+  every: 1000
+  episodes: 20
+solved:
+  at: -200
+  by: evaluation

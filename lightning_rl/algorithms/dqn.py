@@ -1,0 +1,131 @@
+"""Deep Q-learning (Mnih et al., 2015), with double Q, a dueling head, n-step targets and priorities."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
+from lightning_rl.errors import at_least, between, positive
+from lightning_rl.functional.losses import double_q_value, td_target
+from lightning_rl.functional.schedules import anneal
+from lightning_rl.networks.greedy import GreedyPolicy
+from lightning_rl.networks.mlp import Activation, check_layers, follow, frozen_copy
+from lightning_rl.spaces import Spaces
+
+MAX_ACTIONS = 4096
+
+
+class DQN(Algorithm):
+    """Deep Q-learning, for discrete actions.
+
+    Args:
+        lr: Adam's learning rate.
+        gamma: The discount.
+        batch_size: Transitions per update.
+        n_step: Rewards summed before bootstrapping.
+        double: Choose the next action with the online network and value it with the target.
+        dueling: Split Q into a state's value and the actions' advantages.
+        prioritized: Replay transitions in proportion to their error (Schaul et al., arXiv 1511.05952).
+        priority_alpha: How strongly priorities count.
+        priority_beta: The importance correction's first exponent; it rises to 1 over the budget.
+        target_every: Updates between copies to the target network.
+        epsilon_start: The first chance of a random action.
+        epsilon_end: The last chance of a random action.
+        epsilon_fraction: The share of the budget over which that chance falls.
+        hidden: Layer widths.
+        activation: The layers' activation.
+        max_grad_norm: Clip each gradient to this norm.
+    """
+
+    fixed_options = Algorithm.fixed_options | {"dueling", "prioritized", "priority_alpha", "epsilon_start"}
+    policy: GreedyPolicy
+
+    def __init__(
+        self,
+        lr: float = 5e-4,
+        gamma: float = 0.99,
+        batch_size: int = 64,
+        n_step: int = 3,
+        double: bool = True,
+        dueling: bool = True,
+        prioritized: bool = False,
+        priority_alpha: float = 0.6,
+        priority_beta: float = 0.4,
+        target_every: int = 100,
+        epsilon_start: float = 1.0,
+        epsilon_end: float = 0.05,
+        epsilon_fraction: float = 0.1,
+        hidden: Sequence[int] = (128, 128),
+        activation: Activation = "relu",
+        max_grad_norm: float | None = 10.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(max_grad_norm=max_grad_norm, **kwargs)
+        positive("model", lr=lr, epsilon_fraction=epsilon_fraction)
+        at_least(1, "model", batch_size=batch_size, n_step=n_step, target_every=target_every)
+        between(0, 1, "model", gamma=gamma, epsilon_start=epsilon_start, epsilon_end=epsilon_end)
+        between(0, 1, "model", priority_alpha=priority_alpha, priority_beta=priority_beta)
+        check_layers(hidden, activation)
+        priority = (priority_alpha, priority_beta) if prioritized else None
+        replay = ReplayNeeds(batch_size, gamma, n_step, priority, warmup_steps=1000, updates_per_step=0.25)
+        self.needs = Needs(num_envs=1, round_steps=16, replay=replay)
+        self.lr, self.double_q, self.dueling, self.target_every = lr, double, dueling, target_every
+        self.epsilon_range, self.epsilon_fraction = (epsilon_start, epsilon_end), epsilon_fraction
+        self.hidden, self.activation = hidden, activation
+
+    @classmethod
+    def refusal(cls, spaces: Spaces) -> str | None:
+        if spaces.continuous:
+            return f"it needs discrete actions. Use {'PPO' if spaces.choices else 'SAC, TD3 or PPO'}."
+        if math.prod(spaces.choices) > MAX_ACTIONS:
+            return f"it values every combination of choices, and there are over {MAX_ACTIONS:,}. Use PPO."
+        return None
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = GreedyPolicy(spaces, self.hidden, self.activation, self.dueling, **self.policy_options)
+        self.policy.epsilon.fill_(self.epsilon_range[0])
+        self.target_encoder, self.target_head = (
+            frozen_copy(self.policy.encoder),
+            frozen_copy(self.policy.head),
+        )
+
+    def configure_optimizers(self) -> Any:
+        self.optimizer = Adam(self.policy.parameters(), self.lr)
+        return self.optimizer
+
+    def anneal(self, progress: float) -> None:
+        super().anneal(progress)
+        # For the next round's acting, hence the clock's progress.
+        epsilon = anneal("linear", self.clock.progress / self.epsilon_fraction, *self.epsilon_range)
+        self.policy.epsilon.fill_(epsilon)
+        self.meter.add({"train/epsilon": epsilon})
+
+    def update(self, batch: Transitions) -> Tensor | None:
+        results = self.learn(self.step, batch)
+        if self.clock.updates % self.target_every == 0:
+            follow(self.target_encoder, self.policy.encoder, 1.0)
+            follow(self.target_head, self.policy.head, 1.0)
+        return results.get("priority")
+
+    def step(self, batch: Transitions) -> Metrics:
+        policy = self.policy
+        with torch.no_grad():
+            inputs = policy.preprocess(batch.next_obs)
+            next_q = self.target_head(self.target_encoder(inputs))
+            selector = policy.head(policy.encoder(inputs)) if self.double_q else next_q
+            next_value = double_q_value(policy.allowed(selector, batch.next_obs), next_q)
+            target = td_target(batch.reward, batch.discount, next_value)
+        q = policy.head(policy.encode(batch.obs)).gather(-1, policy.index(batch.action)).squeeze(-1)
+        loss = F.huber_loss(q, target, reduction="none")
+        results = {"train/q": q.detach().mean()}
+        if batch.weight is not None:
+            loss = loss * batch.weight
+            results["priority"] = (q.detach() - target).abs()
+        results["loss/q"] = self.minimize(loss.mean(), self.optimizer)
+        return results

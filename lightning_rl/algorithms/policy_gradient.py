@@ -1,0 +1,103 @@
+"""Policy gradient with a learned baseline (REINFORCE; Williams, 1992)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Needs, Observation, Rollout
+from lightning_rl.errors import at_least, between, positive
+from lightning_rl.functional.losses import standardize, weighted_mean
+from lightning_rl.functional.returns import gae
+from lightning_rl.networks.mlp import MLP, Activation, check_layers
+from lightning_rl.networks.normalizers import RewardScaler
+from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.spaces import Spaces
+
+
+class PolicyGradient(Algorithm):
+    """One step on −log π · (return − V), then several on V; the rollout is then dropped.
+
+    Args:
+        lr: The policy's learning rate.
+        value_lr: The baseline's learning rate.
+        value_steps: Regression steps on the baseline per rollout.
+        gamma: The discount.
+        entropy_coef: The weight of the entropy bonus.
+        normalize_advantages: Standardise return − V over the rollout.
+        normalize_rewards: Divide rewards by the running spread of the discounted return.
+        hidden: Layer widths of the policy and of the baseline.
+        activation: The layers' activation.
+        normalize_observations: Standardise Box observations, images apart, by running statistics.
+    """
+
+    fixed_options = Algorithm.fixed_options | {"normalize_rewards"}
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        lr: float = 3e-3,
+        value_lr: float = 3e-3,
+        value_steps: int = 10,
+        gamma: float = 0.99,
+        entropy_coef: float = 0.0,
+        normalize_advantages: bool = True,
+        normalize_rewards: bool = True,
+        hidden: Sequence[int] = (64, 64),
+        activation: Activation = "tanh",
+        normalize_observations: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(normalize_observations=normalize_observations, **kwargs)
+        positive("model", lr=lr, value_lr=value_lr)
+        at_least(1, "model", value_steps=value_steps)
+        at_least(0, "model", entropy_coef=entropy_coef)
+        between(0, 1, "model", gamma=gamma)
+        check_layers(hidden, activation)
+        self.needs = Needs(num_envs=8, round_steps=1024)
+        self.lr, self.value_lr, self.value_steps = lr, value_lr, value_steps
+        self.gamma, self.entropy_coef = gamma, entropy_coef
+        self.normalize_advantages = normalize_advantages
+        self.hidden, self.activation = hidden, activation
+        self.reward_scaler = RewardScaler(gamma) if normalize_rewards else None
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = StochasticPolicy(spaces, self.hidden, self.activation, **self.policy_options)
+        self.critic = MLP([self.policy.features, *self.hidden, 1], self.activation, output_gain=1.0)
+
+    def configure_optimizers(self) -> Any:
+        self.policy_optimizer = Adam(self.policy.parameters(), self.lr)
+        self.value_optimizer = Adam(self.critic.parameters(), self.value_lr)
+        return [self.policy_optimizer, self.value_optimizer]
+
+    def update(self, batch: Rollout) -> None:
+        with torch.no_grad():
+            seen = self.policy.review(batch)
+            reward = batch.reward
+            if self.reward_scaler is not None:
+                self.reward_scaler.observe(reward, batch.first)
+                reward = self.reward_scaler(reward)
+            value, next_value = self.critic(seen.features)[..., 0], self.critic(seen.next_features)[..., 0]
+            # With λ = 1 this is return − V, the return being completed by V where an episode was cut.
+            advantage = gae(reward, value, next_value, batch.terminated, batch.done, self.gamma, 1.0)
+        obs = {name: part.flatten(0, 1) for name, part in seen.obs.items()}
+        weight = batch.valid.flatten().float()
+        self.learn(self.policy_step, obs, batch.action.flatten(0, 1), advantage.flatten(), weight)
+        for _ in range(self.value_steps):
+            self.learn(self.value_step, seen.features.flatten(0, 1), (advantage + value).flatten(), weight)
+
+    def policy_step(self, obs: Observation, action: Tensor, advantage: Tensor, weight: Tensor) -> Metrics:
+        if self.normalize_advantages:
+            advantage = standardize(advantage, weight)
+        pi = self.policy.distribution(self.policy.encode(obs), obs)
+        loss = weighted_mean(-pi.log_prob(action) * advantage, weight)
+        entropy = weighted_mean(pi.entropy(), weight)
+        self.minimize(loss - self.entropy_coef * entropy, self.policy_optimizer)
+        return {"loss/policy": loss.detach(), "loss/entropy": entropy.detach()}
+
+    def value_step(self, features: Tensor, target: Tensor, weight: Tensor) -> Metrics:
+        loss = weighted_mean((self.critic(features)[..., 0] - target).square(), weight)
+        return {"loss/value": self.minimize(loss, self.value_optimizer)}

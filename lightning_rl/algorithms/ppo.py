@@ -1,0 +1,236 @@
+"""Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Needs, Rollout
+from lightning_rl.errors import ConfigError, at_least, between, one_of, positive
+from lightning_rl.functional import losses
+from lightning_rl.functional.distributions import MixedDistribution
+from lightning_rl.functional.returns import gae
+from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
+from lightning_rl.networks.mlp import MLP, Activation, check_layers
+from lightning_rl.networks.normalizers import RewardScaler
+from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.spaces import Spaces
+
+Batch = dict[str, Any]
+
+
+class PPO(Algorithm):
+    """Proximal policy optimisation, for any observation and action space.
+
+    Args:
+        lr: Adam's learning rate.
+        gamma: The discount.
+        gae_lambda: λ of generalised advantage estimation.
+        epochs: Passes over each rollout.
+        batch_size: Steps per minibatch. A short last one is filled up from the start of the shuffle.
+        clip: How far the probability ratio may move from 1; null turns clipping off.
+        clip_schedule: How `clip` falls to 0 over the budget.
+        entropy_coef: The weight of the entropy bonus.
+        value_coef: The weight of the value loss.
+        kl_target: Add a KL penalty whose weight adapts to keep each rollout's change near this.
+        kl_stop: End a rollout's epochs when a minibatch's KL estimate passes this.
+        normalize_advantages: Standardise the advantages of each minibatch.
+        normalize_rewards: Divide rewards by the running spread of the discounted return.
+        hidden: Layer widths of the actor and of the critic. They share only the encoder and the memory.
+        activation: The layers' activation.
+        log_std_init: The first log standard deviation of continuous actions, whose range is [−1, 1].
+        recurrent: Give the agent a GRU memory.
+        memory_size: The GRU's width.
+        sequence_length: How many steps gradients flow back through the memory.
+        max_grad_norm: Clip each gradient to this norm.
+        normalize_observations: Standardise Box observations, images apart, by running statistics.
+    """
+
+    fixed_options = Algorithm.fixed_options | {
+        "recurrent",
+        "memory_size",
+        "log_std_init",
+        "normalize_rewards",
+    }
+    policy: StochasticPolicy
+    clip_now: Tensor
+    kl_weight: Tensor
+
+    def __init__(
+        self,
+        lr: float = 3e-4,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        epochs: int = 10,
+        batch_size: int = 64,
+        clip: float | None = 0.2,
+        clip_schedule: Schedule = "constant",
+        entropy_coef: float = 0.0,
+        value_coef: float = 0.5,
+        kl_target: float | None = None,
+        kl_stop: float | None = None,
+        normalize_advantages: bool = True,
+        normalize_rewards: bool = True,
+        hidden: Sequence[int] = (64, 64),
+        activation: Activation = "tanh",
+        log_std_init: float = 0.0,
+        recurrent: bool = False,
+        memory_size: int = 64,
+        sequence_length: int = 16,
+        max_grad_norm: float | None = 0.5,
+        normalize_observations: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(max_grad_norm=max_grad_norm, normalize_observations=normalize_observations, **kwargs)
+        positive("model", lr=lr, clip=clip, kl_target=kl_target, kl_stop=kl_stop)
+        between(0, 1, "model", gamma=gamma, gae_lambda=gae_lambda)
+        between(-20, 5, "model", log_std_init=log_std_init)
+        at_least(0, "model", entropy_coef=entropy_coef, value_coef=value_coef)
+        at_least(1, "model", epochs=epochs, batch_size=batch_size)
+        at_least(1, "model", memory_size=memory_size, sequence_length=sequence_length)
+        one_of(SCHEDULES, "model", clip_schedule=clip_schedule)
+        check_layers(hidden, activation)
+        if clip is None and clip_schedule != "constant":
+            raise ConfigError("--model.clip_schedule needs a --model.clip.")
+        self.needs = Needs(num_envs=8, round_steps=1024)
+        self.lr, self.gamma, self.gae_lambda = lr, gamma, gae_lambda
+        self.epochs, self.batch_size = epochs, batch_size
+        self.clip, self.clip_schedule = clip, clip_schedule
+        self.entropy_coef, self.value_coef = entropy_coef, value_coef
+        self.kl_target, self.kl_stop = kl_target, kl_stop
+        self.normalize_advantages = normalize_advantages
+        self.hidden, self.activation, self.log_std_init = hidden, activation, log_std_init
+        self.memory_size, self.sequence_length = memory_size * recurrent, sequence_length
+        self.reward_scaler = RewardScaler(gamma) if normalize_rewards else None
+        self.register_buffer("clip_now", torch.tensor(float(clip or "inf")), persistent=False)
+        self.register_buffer("kl_weight", torch.tensor(1.0))
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = StochasticPolicy(
+            spaces, self.hidden, self.activation, self.log_std_init, self.memory_size, **self.policy_options
+        )
+        self.critic = MLP([self.policy.features, *self.hidden, 1], self.activation, output_gain=1.0)
+
+    def configure_optimizers(self) -> Any:
+        self.optimizer = Adam(self.parameters(), self.lr, eps=1e-5)
+        return self.optimizer
+
+    def anneal(self, progress: float) -> None:
+        super().anneal(progress)
+        self.meter.add({"train/lr": self.optimizer.param_groups[0]["lr"]})
+        if self.clip is not None:
+            self.clip_now.fill_(anneal(self.clip_schedule, progress, self.clip))
+
+    def update(self, batch: Rollout) -> None:
+        data = self.prepare(batch)
+        kls = []
+        for minibatch in self.minibatches(data):
+            kls.append(self.learn(self.step, minibatch)["loss/kl"])
+            if self.kl_stop is not None and kls[-1] > self.kl_stop:
+                break
+        if self.kl_target is not None:
+            last_epoch = torch.stack(kls[-max(len(kls) // self.epochs, 1) :]).mean().item()
+            self.kl_weight.fill_(losses.adapt_kl_penalty(self.kl_weight.item(), last_epoch, self.kl_target))
+            self.meter.add({"train/kl_weight": self.kl_weight.item()})
+
+    @torch.no_grad()
+    def prepare(self, rollout: Rollout) -> Batch:
+        """Advantages, value targets and the acting policy's probabilities, as [time, environment, ...]."""
+        seen = self.policy.review(rollout)
+        reward = rollout.reward
+        if self.reward_scaler is not None:
+            self.reward_scaler.observe(reward, rollout.first)
+            reward = self.reward_scaler(reward)
+        value, next_value = (
+            self.critic(seen.features).squeeze(-1),
+            self.critic(seen.next_features).squeeze(-1),
+        )
+        advantage = gae(
+            reward, value, next_value, rollout.terminated, rollout.done, self.gamma, self.gae_lambda
+        )
+        acting = self.policy.distribution(seen.features, seen.obs)
+        data: Batch = {
+            "obs": seen.obs,
+            "action": rollout.action,
+            "log_prob": acting.log_prob(rollout.action),
+            "advantage": advantage,
+            "target": advantage + value,
+            "weight": rollout.valid.float(),
+        }
+        if self.kl_target is not None:
+            data["params"] = acting.params
+        if self.memory_size:
+            data |= {"memory": seen.memory, "first": rollout.first}
+        self.meter.add({"train/explained_variance": losses.explained_variance(value, data["target"])})
+        return data
+
+    def minibatches(self, data: Batch) -> Iterator[Batch]:
+        """Every epoch's shuffled minibatches, all of one size: of steps, or of sequences with a memory."""
+        size = self.batch_size
+        if self.memory_size:
+            length = min(self.sequence_length, len(data["weight"]))
+            data, size = _cut_sequences(data, length), max(size // length, 1)
+        else:
+            data = tree_map(lambda part: part.flatten(0, 1), data)
+        parts, structure = tree_flatten(data)
+        total = len(data["weight"])
+        size = min(size, total)
+        for _ in range(self.epochs):
+            order = torch.randperm(total, device=self.device)
+            order = torch.cat([order, order[: -total % size]])
+            for chunk in zip(*(part.index_select(0, order).split(size) for part in parts), strict=True):
+                yield tree_unflatten(chunk, structure)
+
+    def step(self, batch: Batch) -> Metrics:
+        if self.memory_size:
+            features, batch = self._unroll(batch)
+        else:
+            features = self.policy.encode(batch["obs"])
+        weight, advantage = batch["weight"], batch["advantage"]
+        if self.normalize_advantages:
+            advantage = losses.standardize(advantage, weight)
+
+        pi = self.policy.distribution(features, batch["obs"])
+        log_ratio = pi.log_prob(batch["action"]) - batch["log_prob"]
+        ratio = log_ratio.exp()
+        policy_loss = losses.clipped_surrogate(ratio, advantage, self.clip_now)
+        value_loss = (self.critic(features).squeeze(-1) - batch["target"]).square()
+        loss = policy_loss + self.value_coef * value_loss
+        with torch.set_grad_enabled(self.entropy_coef > 0):
+            entropy = pi.entropy()
+        if self.entropy_coef:
+            loss = loss - self.entropy_coef * entropy
+        if self.kl_target is None:
+            kl = ratio.detach() - 1 - log_ratio.detach()  # An unbiased estimate that is never negative.
+        else:
+            kl = MixedDistribution(batch["params"], self.policy.continuous, self.policy.choices).kl(pi)
+            loss = loss + self.kl_weight * kl
+        share = weight / weight.sum().clamp(min=1)
+        self.minimize((loss * share).sum(), self.optimizer)
+
+        with torch.no_grad():
+            clipped = ((ratio - 1).abs() > self.clip_now).float()
+            means = (torch.stack([policy_loss, value_loss, entropy, kl, clipped]) * share).sum(-1)
+        names = ("loss/policy", "loss/value", "loss/entropy", "loss/kl", "loss/clip_fraction")
+        return dict(zip(names, means.unbind(), strict=True))
+
+    def _unroll(self, batch: Batch) -> tuple[Tensor, Batch]:
+        """Features through the memory of [sequence, time, ...] data, and that data as single steps."""
+        steps = tree_map(lambda part: part.flatten(0, 1), batch)
+        features = self.policy.encode(steps["obs"])
+        by_time = features.unflatten(0, batch["first"].shape).transpose(0, 1)
+        memory = self.policy.unroll(by_time, batch["memory"][:, 0], batch["first"].T)
+        return torch.cat([features, memory.transpose(0, 1).flatten(0, 1)], -1), steps
+
+
+def _cut_sequences(data: Batch, length: int) -> Batch:
+    """[time, environment, ...] as [sequence, length, ...]; the padding at the end has weight 0."""
+    steps = len(data["weight"])
+    time = torch.arange(steps + -steps % length, device=data["weight"].device)
+    data = tree_map(lambda part: part[time.clamp(max=steps - 1)], data)
+    data["weight"][steps:] = 0
+    return tree_map(lambda part: part.unflatten(0, (-1, length)).transpose(1, 2).flatten(0, 1), data)

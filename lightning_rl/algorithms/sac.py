@@ -1,0 +1,134 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., arXiv 1812.05905)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
+from lightning_rl.errors import at_least, between, positive
+from lightning_rl.functional.distributions import squashed_gaussian
+from lightning_rl.functional.losses import td_target
+from lightning_rl.networks.mlp import Activation, Critics, check_layers, follow, frozen_copy
+from lightning_rl.networks.squashed import SquashedGaussianPolicy, squashing_refusal
+from lightning_rl.spaces import Spaces
+
+MIN_REWARD_MAGNITUDE = 1e-3
+
+
+class SAC(Algorithm):
+    """Soft actor-critic, for continuous actions with finite bounds.
+
+    Args:
+        lr: Adam's learning rate, for the actor, the critics and the temperature.
+        gamma: The discount.
+        tau: How far the target critics move per update.
+        batch_size: Transitions per update.
+        n_step: Rewards summed before bootstrapping.
+        temperature: The entropy's weight, or its first value when learned.
+        auto_temperature: Learn the temperature that keeps the entropy at its target.
+        target_entropy: Default: minus the number of action dimensions.
+        reward_scale: Multiplies rewards in the critics' targets.
+        auto_reward_scale: Also divide them by a running mean of each batch's largest magnitude.
+        noise_correlation: The correlation of successive exploration noise, for tasks that need momentum.
+        hidden: Layer widths of the actor and of each critic.
+        activation: The layers' activation.
+    """
+
+    fixed_options = Algorithm.fixed_options | {"temperature", "auto_temperature", "noise_correlation"}
+    policy: SquashedGaussianPolicy
+    reward_magnitude: Tensor
+
+    def __init__(
+        self,
+        lr: float = 3e-4,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        batch_size: int = 256,
+        n_step: int = 1,
+        temperature: float = 1.0,
+        auto_temperature: bool = True,
+        target_entropy: float | None = None,
+        reward_scale: float = 1.0,
+        auto_reward_scale: bool = False,
+        noise_correlation: float = 0.0,
+        hidden: Sequence[int] = (256, 256),
+        activation: Activation = "relu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        positive("model", lr=lr, tau=tau, temperature=temperature, reward_scale=reward_scale)
+        between(0, 1, "model", gamma=gamma, tau=tau, noise_correlation=noise_correlation)
+        at_least(1, "model", batch_size=batch_size, n_step=n_step)
+        check_layers(hidden, activation)
+        self.needs = Needs(num_envs=1, round_steps=1, replay=ReplayNeeds(batch_size, gamma, n_step))
+        self.lr, self.tau, self.target_entropy = lr, tau, target_entropy
+        self.reward_scale, self.auto_reward_scale = reward_scale, auto_reward_scale
+        self.hidden, self.activation = hidden, activation
+        self.policy_options["noise_correlation"] = noise_correlation
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(temperature)), requires_grad=auto_temperature)
+        self.register_buffer("reward_magnitude", torch.tensor(1.0))
+
+    @classmethod
+    def refusal(cls, spaces: Spaces) -> str | None:
+        return squashing_refusal(spaces)
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = SquashedGaussianPolicy(spaces, self.hidden, self.activation, **self.policy_options)
+        self.critics = Critics(2, self.policy.features + spaces.continuous, self.hidden, self.activation)
+        self.target_encoder, self.target_critics = frozen_copy(self.policy.encoder), frozen_copy(self.critics)
+        self.entropy_goal = float(-spaces.continuous if self.target_entropy is None else self.target_entropy)
+
+    def configure_optimizers(self) -> Any:
+        # The critics alone train the encoder: the actor's gradient is known to damage it.
+        self.critic_optimizer = Adam([*self.policy.encoder.parameters(), *self.critics.parameters()], self.lr)
+        self.actor_optimizer = Adam([*self.policy.head.parameters(), self.log_alpha], self.lr)
+        return [self.critic_optimizer, self.actor_optimizer]
+
+    def update(self, batch: Transitions) -> None:
+        self.learn(self.step, batch)
+
+    def step(self, batch: Transitions) -> Metrics:
+        policy, alpha = self.policy, self.log_alpha.detach().exp()
+        with torch.no_grad():
+            inputs = policy.preprocess(batch.next_obs)
+            next_action, next_log_prob = self.sample(policy.encoder(inputs))
+            next_q = self.target_critics(self.target_encoder(inputs), next_action).amin(0)
+            target = td_target(self.scale(batch.reward), batch.discount, next_q - alpha * next_log_prob)
+
+        features = policy.encode(batch.obs)
+        q = self.critics(features, batch.action)
+        critic_loss = self.minimize(0.5 * (q - target).square().mean(1).sum(), self.critic_optimizer)
+
+        features = features.detach()
+        action, log_prob = self.sample(features)
+        actor_loss = (alpha * log_prob - self.critics(features, action).amin(0)).mean()
+        entropy = -log_prob.detach().mean()
+        temperature_loss = self.log_alpha * (entropy - self.entropy_goal)
+        self.minimize(actor_loss + temperature_loss, self.actor_optimizer)
+
+        follow(self.target_critics, self.critics, self.tau)
+        follow(self.target_encoder, policy.encoder, self.tau)
+        return {
+            "loss/critic": critic_loss,
+            "loss/actor": actor_loss.detach(),
+            "loss/entropy": entropy,
+            "train/temperature": alpha,
+            "train/q": q.detach().mean(),
+        }
+
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.policy.gaussian(features)
+        return squashed_gaussian(mean, log_std, torch.randn(mean.shape, device=mean.device))
+
+    def scale(self, reward: Tensor) -> Tensor:
+        if not self.auto_reward_scale:
+            return self.reward_scale * reward
+        moved = 0.999 * self.reward_magnitude + 0.001 * reward.abs().max()
+        # Floored, or a long run of zero rewards would blow up the first real one.
+        self.reward_magnitude.copy_(moved.clamp(min=MIN_REWARD_MAGNITUDE))
+        return self.reward_scale * reward / self.reward_magnitude

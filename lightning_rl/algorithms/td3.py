@@ -1,0 +1,112 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al., arXiv 1802.09477)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
+from lightning_rl.errors import at_least, between, positive
+from lightning_rl.functional.losses import td_target
+from lightning_rl.networks.mlp import Activation, Critics, check_layers, follow, frozen_copy
+from lightning_rl.networks.squashed import DeterministicPolicy, squashing_refusal
+from lightning_rl.spaces import Spaces
+
+
+class TD3(Algorithm):
+    """TD3, for continuous actions with finite bounds. Noise is in units where the bounds are ±1.
+
+    Args:
+        lr: Adam's learning rate, for the actor and the critics.
+        gamma: The discount.
+        tau: How far the targets move per actor update.
+        batch_size: Transitions per update.
+        n_step: Rewards summed before bootstrapping.
+        policy_delay: Critic updates per actor update.
+        exploration_noise: The standard deviation of the noise on actions taken.
+        noise_correlation: The correlation of successive exploration noise, for tasks that need momentum.
+        target_noise: The standard deviation of the noise on the targets' actions.
+        target_noise_clip: The limit of that noise.
+        hidden: Layer widths of the actor and of each critic.
+        activation: The layers' activation.
+    """
+
+    fixed_options = Algorithm.fixed_options | {"noise_correlation"}
+    policy: DeterministicPolicy
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        batch_size: int = 256,
+        n_step: int = 1,
+        policy_delay: int = 2,
+        exploration_noise: float = 0.1,
+        noise_correlation: float = 0.0,
+        target_noise: float = 0.2,
+        target_noise_clip: float = 0.5,
+        hidden: Sequence[int] = (256, 256),
+        activation: Activation = "relu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        positive("model", lr=lr, tau=tau)
+        between(0, 1, "model", gamma=gamma, tau=tau, noise_correlation=noise_correlation)
+        at_least(1, "model", batch_size=batch_size, n_step=n_step, policy_delay=policy_delay)
+        at_least(0, "model", exploration_noise=exploration_noise)
+        at_least(0, "model", target_noise=target_noise, target_noise_clip=target_noise_clip)
+        check_layers(hidden, activation)
+        replay = ReplayNeeds(batch_size, gamma, n_step, warmup_steps=1000)
+        self.needs = Needs(num_envs=1, round_steps=1, replay=replay)
+        self.lr, self.tau, self.policy_delay = lr, tau, policy_delay
+        self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
+        self.hidden, self.activation = hidden, activation
+        self.policy_options |= {
+            "exploration_noise": exploration_noise,
+            "noise_correlation": noise_correlation,
+        }
+
+    @classmethod
+    def refusal(cls, spaces: Spaces) -> str | None:
+        return squashing_refusal(spaces)
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = DeterministicPolicy(spaces, self.hidden, self.activation, **self.policy_options)
+        self.critics = Critics(2, self.policy.features + spaces.continuous, self.hidden, self.activation)
+        self.target_encoder = frozen_copy(self.policy.encoder)
+        self.target_actor, self.target_critics = frozen_copy(self.policy.head), frozen_copy(self.critics)
+
+    def configure_optimizers(self) -> Any:
+        self.critic_optimizer = Adam([*self.policy.encoder.parameters(), *self.critics.parameters()], self.lr)
+        self.actor_optimizer = Adam(self.policy.head.parameters(), self.lr)
+        return [self.critic_optimizer, self.actor_optimizer]
+
+    def update(self, batch: Transitions) -> None:
+        self.learn(self.step, batch, (self.clock.updates + 1) % self.policy_delay == 0)
+
+    def step(self, batch: Transitions, with_actor: bool) -> Metrics:
+        policy = self.policy
+        with torch.no_grad():
+            next_features = self.target_encoder(policy.preprocess(batch.next_obs))
+            noise = self.target_noise * torch.randn(batch.action.shape, device=batch.action.device)
+            noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
+            next_action = (self.target_actor(next_features).tanh() + noise).clamp(-1, 1)
+            next_q = self.target_critics(next_features, next_action).amin(0)
+            target = td_target(batch.reward, batch.discount, next_q)
+
+        features = policy.encode(batch.obs)
+        q = self.critics(features, batch.action)
+        critic_loss = self.minimize((q - target).square().mean(1).sum(), self.critic_optimizer)
+        results = {"loss/critic": critic_loss, "train/q": q.detach().mean()}
+
+        if with_actor:
+            features = features.detach()
+            actor_loss = -self.critics(features, policy.head(features).tanh(), only=1).mean()
+            results["loss/actor"] = self.minimize(actor_loss, self.actor_optimizer)
+            follow(self.target_actor, policy.head, self.tau)
+            follow(self.target_critics, self.critics, self.tau)
+            follow(self.target_encoder, policy.encoder, self.tau)
+        return results

@@ -1,0 +1,25 @@
+"""Callbacks schedule and observe. The run folder is the trainer's `default_root_dir`."""
+
+from lightning_rl.callbacks.checkpoints import Checkpoints
+from lightning_rl.callbacks.evaluation import Evaluation
+from lightning_rl.callbacks.metrics import TrainingMetrics
+from lightning_rl.callbacks.progress import Progress
+from lightning_rl.callbacks.record import RunRecord
+from lightning_rl.callbacks.solved import SolvedAt
+from lightning_rl.callbacks.threads import Threads
+from lightning_rl.callbacks.tracking import MLflowTracking
+from lightning_rl.callbacks.warm_start import WarmStart
+from lightning_rl.core.ratio import ReplayRatio
+
+__all__ = [
+    "Checkpoints",
+    "Evaluation",
+    "MLflowTracking",
+    "Progress",
+    "ReplayRatio",
+    "RunRecord",
+    "SolvedAt",
+    "Threads",
+    "TrainingMetrics",
+    "WarmStart",
+]

@@ -1,0 +1,113 @@
+"""The periodic report on training."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+import psutil
+from lightning.pytorch import Callback, Trainer
+
+from lightning_rl.core.batches import Episode, Round
+from lightning_rl.core.clock import Cadence
+from lightning_rl.data.episodes import summarize
+
+SECTIONS = ("collect", "update", "evaluate", "log", "save")
+# A process's first learning rounds compile and allocate, and stay out of the steady rate.
+SETTLING_ROUNDS = 3
+
+
+def process_age() -> float:
+    started = psutil.Process().create_time()
+    if hasattr(time, "CLOCK_BOOTTIME"):  # Linux rounds the boot time to a second; this cancels it.
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - (started - psutil.boot_time())
+    return time.time() - started
+
+
+class TrainingMetrics(Callback):
+    """Logs episode statistics, losses, the replay's state, speed, time per section and memory.
+
+    Args:
+        every: Steps between reports. Default: a 200th of the budget.
+        every_seconds: Seconds between reports.
+    """
+
+    def __init__(self, every: int | None = None, every_seconds: float | None = None) -> None:
+        self.cadence = Cadence("log", every, every_seconds)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.cadence.default_to(trainer.datamodule.clock.budget // 200)
+        self.cadence.done(0)
+        self._episodes: list[Episode] = []
+        self._totals = dict.fromkeys(
+            ["episodes", "reward", "earning_steps", "steady_steps", "steady_seconds"], 0.0
+        )
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        clock = pl_module.clock
+        self._learning_rounds = 0
+        self._mark = (clock.seconds, clock.env_steps, clock.updates)
+        self._round_end = self._mark[:2]
+        self._startup: float | None = process_age()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
+    ) -> None:
+        clock, totals, rollout = pl_module.clock, self._totals, batch.rollout
+        self._episodes += rollout.episodes
+        totals["reward"] += float(rollout.reward.sum())
+        totals["earning_steps"] += batch.earning_steps
+        now = clock.seconds
+        if self._learning_rounds >= SETTLING_ROUNDS:
+            totals["steady_steps"] += clock.env_steps - self._round_end[1]
+            totals["steady_seconds"] += now - self._round_end[0]
+        self._learning_rounds += batch.replay is None or batch.updates > 0
+        self._round_end = (now, clock.env_steps)
+        if self.cadence.due(clock.env_steps):
+            self._report(pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        # An interrupted run keeps its part-filled window, so that its curve is the uninterrupted one.
+        if pl_module.clock.over and pl_module.clock.env_steps > self.cadence.last_step:
+            self._report(pl_module)
+        if self._totals["steady_seconds"]:
+            steady = self._totals["steady_steps"] / self._totals["steady_seconds"]
+            pl_module.clock.latest["perf/steps_per_second"] = steady
+
+    def _report(self, algorithm: Any) -> None:
+        clock, data, totals = algorithm.clock, algorithm.trainer.datamodule, self._totals
+        with clock.timing("log"):
+            mark = (clock.seconds, clock.env_steps, clock.updates)
+            seconds, steps, updates = (now - then for now, then in zip(mark, self._mark, strict=True))
+            totals["episodes"] += len(self._episodes)
+            metrics = summarize(self._episodes, "train") | algorithm.meter.drain()
+            metrics |= {
+                "train/reward": totals["reward"] / max(clock.env_steps - self.cadence.last_step, 1),
+                "train/episodes": totals["episodes"],
+                "train/frames": clock.env_steps * data.source.action_repeat,
+                "train/updates": clock.updates,
+                "perf/steps_per_second": steps / seconds,
+                "perf/updates_per_second": updates / seconds,
+                "perf/memory_mb": psutil.Process().memory_info().rss / 2**20,
+            }
+            metrics |= {f"time/{section}": clock.sections[section] for section in SECTIONS}
+            if self._startup is not None:
+                metrics["time/startup"], self._startup = self._startup, None
+            if data.replay is not None:
+                metrics |= {
+                    "replay/size": len(data.replay),
+                    "replay/fill": len(data.replay) / data.replay.capacity,
+                }
+                if totals["earning_steps"]:
+                    metrics["replay/ratio"] = clock.updates / totals["earning_steps"]
+            self._episodes, self._mark, totals["reward"] = [], mark, 0.0
+            self.cadence.done(clock.env_steps)
+            algorithm.report(metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        episodes = [asdict(episode) for episode in self._episodes]
+        return {"episodes": episodes, "totals": dict(self._totals), "last_step": self.cadence.last_step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._episodes = [Episode(**episode) for episode in state_dict["episodes"]]
+        self._totals = dict(state_dict["totals"])
+        self.cadence.done(state_dict["last_step"])

@@ -1,0 +1,81 @@
+"""Progress in environment steps."""
+
+import statistics
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from rich import progress
+from rich.console import Console
+
+from lightning_rl.core.batches import Round
+
+REDRAW_SECONDS = 0.2
+LINE_SECONDS = 10.0
+
+
+class Progress(ProgressBar):
+    """A bar with the return, speed and time left; plain lines when the output is not a terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: progress.Progress | None = None
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        clock = pl_module.clock
+        self._returns: deque[float] = deque(maxlen=25)
+        self._marks = deque([(time.monotonic(), clock.env_steps)], maxlen=50)
+        if self._enabled and sys.stdout.isatty():
+            columns = (progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}"))
+            self._bar = progress.Progress(*columns, console=Console(), auto_refresh=False, expand=True)
+            self._task = self._bar.add_task("", total=clock.budget, completed=clock.env_steps)
+            self._bar.start()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
+    ) -> None:
+        self._returns.extend(episode.total_reward for episode in batch.rollout.episodes)
+        if time.monotonic() - self._marks[-1][0] >= (REDRAW_SECONDS if self._bar else LINE_SECONDS):
+            self._show(pl_module.clock)
+
+    def _show(self, clock: Any) -> None:
+        if not self._enabled:
+            return
+        self._marks.append((time.monotonic(), clock.env_steps))
+        (start, start_steps), (now, steps) = self._marks[0], self._marks[-1]
+        speed = (steps - start_steps) / max(now - start, 1e-9)
+        parts = [f"{steps:,}/{clock.budget:,} steps"]
+        if self._returns:
+            parts.append(f"return {statistics.fmean(self._returns):,.1f}")
+        if "eval/return" in clock.latest:
+            parts.append(f"eval {clock.latest['eval/return']:,.1f}")
+        parts.append(f"{speed:,.0f}/s")
+        if speed and not clock.over:
+            parts.append(f"{timedelta(seconds=round((clock.budget - steps) / speed))} left")
+        if self._bar is None:
+            print("  ".join(parts), flush=True)
+        else:
+            self._bar.update(self._task, completed=steps, description="  ".join(parts), refresh=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._show(pl_module.clock)
+        self._stop()
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.stop()

@@ -1,0 +1,100 @@
+"""Logging to MLflow."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import subprocess
+import time
+import uuid
+from typing import Any
+
+from lightning_rl import __version__
+from lightning_rl.callbacks.record import RunRecord
+from lightning_rl.errors import ConfigError, notices, positive
+from lightning_rl.runs import store
+from lightning_rl.runs.courier import Courier
+from lightning_rl.runs.folder import flatten, read_json, write_json
+
+LIBRARIES = ("torch", "lightning", "torchrl", "gymnasium", "mlflow", "numpy")
+
+
+class MLflowTracking(RunRecord):
+    """Keeps the run's record, and has a process beside training copy it to MLflow.
+
+    Args:
+        experiment: The experiment's name.
+        tracking_uri: Default: `MLFLOW_TRACKING_URI`, else `./mlflow.db`.
+        run_name: Default: the run folder's name.
+        tags: Tags for the run.
+        wait_seconds: How long the end of a run waits for the store. Default: 20 for a server, 300 for SQLite.
+        enabled: False keeps only the run folder; the `sync` command can deliver it later.
+    """
+
+    def __init__(
+        self,
+        experiment: str = store.DEFAULT_EXPERIMENT,
+        tracking_uri: str | None = None,
+        run_name: str | None = None,
+        tags: dict[str, Any] | None = None,
+        wait_seconds: float | None = None,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__()
+        positive("mlflow", wait_seconds=wait_seconds)
+        if not experiment.strip():
+            raise ConfigError("--mlflow.experiment needs a name.")
+        self.uri = store.resolve_uri(tracking_uri) if enabled or tracking_uri else store.DEFAULT_URI
+        self._uri_chosen = bool(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"))
+        self.experiment, self.run_name, self.tags = experiment, run_name, tags or {}
+        self.wait_seconds, self.enabled = wait_seconds, enabled
+        #: Whether MLflow holds everything that the last `fit` logged.
+        self.delivered = False
+        self._courier: Courier | None = None
+
+    def on_open(self, algorithm: Any) -> None:
+        request = read_json(self.folder.tracking) or {"uid": uuid.uuid4().hex, "start_time": time.time()}
+        if not self._uri_chosen:
+            self.uri = store.earlier_uri(request) or self.uri
+        params, current = request.get("params", {}), flatten(algorithm.describe_run())
+        for name, value in current.items():
+            # MLflow's parameters cannot change, so a new value gets a name of its own.
+            if request.get("current", {}).get(name, value) != value:
+                params[f"{name}.from_step_{algorithm.clock.env_steps}"] = value
+            params.setdefault(name, value)
+        request |= {
+            "uri": store.public(self.uri),
+            "experiment": self.experiment,
+            "run_name": self.run_name or request.get("run_name") or self.folder.path.resolve().name,
+            "params": params,
+            "current": current,
+            "tags": _provenance() | {"run_dir": str(self.folder.path.resolve())} | self.tags,
+        }
+        write_json(self.folder.tracking, request)
+        self.delivered = False
+        if self.enabled:
+            patience = self.wait_seconds or (300 if store.database_path(self.uri) else 20)
+            self._courier = Courier.dispatch(self.folder, self.uri, patience)
+
+    def on_close(self) -> None:
+        courier, self._courier = self._courier, None
+        if courier is None:
+            return
+        problem = courier.finish()
+        self.delivered = problem is None
+        if problem:
+            notices.warning(
+                f"MLflow at {store.public(self.uri)} did not get everything ({problem}). It is all in the "
+                f"run folder; deliver it later with: lightning-rl sync {self.folder.path}"
+            )
+
+
+def _provenance() -> dict[str, str]:
+    tags = {"version.lightning_rl": __version__, "version.python": platform.python_version()}
+    tags |= {f"version.{name}": importlib.metadata.version(name) for name in LIBRARIES}
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(command, capture_output=True, text=True, check=True, timeout=5).stdout.strip()
+        tags["mlflow.source.git.commit"] = commit.removesuffix("-dirty")
+        tags["git.dirty"] = str(commit.endswith("-dirty"))
+    return tags

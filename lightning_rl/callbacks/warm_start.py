@@ -1,0 +1,40 @@
+"""Starting a new run from another's weights."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lightning_rl.errors import ConfigError
+from lightning_rl.loading import load_checkpoint
+
+
+class WarmStart(Callback):
+    """Copies weights and normalisers; optimisers, replay and counters start afresh. A resumed run skips it.
+
+    Args:
+        run: A run folder, a checkpoint or an MLflow run id.
+        pattern: Copy only the weights whose names match, as in `policy.*`.
+        tracking_uri: Where to look up an MLflow run id.
+    """
+
+    def __init__(self, run: str, pattern: str = "*", tracking_uri: str | None = None) -> None:
+        self.run, self.pattern, self.tracking_uri = run, pattern, tracking_uri
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.ckpt_path is not None:
+            return
+        theirs = load_checkpoint(self.run, tracking_uri=self.tracking_uri)["state_dict"]
+        mine = {name: value for name, value in pl_module.state_dict().items() if "_extra_state" not in name}
+        groups = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in mine))
+        chosen = [name for name in mine if fnmatchcase(name, self.pattern)]
+        if not chosen:
+            raise ConfigError(f"--init_weights {self.pattern} matches nothing. The names begin: {groups}.")
+        for name in chosen:
+            if name not in theirs or theirs[name].shape != mine[name].shape:
+                found = f"has shape {tuple(theirs[name].shape)}" if name in theirs else "is missing"
+                raise ConfigError(
+                    f"{name} has shape {tuple(mine[name].shape)}, but in {self.run} it {found}. Choose the "
+                    f"weights that fit with --init_weights 'PATTERN'. The names begin: {groups}."
+                )
+        pl_module.load_state_dict({name: theirs[name] for name in chosen}, strict=False)

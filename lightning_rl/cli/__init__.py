@@ -1,0 +1,75 @@
+"""The command line. A command is a module with `main(args)`, imported only when it runs."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_rl import __version__
+from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
+from lightning_rl.imports import allow_local_imports
+
+COMMANDS = {
+    "fit": "Train an agent, or resume a run (the default command).",
+    "presets": "List the bundled presets.",
+    "sync": "Deliver a run folder to MLflow.",
+}
+
+
+def program() -> str:
+    """How the user started us, for the commands that we suggest."""
+    name = Path(sys.argv[0]).name
+    return {"run.py": f"python {sys.argv[0]}", "__main__.py": "python -m lightning_rl"}.get(
+        name, "lightning-rl"
+    )
+
+
+def _overview() -> str:
+    lines = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: {program()} [COMMAND] [OPTIONS]\n\n{lines}\n\n"
+        f"With no arguments, trains the preset ppo/cartpole. For options: {program()} COMMAND --help"
+    )
+
+
+def run(args: Sequence[str]) -> None:
+    """Run one command, raising its errors."""
+    args = list(args)
+    if args[:1] in (["-h"], ["--help"]):
+        print(_overview())
+    elif args == ["--version"]:
+        print(f"lightning_rl {__version__}")
+    else:
+        command = "fit" if not args or args[0].startswith("-") else args.pop(0)
+        if command not in COMMANDS:
+            hint = (
+                f" For a preset or file, pass --config {command}." if "/" in command or "." in command else ""
+            )
+            raise ConfigError(f"There is no command {command}.{hint or suggest(command, COMMANDS)}")
+        allow_local_imports()
+        importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(args)
+
+
+def main() -> None:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    notices.addHandler(logging.StreamHandler(_Stderr()))
+    notices.propagate = False
+    try:
+        run(sys.argv[1:])
+    except LightningRLError as error:
+        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+class _Stderr:
+    """Whatever `sys.stderr` is now: the progress bar swaps it, to print above itself."""
+
+    def write(self, text: str) -> int:
+        return sys.stderr.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()

@@ -1,0 +1,171 @@
+"""`fit`: train an agent, or resume a run."""
+
+import contextlib
+import logging
+import re
+import secrets
+import shlex
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_rl.cli import program
+from lightning_rl.cli.options import Request, read_request
+from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
+from lightning_rl.runs import store
+from lightning_rl.runs.courier import Courier
+from lightning_rl.runs.folder import RunFolder, flatten
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+
+    from lightning_rl.cli.lightning_cli import FitCLI
+
+# Written out, since asking the parser means importing torch and Lightning first.
+HELP = """\
+usage: {program} [fit] [--config PRESET_OR_FILE]... [--OPTION VALUE]...
+
+Train an agent. The same command with the same --run_dir resumes it.
+
+  --config NAME                 a preset (see the presets command) or a YAML file; may repeat; flags win
+  --model NAME                  PPO, PolicyGradient, DQN, SAC, TD3 or a class path
+  --data.env ID                 a Gymnasium id, module:Id, or a factory's import path
+  --steps N                     the budget in environment steps, as in 1e6
+  --seed N                      one seed for everything
+  --run_dir PATH                default: a new folder under mlruns/
+  --init_from RUN               start from another run's weights; --init_weights picks some by pattern
+
+  --model.lr X                  and the algorithm's other options: --model.help PPO
+  --model.compile true          compile the update: starts slower, runs faster
+  --data.num_envs N             copies of the environment
+  --data.env_kwargs.KEY VALUE   an argument of the environment
+  --data.wrappers '[PATH]'      wrappers, innermost first
+  --data.vectorization MODE     in_process, subprocess, native or envpool
+  --ratio.updates_per_step X    replay updates per environment step
+  --eval.every N                steps between evaluations, 0 for none; or --eval.every_seconds
+  --eval.episodes N             episodes per evaluation
+  --eval.video WHEN             never, end or always
+  --solved.at X                 stop at this mean return
+  --checkpoint.every N          steps between checkpoints; or --checkpoint.every_seconds
+  --mlflow.experiment NAME      and --mlflow.tracking_uri; default: MLFLOW_TRACKING_URI, else ./mlflow.db
+  --trainer.accelerator gpu     and Lightning's other Trainer options
+
+  --help-all                    every option
+  --print_config                the resolved config as YAML
+"""
+
+
+def main(args: list[str]) -> None:
+    if {"-h", "--help"} & set(args):
+        print(HELP.format(program=program()), end="")
+        return
+    if "--help-all" in args:
+        parse(read_request([])).parser.print_help()
+        return
+    request = read_request(args)
+    if not request.extra and flatten(request.config).get("mlflow.enabled", True):
+        Courier.warm_up()
+    try:
+        summary = fit(request)
+    finally:
+        Courier.dismiss_spare()
+    if summary["status"] == "interrupted":
+        sys.exit(1)
+
+
+def parse(request: Request) -> "FitCLI":
+    from lightning_rl.cli.lightning_cli import FitCLI
+
+    # Hardware banners and tips; the CPU is our deliberate choice for small networks.
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", ".*PU available but not used")
+    warnings.filterwarnings("ignore", ".*number of training batches")
+    return FitCLI(request)
+
+
+def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any]:
+    """Train or resume as asked, print how it ended, and return the summary."""
+    cli = parse(request)
+    config = cli.resolved()
+    folder = RunFolder(Path(cli.config.run_dir or _new_folder(config)).expanduser())
+    cli.build(str(folder.path))
+    cli.trainer.callbacks[-1:-1] = callbacks  # type: ignore[attr-defined]
+    cli.model.run_config = config
+    existed, lock = folder.path.exists(), folder.lock()
+    try:
+        resuming = folder.last.exists()
+        print(_check_resume(cli, folder) if resuming else _announce(config, folder), flush=True)
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=folder.last if resuming else None)
+    except SystemExit:
+        _conclude(cli, folder)
+        raise
+    except LightningRLError as error:
+        if folder.error.exists() and not isinstance(error, ConfigError):
+            kept = f" The last good checkpoint is {folder.last}." if folder.last.exists() else ""
+            error.add_note(f"The traceback is in {folder.error}.{kept}")
+        raise
+    finally:
+        lock.release()
+        if not existed and {path.name for path in folder.path.iterdir()} <= {".lock"}:
+            with contextlib.suppress(OSError):  # A refused command leaves nothing behind.
+                (folder.path / ".lock").unlink(missing_ok=True)
+                folder.path.rmdir()
+    return _conclude(cli, folder)
+
+
+def _new_folder(config: dict[str, Any]) -> Path:
+    name = f"{config['model']['class_path'].rpartition('.')[2]}-{config['data']['env']}"
+    return Path(
+        "mlruns",
+        f"{re.sub(r'[^A-Za-z0-9]+', '-', name).lower()}-{time.strftime('%y%m%d-%H%M%S')}-{secrets.token_hex(2)}",
+    )
+
+
+def _announce(config: dict[str, Any], folder: RunFolder) -> str:
+    what = f"{config['model']['class_path']} on {config['data']['env']}"
+    return f"Training {what} for up to {config['steps']:,} steps, in {folder.path}"
+
+
+def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
+    from lightning_rl.cli.resume import check_changes
+    from lightning_rl.core.checkpoint_io import read_checkpoint
+
+    saved = read_checkpoint(folder.last, verify=False)  # The trainer's load verifies it.
+    if "optimizer_states" not in saved:
+        raise CheckpointError(f"{folder.last} holds only weights. Start a new run from it with --init_from.")
+    changes = check_changes(saved["config"], cli.model.run_config, cli.algorithm)
+    return f"Resuming {folder.path} from step {saved['env_steps']:,}" + "".join(
+        f"\n  changing {c}" for c in changes
+    )
+
+
+def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
+    summary = folder.read_summary()
+    if not summary:
+        return summary
+    score, where = summary["metrics"].get("eval/return"), shlex.quote(str(folder.path))
+    result = (
+        f"Run {summary['status']} at step {summary['env_steps']:,} after {summary['wall_seconds']:,.1f} s"
+    )
+    lines = [
+        result + ("." if score is None else f": evaluation return {score:,.1f}."),
+        f"  Folder:  {folder.path}",
+    ]
+    tracking = cli.config_init.mlflow
+    if tracking.delivered:
+        default = tracking.uri == store.resolve_uri(store.DEFAULT_URI)
+        server = tracking.uri.startswith("http")
+        command = "mlflow ui" + (
+            "" if default else f" --backend-store-uri {shlex.quote(store.public(tracking.uri))}"
+        )
+        lines.append(f"  Curves:  {store.public(tracking.uri) if server else command}")
+    if summary["status"] == "interrupted":
+        lines.append(f"  Resume:  {program()} --run_dir {where}")
+    else:
+        lines.append(f"  Next:    {program()} evaluate {where}")
+    print("\n".join(lines), flush=True)
+    return summary

@@ -1,0 +1,150 @@
+"""Merging `fit`'s presets, files and flags, before LightningCLI checks their types. No torch here."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_rl.cli.config import NUMBER, find_config, parse_number, parse_yaml, read_yaml
+from lightning_rl.errors import ConfigError
+from lightning_rl.runs.folder import RunFolder
+
+DEFAULT_PRESET = "ppo/cartpole"
+DEFAULT_MODEL = "PPO"
+MODELS = {"ppo": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3", "pg": "PolicyGradient"}
+MODELS |= {name.lower(): name for name in MODELS.values()}
+#: Options whose flag is taken as typed, even if it looks like a number.
+TEXT = {"run_dir", "init_from", "init_weights", "model", "data.env", "mlflow.experiment", "mlflow.run_name"}
+#: Options that hold whatever the user puts in them.
+FREE_FORM = ("data.env_kwargs", "model.encoder_kwargs", "mlflow.tags")
+#: Options that only make sense with the algorithm that they were written for.
+TIED_TO_MODEL = (
+    "rollout_steps",
+    "rollout_episodes",
+    "warmup_steps",
+    "buffer_size",
+    "buffer_device",
+    "num_envs",
+)
+
+
+@dataclass
+class Request:
+    """What the user asked for. `extra` holds the flags that only LightningCLI understands."""
+
+    config: dict[str, Any] = field(default_factory=dict)
+    extra: list[str] = field(default_factory=list)
+
+
+def split_flags(args: list[str]) -> list[tuple[str, str | None]]:
+    """`--name value` and `--name=value` as pairs. A value may begin with a minus, as in `-2e2`."""
+    pairs: list[tuple[str, str | None]] = []
+    for arg in args:
+        if arg.startswith("--") or arg == "-c":
+            name, equals, value = ("--config" if arg == "-c" else arg)[2:].partition("=")
+            pairs.append((name, value if equals else None))
+        elif pairs and pairs[-1][1] is None:
+            pairs[-1] = (pairs[-1][0], arg)
+        else:
+            raise ConfigError(f"Unexpected argument {arg}. Options are written --name value; quote a list.")
+    return pairs
+
+
+def model_name(name: str) -> str:
+    """A built-in algorithm's own name from any spelling of it; other class paths as they are."""
+    short = name.rpartition(".")[2] if name.startswith("lightning_rl.") else name
+    return MODELS.get(short.lower(), name)
+
+
+def _model_section(section: Any) -> dict[str, Any]:
+    """`SAC`, `{lr: 1e-3}` and `{class_path: SAC, init_args: {lr: 1e-3}}`, all in the last form."""
+    if isinstance(section, str):
+        section = {"class_path": section}
+    if not isinstance(section, dict) or not isinstance(section.get("init_args") or {}, dict):
+        raise ConfigError(f"model must be an algorithm's name or hold its options, but is {section}.")
+    section = dict(section)
+    named = {"class_path": model_name(str(section.pop("class_path")))} if "class_path" in section else {}
+    return named | {"init_args": (section.pop("init_args", None) or {}) | section}
+
+
+def _nest(name: str, value: Any) -> dict[str, Any]:
+    parts = name.split(".")
+    if free := next((free for free in FREE_FORM if name.startswith(f"{free}.")), None):
+        rest = name.removeprefix(f"{free}.")
+        parts = [*free.split("."), *([rest] if free == "mlflow.tags" else rest.split("."))]
+    for part in reversed(parts):
+        value = {part: value}
+    return value
+
+
+def _merge(base: dict[str, Any], layer: dict[str, Any]) -> None:
+    for key, value in layer.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            _merge(base[key], value)
+        else:
+            base[key] = copy.deepcopy(value)
+
+
+def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
+    """Lay options, whose keys may be dotted, over `config`. A new algorithm drops the old one's options."""
+    layer: dict[str, Any] = {}
+    for key, value in given.items():
+        if value is None and key in (
+            "model",
+            "data",
+            "eval",
+            "solved",
+            "checkpoint",
+            "log",
+            "ratio",
+            "mlflow",
+            "trainer",
+        ):
+            continue  # A heading whose lines are all commented out.
+        part = _nest(str(key), value)
+        _merge(layer, {"model": _model_section(part["model"])} if "model" in part else part)
+    old, new = (source.get("model", {}).get("class_path") for source in (config, layer))
+    if old and new and old != new:
+        config["model"] = {}
+        config.pop("ratio", None)
+        for name in TIED_TO_MODEL:
+            config.get("data", {}).pop(name, None)
+    if isinstance(data := layer.get("data"), dict):  # The two ways to size a round exclude each other.
+        for name, other in (("rollout_steps", "rollout_episodes"), ("rollout_episodes", "rollout_steps")):
+            if data.get(name):
+                config.get("data", {}).pop(other, None)
+    _merge(config, layer)
+
+
+def flag_value(name: str, text: str) -> Any:
+    if name in TEXT or "${" in text:
+        return text
+    return parse_number(text) if NUMBER.match(text) else parse_yaml(text, f"--{name}")
+
+
+def read_request(args: list[str]) -> Request:
+    """Files in order, then flags, wherever they stand.
+
+    With no file, algorithm or environment, the base is the run folder's own config or the default preset.
+    """
+    request, flags = Request(), dict[str, Any]()
+    files = []
+    for name, text in split_flags(args):
+        if (
+            name.endswith(("+", ".help"))
+            or name == "print_config"
+            or name.startswith(("trainer.callbacks.", "trainer.logger."))
+        ):
+            request.extra += [f"--{name}"] if text is None else [f"--{name}={text}"]
+        elif text is None:
+            raise ConfigError(f"--{name} needs a value, as in --{name} true.")
+        elif name == "config":
+            files.append(read_yaml(find_config(text)))
+        else:
+            flags[name] = flag_value(name, text)
+    if not files and not {"model", "data.env"} & flags.keys():
+        stored = RunFolder(flags["run_dir"]).config if "run_dir" in flags else None
+        files = [read_yaml(stored if stored and stored.is_file() else find_config(DEFAULT_PRESET))]
+    for layer in [*files, flags]:
+        apply_layer(request.config, layer)
+    request.config.setdefault("model", {}).setdefault("class_path", DEFAULT_MODEL)
+    return request

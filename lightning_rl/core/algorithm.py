@@ -1,0 +1,235 @@
+"""The base of every algorithm: it runs a round, and a subclass says what one update is."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.batches import Needs, Rollout, Round
+from lightning_rl.core.clock import Clock
+from lightning_rl.core.compilation import CompiledStep
+from lightning_rl.core.meter import Meter
+from lightning_rl.core.ratio import ReplayRatio
+from lightning_rl.core.trainer_checks import check_trainer
+from lightning_rl.errors import ConfigError, TrainingError, at_least, one_of, positive
+from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
+from lightning_rl.imports import path_of, plain
+from lightning_rl.runs.folder import FORMAT_VERSION
+from lightning_rl.spaces import Spaces
+
+if TYPE_CHECKING:
+    from lightning_rl.networks.policy import Policy
+
+Metrics = dict[str, Tensor]
+
+
+class Algorithm(LightningModule):
+    """A subclass supplies `needs`, `build`, `configure_optimizers` and `update`.
+
+    Args:
+        lr_schedule: How the learning rates fall to 0 over the budget.
+        max_grad_norm: Clip each gradient to this norm.
+        normalize_observations: Standardise Box observations, images apart, by running statistics.
+        frame_stack: Show the networks this many latest observations.
+        encoder: The class path of an `nn.Module` to use instead of the encoder chosen from the space.
+        encoder_kwargs: Arguments of the encoder.
+        compile: Compile the update into one graph. It starts slower and runs faster.
+    """
+
+    #: Options that shape the saved state, so a resumed run cannot change them.
+    fixed_options: ClassVar[frozenset[str]] = frozenset(
+        {"hidden", "activation", "normalize_observations", "frame_stack", "encoder", "encoder_kwargs"}
+    )
+
+    policy: "Policy"
+    needs: Needs
+    clock: Clock
+
+    def __init__(
+        self,
+        lr_schedule: Schedule = "constant",
+        max_grad_norm: float | None = None,
+        normalize_observations: bool = False,
+        frame_stack: int = 1,
+        encoder: str | None = None,
+        encoder_kwargs: dict[str, Any] | None = None,
+        compile: bool = False,
+    ) -> None:
+        super().__init__()
+        one_of(SCHEDULES, "model", lr_schedule=lr_schedule)
+        positive("model", max_grad_norm=max_grad_norm)
+        at_least(1, "model", frame_stack=frame_stack)
+        self.save_hyperparameters()
+        self.automatic_optimization = False
+        self.lr_schedule = lr_schedule
+        self.max_grad_norm = max_grad_norm
+        self.frame_stack = frame_stack
+        self.compile_update = compile
+        #: What every policy's constructor takes.
+        self.policy_options: dict[str, Any] = {
+            "normalize_observations": normalize_observations,
+            "frame_stack": frame_stack,
+            "encoder": plain(encoder),
+            "encoder_kwargs": encoder_kwargs,
+        }
+        self.meter = Meter()
+        #: Called with everything that `report` is given.
+        self.listeners: list[Callable[[Mapping[str, float]], None]] = []
+        #: The run's options, kept in its checkpoints.
+        self.run_config: dict[str, Any] | None = None
+        self._compiled_steps: dict[str, CompiledStep] = {}
+
+    # What a subclass supplies.
+
+    @classmethod
+    def refusal(cls, spaces: Spaces) -> str | None:
+        """Why this algorithm cannot serve these spaces, and which one can; None if it can."""
+        return None
+
+    def build(self, spaces: Spaces) -> None:
+        """Create `self.policy` and the other networks."""
+        raise NotImplementedError
+
+    def update(self, batch: Any) -> Tensor | None:
+        """Learn from a `Rollout`, or from `Transitions` with replay. May return new priorities."""
+        raise NotImplementedError
+
+    def anneal(self, progress: float) -> None:
+        """Set scheduled values before a round's updates; `progress` is the budget's share spent before it."""
+        for optimizer in self.trainer.optimizers:
+            if isinstance(optimizer, Adam):
+                optimizer.set_lr(anneal(self.lr_schedule, progress, optimizer.defaults["lr"]))
+            elif self.lr_schedule != "constant":
+                for group in optimizer.param_groups:
+                    group["lr"] = anneal(self.lr_schedule, progress, optimizer.defaults["lr"])
+
+    # What a subclass calls.
+
+    def learn(self, step: Callable[..., Metrics], *args: Any) -> Metrics:
+        """Run one update, compiled if asked. Its results named `group/name` are averaged and logged."""
+        if self.compile_update:
+            if step.__name__ not in self._compiled_steps:
+                self._compiled_steps[step.__name__] = CompiledStep(step, self.device)
+            step = self._compiled_steps[step.__name__]
+        results = step(*args)
+        self.meter.add({name: value for name, value in results.items() if "/" in name})
+        self.clock.updates += 1
+        return results
+
+    def minimize(self, loss: Tensor, optimizer: Adam | torch.optim.Optimizer) -> Tensor:
+        """The one place where a gradient is taken, clipped and applied. Returns the loss, detached."""
+        if isinstance(optimizer, Adam):
+            params = optimizer.params
+        else:
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+        grads = torch.autograd.grad(loss, params, allow_unused=True, materialize_grads=True)
+        excess = None
+        if self.max_grad_norm is not None:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+            excess = (norm / self.max_grad_norm).clamp(min=1)
+        if isinstance(optimizer, Adam):
+            optimizer.apply(grads, excess)
+        else:
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad if excess is None else grad / excess
+            optimizer.step()
+        return loss.detach()
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        """Log values at the current environment step. `self.log` is slow and rounds large steps."""
+        metrics = {name: float(value) for name, value in metrics.items()}
+        self.clock.latest.update(metrics)
+        for listener in self.listeners:
+            listener(metrics)
+        for logger in self.trainer.loggers:
+            logger.log_metrics(metrics, step=self.clock.env_steps)
+
+    # The loop.
+
+    def configure_callbacks(self) -> list[Callback]:
+        present = self.trainer.callbacks  # type: ignore[attr-defined]
+        return [] if any(isinstance(callback, ReplayRatio) for callback in present) else [ReplayRatio()]
+
+    def setup(self, stage: str) -> None:
+        check_trainer(self.trainer)
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        self.clock = data.clock
+        if reason := self.refusal(data.spaces):
+            raise ConfigError(f"{type(self).__name__} cannot serve {data.spaces.action.space}: {reason}")
+        if not hasattr(self, "policy"):
+            self.build(data.spaces)
+        elif self.policy.spaces.describe() != data.spaces.describe():
+            raise ConfigError(f"This {type(self).__name__} was built for an environment with other spaces.")
+        self._compiled_steps.clear()
+
+    def on_train_start(self) -> None:
+        self.policy.set_learning(False)
+
+    def training_step(self, batch: Round, batch_idx: int) -> None:
+        rollout = batch.rollout
+        progress = min((self.clock.env_steps - rollout.steps) / self.clock.budget, 1.0)
+        with self.clock.timing("update"):
+            self.anneal(progress)
+            self.policy.set_learning(True)
+            if batch.replay is None:
+                self.update(rollout.to(self.device))
+                # Only now, so that the update saw the inputs that the policy acted on.
+                self._observe(rollout)
+            else:
+                self._observe(rollout)
+                for transitions in batch.replay.batches(batch.updates, progress):
+                    priorities = self.update(transitions)
+                    if priorities is not None:
+                        batch.replay.update_priorities(priorities)
+            self.policy.set_learning(False)
+            self._check_finite(self.meter.settle())
+        if self.clock.over:
+            self.trainer.should_stop = True
+
+    def _observe(self, rollout: Rollout) -> None:
+        self.policy.preprocess.observe(rollout.obs)
+
+    def _check_finite(self, sums: dict[str, float]) -> None:
+        for name, value in sums.items():
+            if not math.isfinite(value):
+                raise TrainingError(
+                    f"{type(self).__name__}'s {name} became {value} at step {self.clock.env_steps:,}. "
+                    "Try a lower --model.lr, a --model.max_grad_norm or smaller rewards."
+                )
+
+    def describe_run(self) -> dict[str, Any]:
+        """The CLI's config; or, from Python, the same form for the model and the data."""
+        if self.run_config is not None:
+            return self.run_config
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        return {
+            "seed": data.seed,
+            "steps": self.clock.budget,
+            "model": {"class_path": path_of(type(self)), "init_args": plain(dict(self.hparams))},
+            "data": {name: value for name, value in data.options.items() if name not in ("seed", "steps")},
+        }
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for name, value in checkpoint["state_dict"].items():
+            if isinstance(value, Tensor) and name.startswith("policy.") and not value.isfinite().all():
+                raise TrainingError(f"The weights {name} are not finite at step {self.clock.env_steps:,}.")
+        checkpoint["format_version"] = FORMAT_VERSION
+        checkpoint["env_steps"] = self.clock.env_steps
+        checkpoint["policy"] = self.policy.describe()
+        checkpoint["config"] = self.describe_run()
+        checkpoint["meter"] = self.meter.state_dict()
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(dict(self.hparams))
+        if "optimizer_states" not in checkpoint:
+            # Lightning adds the datamodule, and so the replay, even when asked for weights only.
+            checkpoint.pop(type(self.trainer.datamodule).__qualname__, None)  # type: ignore[attr-defined]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not hasattr(self, "policy"):  # `load_from_checkpoint`, with no trainer.
+            self.build(Spaces.from_description(checkpoint["policy"]["spaces"]))
+        self.meter.load_state_dict(checkpoint["meter"])
+        # The clock says where the run stands. Lightning's own counters would call a stopped epoch done.
+        checkpoint.pop("loops", None)

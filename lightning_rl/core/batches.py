@@ -1,0 +1,122 @@
+"""What passes between a datamodule and an algorithm."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+#: An observation's arrays by the names of `Spaces.fields`.
+Observation = dict[str, Tensor]
+#: What a policy carries between steps, each with one row per environment.
+State = dict[str, Tensor]
+
+
+@dataclass
+class Episode:
+    """A finished episode. `logs` has the mean, maximum and sum of each `info["log/…"]` key."""
+
+    env: int
+    total_reward: float
+    length: int
+    end_reason: str
+    reward_rate: float
+    logs: dict[str, float]
+
+
+@dataclass
+class Rollout:
+    """Fresh experience as [time, environment, ...]. `next_obs` is never an observation from a reset.
+
+    `state` is the policy's before the first step. A row is not `valid` where a vector environment spent
+    the step on a reset; such a row is marked truncated, and must not be learned from.
+    """
+
+    obs: Observation
+    action: Tensor
+    reward: Tensor
+    next_obs: Observation
+    terminated: Tensor
+    truncated: Tensor
+    first: Tensor
+    valid: Tensor
+    state: State
+    episodes: list[Episode] = field(default_factory=list)
+
+    @property
+    def done(self) -> Tensor:
+        return self.terminated | self.truncated
+
+    @property
+    def steps(self) -> int:
+        return int(self.valid.sum())
+
+    def to(self, device: torch.device) -> "Rollout":
+        if self.reward.device == device:
+            return self
+        return Rollout(*(move(getattr(self, part.name), device) for part in fields(self)))
+
+
+class Transitions(NamedTuple):
+    """A replay batch. The target is `reward + discount · V(next_obs)`, over one step or several."""
+
+    obs: Observation
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_obs: Observation
+    #: Importance weights, with prioritised replay.
+    weight: Tensor | None = None
+
+
+def move(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return {name: move(part, device) for name, part in value.items()}
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+@dataclass(frozen=True)
+class ReplayNeeds:
+    """How an off-policy algorithm wants its transitions. The last three are defaults for their options."""
+
+    batch_size: int
+    gamma: float
+    n_step: int = 1
+    #: Prioritised replay's (α, β at the start); None samples uniformly.
+    priority: tuple[float, float] | None = None
+    buffer_size: int = 1_000_000
+    warmup_steps: int = 100
+    updates_per_step: float = 1.0
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The data that an algorithm asks for. With no `replay`, each update gets the fresh rollout."""
+
+    num_envs: int
+    #: Steps per round over all environments, unless `--data.rollout_steps` is given.
+    round_steps: int
+    replay: ReplayNeeds | None = None
+
+
+class BatchSource(Protocol):
+    def batches(self, count: int, progress: float) -> Iterator[Transitions]: ...
+
+    def update_priorities(self, priorities: Tensor) -> None:
+        """Set the priorities of the batch that was drawn last."""
+
+
+class Round:
+    """One Lightning batch: fresh experience, and the right to make some updates.
+
+    Not a dataclass, since Lightning would copy one field by field each round.
+    """
+
+    def __init__(self, rollout: Rollout, replay: BatchSource | None, earning_steps: int) -> None:
+        self.rollout = rollout
+        self.replay = replay
+        #: The steps of this round that come after the warm-up.
+        self.earning_steps = earning_steps
+        #: Replay updates to make; `ReplayRatio` grants them.
+        self.updates = 0

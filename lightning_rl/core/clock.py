@@ -1,0 +1,96 @@
+"""Where a run stands, and when periodic work is due."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_rl.errors import at_least, positive
+
+
+class Clock:
+    """A run's one set of counters. Lightning's `global_step` counts neither environment steps nor updates."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.env_steps = 0
+        self.updates = 0
+        self.solved_at_step: int | None = None
+        #: Seconds spent in each section of the loop.
+        self.sections: dict[str, float] = defaultdict(float)
+        #: The last value of each logged metric.
+        self.latest: dict[str, float] = {}
+        self._origin = time.perf_counter()
+
+    @property
+    def progress(self) -> float:
+        return min(self.env_steps / self.budget, 1.0)
+
+    @property
+    def over(self) -> bool:
+        return self.env_steps >= self.budget or self.solved_at_step is not None
+
+    @property
+    def status(self) -> str:
+        if self.solved_at_step is not None:
+            return "solved"
+        return "finished" if self.over else "interrupted"
+
+    @property
+    def seconds(self) -> float:
+        """Wall time, summed over every process that has worked on the run."""
+        return time.perf_counter() - self._origin
+
+    @contextmanager
+    def timing(self, section: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.sections[section] += time.perf_counter() - start
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "env_steps": self.env_steps,
+            "updates": self.updates,
+            "solved_at_step": self.solved_at_step,
+            "sections": dict(self.sections),
+            "latest": dict(self.latest),
+            "seconds": self.seconds,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.env_steps, self.updates = state["env_steps"], state["updates"]
+        self.solved_at_step = state["solved_at_step"]
+        self.sections.update(state["sections"])
+        self.latest.update(state["latest"])
+        self._origin -= state["seconds"]
+
+
+class Cadence:
+    """Due on crossing a multiple of `every` steps, or `every_seconds` after it was last done.
+
+    Rounds can jump over a multiple, so equality would skip it. A late clock does not catch up.
+    """
+
+    def __init__(self, section: str, every: int | None, every_seconds: float | None) -> None:
+        at_least(0, section, every=every)
+        positive(section, every_seconds=every_seconds)
+        self.every, self.every_seconds = every, every_seconds
+        self.last_step = 0
+        self._last_time = time.monotonic()
+
+    def default_to(self, every: int) -> None:
+        if self.every is None and self.every_seconds is None:
+            self.every = max(every, 1)
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.every or self.every_seconds)
+
+    def due(self, step: int) -> bool:
+        if self.every and step // self.every > self.last_step // self.every:
+            return True
+        return self.every_seconds is not None and time.monotonic() - self._last_time >= self.every_seconds
+
+    def done(self, step: int) -> None:
+        self.last_step, self._last_time = step, time.monotonic()

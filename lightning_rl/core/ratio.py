@@ -1,0 +1,44 @@
+"""The replay ratio."""
+
+from fractions import Fraction
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lightning_rl.core.batches import Round
+from lightning_rl.errors import ConfigError, positive
+
+
+class ReplayRatio(Callback):
+    """Grants replay updates in proportion to environment steps. The warm-up earns none.
+
+    Args:
+        updates_per_step: Gradient updates per environment step; fractions carry over. Default: the
+            algorithm's own.
+    """
+
+    def __init__(self, updates_per_step: float | None = None) -> None:
+        positive("ratio", updates_per_step=updates_per_step)
+        self.updates_per_step = updates_per_step
+        self._ratio = Fraction(0)
+        self._credit = Fraction(0)
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        replay = pl_module.needs.replay
+        if replay is not None:
+            # As a fraction, since ten times the float 0.1 is less than one update.
+            self._ratio = Fraction(self.updates_per_step or replay.updates_per_step).limit_denominator(10**7)
+        elif self.updates_per_step is not None:
+            raise ConfigError(
+                f"--ratio.updates_per_step needs replay, and {type(pl_module).__name__} learns from fresh "
+                "rollouts. Set --data.rollout_steps, or PPO's --model.epochs and --model.batch_size."
+            )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Round, batch_idx: int) -> None:
+        batch.updates, self._credit = divmod(self._credit + batch.earning_steps * self._ratio, 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"credit": str(self._credit)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._credit = Fraction(state_dict["credit"])

@@ -1,0 +1,170 @@
+"""TorchRL's collector, with a rollout that stays in numpy."""
+
+import copy
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.collectors import Collector
+from torchrl.data import Unbounded
+from torchrl.envs import EnvBase
+
+from lightning_rl.core.batches import Rollout, move
+from lightning_rl.data.episodes import EpisodeTracker
+from lightning_rl.data.serialization import to_arrays, to_tensors
+from lightning_rl.envs.batch import EnvBatch, Step
+from lightning_rl.envs.reading import Arrays
+from lightning_rl.errors import TrainingError
+from lightning_rl.networks.policy import Policy
+
+# What ends a round of whole episodes in an environment whose episodes do not end.
+MAX_ROUND_STEPS = 100_000
+
+
+class Host(EnvBase):
+    """Carries an `EnvBatch` through TorchRL's constructors, which accept only their own environments."""
+
+    def __init__(self, envs: EnvBatch) -> None:
+        super().__init__(batch_size=torch.Size([envs.num_envs]))
+        self.envs = envs
+        self.action_spec = Unbounded((envs.num_envs, envs.spaces.action_size))
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        return TensorDict(batch_size=self.batch_size)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        raise TypeError("Only RolloutCollector steps these environments.")
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.envs.reset(seed or 0)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.envs.close()
+        self.is_closed = True
+
+
+class RolloutCollector(Collector):
+    """Runs a `Policy` in Gymnasium environments.
+
+    TorchRL's own rollout builds several TensorDicts per step, which costs four times what CartPole and a
+    small policy do together. The constructor is TorchRL's, so its process collectors can run this class.
+    """
+
+    #: Steps into the current `collect`, the one under way included, so that an error can name its step.
+    steps_taken = 0
+
+    def __init__(self, create_env_fn: Any, policy: Policy, **kwargs: Any) -> None:
+        self.agent = policy
+        kwargs |= {"trust_policy": True, "use_buffers": False, "auto_register_policy_transforms": False}
+        super().__init__(create_env_fn, policy, **kwargs)
+        self.begin(None)
+
+    def _maybe_make_final_rollout(self, make_rollout: bool) -> None:
+        """TorchRL would call the policy on a TensorDict here, to size buffers that we do not use."""
+
+    def begin(self, seed: int | None) -> None:
+        """Start new episodes from `seed`; None only forgets the running ones."""
+        if seed is not None:
+            self.env.envs.reset(seed)
+        self.tracker = EpisodeTracker(self.n_env)
+        self.state = self.agent.initial_state(self.n_env)
+
+    @torch.no_grad()
+    def collect(
+        self, steps: int = 0, episodes: int = 0, random_steps: int = 0, deterministic: bool = False
+    ) -> Rollout:
+        """`steps` steps of every copy, or as many as it takes for `episodes` episodes to end.
+
+        The first `random_steps` steps act uniformly at random.
+        """
+        envs, policy, device = self.env.envs, self.agent, self.agent.device
+        start_state, seen, firsts, actions, results = self.state, [], [], [], []
+        for t in range(steps or MAX_ROUND_STEPS):
+            self.steps_taken = (t + 1) * envs.num_envs
+            seen.append(envs.obs)
+            firsts.append(envs.first)
+            obs = {name: torch.from_numpy(array).to(device) for name, array in envs.obs.items()}
+            first = torch.from_numpy(envs.first).to(device)
+            flat, self.state = policy.act(obs, self.state, first, deterministic, t < random_steps)
+            actions.append(check_action(flat))
+            step = envs.step([part.cpu().numpy() for part in policy.action_map(flat)])
+            results.append(step)
+            if episodes:
+                episodes -= min(episodes, int(((step.terminated | step.truncated) & step.valid).sum()))
+                if not episodes:
+                    break
+        return self._assemble(seen, firsts, actions, results, start_state)
+
+    def _assemble(
+        self,
+        seen: list[Arrays],
+        firsts: list[np.ndarray],
+        actions: list[np.ndarray],
+        results: list[Step],
+        state: Any,
+    ) -> Rollout:
+        next_obs, reward, terminated, truncated, valid, logs, reasons = zip(*results, strict=True)
+        rewards, ended, cut, real = map(np.array, (reward, terminated, truncated, valid))
+        missing = np.full(self.n_env, np.nan)
+        keys = dict.fromkeys(key for step in logs for key in step)
+        episodes = self.tracker.add(
+            rewards, ended, cut, real,
+            logs={key: np.array([step.get(key, missing) for step in logs]) for key in keys},
+            reasons={(t, env): why for t, step in enumerate(reasons) for env, why in step.items()},
+        )
+        return Rollout(
+            obs={name: _stack([step[name] for step in seen]) for name in seen[0]},
+            action=_stack(actions),
+            reward=torch.from_numpy(rewards.astype(np.float32)),
+            next_obs={name: _stack([step[name] for step in next_obs]) for name in seen[0]},
+            terminated=torch.from_numpy(ended),
+            truncated=torch.from_numpy(cut),
+            first=_stack(firsts),
+            valid=torch.from_numpy(real),
+            state=move(state, torch.device("cpu")),
+            episodes=episodes,
+        )
+
+    def rollout(self) -> TensorDictBase:
+        """One batch in TorchRL's layout, [environment, time], for iterating over the collector."""
+        rollout = self.collect(self.frames_per_batch)
+        names = [part.name for part in fields(rollout) if part.name not in ("state", "episodes")]
+        return TensorDict({name: getattr(rollout, name) for name in names}, rollout.reward.shape).transpose(
+            0, 1
+        )
+
+    def snapshot(self) -> dict[str, Any]:
+        state = {name: part.clone() for name, part in self.state.items()}
+        return {
+            "envs": to_tensors(self._save_envs()),
+            "episodes": copy.deepcopy(self.tracker.running),
+            "state": state,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> np.ndarray:
+        """Continue from a snapshot. Returns which copies could not, and began a new episode."""
+        cut = self._load_envs(to_arrays(saved["envs"]))
+        self.state = move(saved["state"], self.agent.device)
+        self.tracker.running = copy.deepcopy(saved["episodes"])
+        for env in np.flatnonzero(cut).tolist():
+            self.tracker.drop(env)
+        return cut
+
+    def _save_envs(self) -> dict[str, Any]:
+        return self.env.envs.state_dict()
+
+    def _load_envs(self, saved: dict[str, Any]) -> np.ndarray:
+        return self.env.envs.load_state_dict(saved)
+
+
+def check_action(flat: torch.Tensor) -> np.ndarray:
+    action = flat.cpu().numpy()
+    if not np.isfinite(action).all():
+        raise TrainingError("the policy's action is not finite. Try a lower --model.lr")
+    return action
+
+
+def _stack(arrays: list[np.ndarray]) -> torch.Tensor:
+    return torch.from_numpy(np.array(arrays))

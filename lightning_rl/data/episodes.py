@@ -1,0 +1,100 @@
+"""Episode statistics."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.core.batches import Episode
+from lightning_rl.envs.reading import LOG_PREFIX, Arrays
+
+REWARD_CHANGE = 0.01
+
+
+class EpisodeTracker:
+    """Follows each copy's running episode across rollouts, working on whole stretches to stay cheap."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.running: list[dict[str, Any]] = [self._fresh() for _ in range(num_envs)]
+
+    @staticmethod
+    def _fresh() -> dict[str, Any]:
+        return {"return": 0.0, "length": 0, "changes": 0, "last_reward": 0.0, "logs": {}}
+
+    def drop(self, env: int) -> None:
+        self.running[env] = self._fresh()
+
+    def add(
+        self,
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        valid: np.ndarray,
+        logs: Arrays,
+        reasons: dict[tuple[int, int], str],
+    ) -> list[Episode]:
+        """Take in [time, environment] arrays, and return the episodes that ended, in order of time."""
+        episodes, starts = [], [0] * len(self.running)
+        for t, env in np.argwhere(terminated | truncated).tolist():
+            if valid[t, env]:
+                self._extend(env, slice(starts[env], t + 1), reward, logs)
+                default = "terminated" if terminated[t, env] else "time_limit"
+                episodes.append(self.finish(env, reasons.get((t, env), default)))
+            starts[env] = t + 1
+        for env, start in enumerate(starts):
+            if start < len(reward):
+                self._extend(env, slice(start, None), reward, logs)
+        return episodes
+
+    def _extend(self, env: int, span: slice, reward: np.ndarray, logs: Arrays) -> None:
+        episode, rewards = self.running[env], reward[span, env].tolist()
+        previous = episode["last_reward"] if episode["length"] else rewards[0]
+        for value in rewards:  # In order, so that the sum does not depend on where rounds end.
+            episode["return"] += value
+            episode["changes"] += abs(value - previous) >= REWARD_CHANGE
+            previous = value
+        episode["last_reward"] = previous
+        episode["length"] += len(rewards)
+        for key, column in logs.items():
+            values = column[span, env]
+            if (values := values[~np.isnan(values)]).size:
+                total, count, top = episode["logs"].get(key, (0.0, 0, -np.inf))
+                episode["logs"][key] = (
+                    total + float(values.sum()),
+                    count + values.size,
+                    max(top, float(values.max())),
+                )
+
+    def finish(self, env: int, reason: str) -> Episode:
+        episode, logs = self.running[env], dict[str, float]()
+        for key, (total, count, top) in episode["logs"].items():
+            name = key.removeprefix(LOG_PREFIX)
+            logs |= {f"{name}_mean": total / count, f"{name}_max": top, f"{name}_sum": total}
+        self.drop(env)
+        rate = episode["changes"] / max(episode["length"] - 1, 1)
+        return Episode(env, episode["return"], episode["length"], reason, rate, logs)
+
+
+def summarize(episodes: Sequence[Episode], group: str) -> dict[str, float]:
+    """Metrics of some episodes under `group/`; none if there are no episodes."""
+    if not episodes:
+        return {}
+    metrics: dict[str, float] = {"reward_rate": statistics.fmean(e.reward_rate for e in episodes)}
+    columns = {"return": [e.total_reward for e in episodes], "length": [float(e.length) for e in episodes]}
+    for name, values in columns.items():
+        metrics |= {
+            name: statistics.fmean(values),
+            f"{name}_median": statistics.median(values),
+            f"{name}_min": min(values),
+            f"{name}_max": max(values),
+        }
+    ends = {"terminated": 0, "time_limit": 0} | Counter(episode.end_reason for episode in episodes)
+    metrics |= {f"end/{reason}": count for reason, count in ends.items()}
+    logs = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.logs.items():
+            logs[name].append(value)
+    metrics |= {f"log/{name}": statistics.fmean(values) for name, values in logs.items()}
+    return {f"{group}/{name}": value for name, value in metrics.items()}

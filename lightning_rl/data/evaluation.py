@@ -1,0 +1,133 @@
+"""Playing a policy to score it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.core.batches import Episode
+from lightning_rl.data.randomness import own_randomness
+from lightning_rl.data.torchrl_envs import open_collector, spaces_of
+from lightning_rl.envs.batch import EnvBatch
+from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.envs.video import Video, render_without_display
+from lightning_rl.errors import ConfigError, at_least
+from lightning_rl.networks.policy import Policy
+from lightning_rl.spaces import Spaces
+
+MAX_COPIES = 20
+MAX_EPISODE_STEPS = 10_000
+STEPS_AT_ONCE = 10
+#: The end reason of an episode that evaluation stopped.
+CUT = "cut"
+
+
+def _signature(spaces: Spaces) -> Any:
+    """What a policy depends on. Observation bounds may differ between an environment's variants."""
+    inputs = [(x.path, x.shape, x.kind, x.kind == "discrete" and x.counts) for x in spaces.inputs]
+    return inputs, spaces.describe()["action"], spaces.masked
+
+
+class Evaluator:
+    """Its own environments, and a frozen copy of a policy to play in them."""
+
+    def __init__(self, policy: Policy, source: EnvSource, num_envs: int) -> None:
+        self.policy = copy.deepcopy(policy).eval()
+        source = dataclasses.replace(source, time_limit_jitter=0.0, action_masks=policy.spaces.masked)
+        with own_randomness(0):
+            self.envs = source.open(num_envs)
+            self.collector = open_collector(self.envs, self.policy)
+        spaces = spaces_of(self.envs, source.action_masks)
+        if _signature(spaces) != _signature(policy.spaces):
+            self.close()
+            raise ConfigError(
+                f"The policy takes {policy.spaces.observation.space} and gives {policy.spaces.action.space}"
+                f"{' under a mask' * policy.spaces.masked}, but {source.name} has {spaces.observation.space} "
+                f"and {spaces.action.space}."
+            )
+
+    def play(
+        self,
+        episodes: int,
+        seed: int,
+        deterministic: bool = True,
+        max_steps: int = MAX_EPISODE_STEPS,
+        on_step: Callable[[], None] | None = None,
+    ) -> list[Episode]:
+        """Play one episode in each copy, as often as needed: the first episodes to end would be short ones.
+
+        `on_step` is called before each step of the first copy.
+        """
+        played: list[Episode] = []
+        with own_randomness(seed):
+            while len(played) < episodes:
+                self.collector.begin(derive_seed(seed, len(played)))
+                copies = min(self.collector.n_env, episodes - len(played))
+                played += self._play_one_each(copies, deterministic, max_steps, on_step)
+        return played
+
+    def _play_one_each(
+        self, copies: int, deterministic: bool, max_steps: int, on_step: Callable[[], None] | None
+    ) -> list[Episode]:
+        ended: dict[int, Episode] = {}
+        steps = 0
+        while steps < max_steps and not ended.keys() >= set(range(copies)):
+            if on_step is not None and 0 not in ended:
+                on_step()
+            stretch = 1 if on_step else min(STEPS_AT_ONCE, max_steps - steps)
+            for episode in self.collector.collect(stretch, deterministic=deterministic).episodes:
+                ended.setdefault(episode.env, episode)
+            steps += stretch
+        return [ended.get(env) or self.collector.tracker.finish(env, CUT) for env in range(copies)]
+
+    def render(self) -> Any:
+        if not isinstance(self.envs, EnvBatch):
+            raise ConfigError("Only Gymnasium environments can be rendered.")
+        return self.envs.render()
+
+    def close(self) -> None:
+        self.collector.shutdown(raise_on_error=False)
+
+
+def evaluate_policy(
+    policy: Policy,
+    env: str | Callable[..., Any] | EnvSource,
+    episodes: int = 10,
+    seed: int = 0,
+    deterministic: bool = True,
+    max_steps: int = MAX_EPISODE_STEPS,
+) -> list[Episode]:
+    """Play `episodes` episodes in an environment given by id or factory. None lasts over `max_steps`."""
+    at_least(1, "", episodes=episodes, max_steps=max_steps)
+    source = env if isinstance(env, EnvSource) else EnvSource(env)
+    evaluator = Evaluator(policy, source, min(episodes, MAX_COPIES))
+    try:
+        return evaluator.play(episodes, seed, deterministic, max_steps)
+    finally:
+        evaluator.close()
+
+
+def record_video(
+    policy: Policy,
+    source: EnvSource,
+    path: Path,
+    episodes: int = 1,
+    seed: int = 0,
+    deterministic: bool = True,
+    max_steps: int = MAX_EPISODE_STEPS,
+) -> list[Episode]:
+    """Play in one rendering copy of the environment, and write what it shows. Needs no display."""
+    render_without_display()
+    evaluator = Evaluator(policy, source.rendering("rgb_array"), 1)
+    try:
+        vector = getattr(evaluator.envs, "vector", None)
+        video = Video(
+            path, (vector.metadata.get("render_fps") or 30 if vector else 30) / source.action_repeat
+        )
+        played = evaluator.play(episodes, seed, deterministic, max_steps, lambda: video.add(evaluator.render))
+    finally:
+        evaluator.close()
+    video.write()
+    return played

@@ -1,0 +1,172 @@
+"""TorchRL's own environments, run by its stock rollout."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces as gym_spaces
+from tensordict import TensorDictBase
+from torchrl import data as specs
+from torchrl.collectors import Collector
+from torchrl.envs import EnvBase, InitTracker, TransformedEnv
+
+from lightning_rl.core.batches import Observation, Rollout, move
+from lightning_rl.data.collector import MAX_ROUND_STEPS, Host, RolloutCollector, check_action
+from lightning_rl.data.episodes import EpisodeTracker
+from lightning_rl.envs.batch import EnvBatch
+from lightning_rl.envs.reading import (
+    Arrays,
+    check_all,
+    check_values,
+    fault_from,
+    find_spaces,
+    read_observation,
+)
+from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.errors import ConfigError, TrainingError
+from lightning_rl.networks.policy import Policy
+from lightning_rl.spaces import Spaces
+
+# What TorchRL's transforms keep among the observations for their own use.
+BOOKKEEPING = ("step_count", "episode_reward", "is_init")
+
+
+def _space(spec: Any, action: bool) -> gym_spaces.Space:
+    if isinstance(spec, specs.Composite):
+        return gym_spaces.Dict({key: _space(part, action) for key, part in spec.items()})
+    shape = tuple(spec.shape)
+    if isinstance(spec, specs.Binary) or (isinstance(spec, specs.OneHot) and not action):
+        return gym_spaces.MultiBinary(shape or 1)
+    if isinstance(spec, specs.MultiCategorical):
+        return gym_spaces.MultiDiscrete(spec.nvec.cpu().numpy())
+    if isinstance(spec, specs.Categorical):
+        return gym_spaces.MultiDiscrete(np.full(shape, spec.n)) if shape else gym_spaces.Discrete(spec.n)
+    if type(spec) is specs.OneHot and len(shape) == 1:
+        return gym_spaces.Discrete(shape[0])
+    if isinstance(spec, specs.Bounded):
+        low, high = spec.space.low.cpu().numpy(), spec.space.high.cpu().numpy()
+        return gym_spaces.Box(low, high, shape, low.dtype.type)
+    if isinstance(spec, specs.Unbounded):
+        return gym_spaces.Box(-np.inf, np.inf, shape)
+    raise ConfigError(f"TorchRL's {type(spec).__name__} spec is not supported.")
+
+
+def _observation_keys(env: EnvBase) -> list[str]:
+    keys = list(env.observation_spec.keys())
+    return [key for key in keys if key not in BOOKKEEPING] or keys
+
+
+def torchrl_spaces(env: EnvBase, use_masks: bool) -> Spaces:
+    """The Gymnasium spaces of one copy. A lone observation key is unwrapped."""
+    if len(env.batch_size) != 1 or len(env.action_keys) != 1 or len(env.reward_keys) != 1:
+        raise ConfigError(
+            "A TorchRL environment must have at most one batch axis, one action and one reward."
+        )
+    parts = {key: _space(env.observation_spec[key][0], False) for key in _observation_keys(env)}
+    observation = next(iter(parts.values())) if len(parts) == 1 else gym_spaces.Dict(parts)
+    return find_spaces(observation, _space(env.full_action_spec[env.action_key][0], True), False, use_masks)
+
+
+class StockCollector(RolloutCollector):
+    """Gives a TorchRL environment's experience in the same form as a Gymnasium one's."""
+
+    def __init__(self, env: EnvBase, policy: Policy, **kwargs: Any) -> None:
+        self.agent, self._keys = policy, _observation_keys(env)
+        self._deterministic, self._random_steps = False, 0
+        self._action_spec = env.full_action_spec[env.action_key]
+        if "is_init" not in env.full_done_spec and "is_init" not in env.observation_spec:
+            env = TransformedEnv(env, InitTracker(), auto_unwrap=False)
+        self.state = policy.initial_state(env.batch_size[0])
+        kwargs |= {"trust_policy": True, "use_buffers": False, "auto_register_policy_transforms": False}
+        Collector.__init__(self, env, self._act, **kwargs)
+        self.begin(None)
+
+    _maybe_make_final_rollout = Collector._maybe_make_final_rollout
+
+    def begin(self, seed: int | None) -> None:
+        if seed is not None:
+            self._seed = seed
+            self.env.set_seed(seed)
+            self.reset()
+        self.tracker = EpisodeTracker(self.n_env)
+        self.state = self.agent.initial_state(self.n_env)
+
+    def _read(self, data: TensorDictBase) -> Arrays:
+        parts = data.select(*self._keys).cpu().numpy()
+        observation = parts[self._keys[0]] if len(self._keys) == 1 else parts
+        return read_observation(self.agent.spaces, observation, batch=tuple(data.batch_size))
+
+    def _tensors(self, data: TensorDictBase) -> Observation:
+        return {name: torch.from_numpy(array) for name, array in self._read(data).items()}
+
+    def _act(self, data: TensorDictBase) -> TensorDictBase:
+        policy, spec = self.agent, self._action_spec
+        check_values(policy.spaces, self._read(data))
+        obs, first = move(self._tensors(data), policy.device), data["is_init"].reshape(-1).to(policy.device)
+        flat, self.state = policy.act(obs, self.state, first, self._deterministic, self._random_steps > 0)
+        check_action(flat)
+        self._random_steps -= 1
+        self.steps_taken += len(flat)
+        (action,) = policy.action_map(flat)
+        if type(spec) is specs.OneHot:
+            action = torch.nn.functional.one_hot(action, spec.shape[-1])
+        data.set(self.env.action_key, action.to(spec.device, spec.dtype).reshape(spec.shape))
+        return data.set("flat_action", flat.to(spec.device))
+
+    def rollout(self) -> TensorDictBase:
+        return Collector.rollout(self)
+
+    def collect(
+        self, steps: int = 0, episodes: int = 0, random_steps: int = 0, deterministic: bool = False
+    ) -> Rollout:
+        self._deterministic, self._random_steps, self.steps_taken = deterministic, random_steps, 0
+        self.frames_per_batch, state = steps or 1, move(self.state, torch.device("cpu"))
+        try:
+            chunks = [self.rollout().clone()]
+            while episodes and len(chunks) < MAX_ROUND_STEPS:
+                episodes -= min(episodes, int(chunks[-1]["next", "done"].sum()))
+                if episodes:
+                    chunks.append(self.rollout().clone())
+        except TrainingError:
+            raise
+        except Exception as error:
+            raise fault_from(error) from error
+        data: Any = TensorDictBase.cat(chunks, 1).cpu().contiguous()
+        after = data["next"]
+        reward = after[self.env.reward_key].reshape(data.shape).numpy()
+        check_all(np.isfinite(reward), reward, "reward")
+        check_values(self.agent.spaces, self._read(after))
+        data, after = data.transpose(0, 1), after.transpose(0, 1)
+        terminated = after["terminated"].reshape(data.shape)
+        truncated = after["done"].reshape(data.shape) & ~terminated
+        valid = torch.ones_like(terminated)
+        return Rollout(
+            obs=self._tensors(data),
+            action=data["flat_action"].contiguous(),
+            reward=torch.from_numpy(reward.T.astype(np.float32, order="C")),
+            next_obs=self._tensors(after),
+            terminated=terminated,
+            truncated=truncated,
+            first=data["is_init"].reshape(data.shape),
+            valid=valid,
+            state=state,
+            episodes=self.tracker.add(reward.T, terminated.numpy(), truncated.numpy(), valid.numpy(), {}, {}),
+        )
+
+    def _save_envs(self) -> dict[str, Any]:
+        return {"seed": self._seed}
+
+    def _load_envs(self, saved: dict[str, Any]) -> np.ndarray:
+        self.begin(derive_seed(saved["seed"]))
+        return np.ones(self.n_env, bool)
+
+
+def spaces_of(envs: EnvBatch | EnvBase, use_masks: bool) -> Spaces:
+    return envs.spaces if isinstance(envs, EnvBatch) else torchrl_spaces(envs, use_masks)
+
+
+def open_collector(envs: EnvBatch | EnvBase, policy: Policy) -> RolloutCollector:
+    """The collector that suits these environments. Shutting it down closes them."""
+    if isinstance(envs, EnvBatch):
+        return RolloutCollector(Host(envs), policy, frames_per_batch=envs.num_envs)
+    return StockCollector(envs, policy, frames_per_batch=envs.batch_size[0])

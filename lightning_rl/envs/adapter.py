@@ -1,0 +1,151 @@
+"""One environment as the loop needs it: flat observations, action repeat and restorable episodes."""
+
+import signal
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from lightning_rl.envs.reading import (
+    END_REASON,
+    LOG_PREFIX,
+    Arrays,
+    EnvironmentFault,
+    fault_from,
+    is_scalar,
+    mask_method,
+    read_observation,
+)
+from lightning_rl.spaces import MASK, Spaces
+
+# Bounds the memory and the resume time of an episode that never ends.
+MAX_RECORDED_STEPS = 100_000
+
+
+def leave_signals_to_parent() -> None:
+    """In a worker: Ctrl-C and schedulers signal the whole group, and its last save needs us."""
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+class Adapter(gym.Env):
+    """Seeds every episode and records its actions, so that replaying them restores the simulator.
+
+    Pickling is no substitute: MuJoCo and Atari environments silently come back in another state.
+    """
+
+    def __init__(
+        self,
+        env: gym.Env,
+        spaces: Spaces,
+        action_repeat: int = 1,
+        time_limit: int | None = None,
+        time_limit_jitter: float = 0.0,
+    ) -> None:
+        self.env, self.spaces = env, spaces
+        self.action_repeat, self.time_limit, self.jitter = action_repeat, time_limit, time_limit_jitter
+        self.metadata, self.render_mode = dict(env.metadata), env.render_mode
+        self.action_space = env.action_space
+        # Only shapes and types matter here: the vector environment allocates its arrays from them.
+        self.observation_space = gym.spaces.Tuple(
+            gym.spaces.Box(0, 1, shape, dtype.type) for shape, dtype in spaces.fields.values()
+        )
+        self._mask_method = mask_method(env) if spaces.masked else None
+        self._seed, self._episode, self._limit, self._frames, self._return = 0, -1, np.inf, 0, 0.0
+        self._actions: list[list[Any]] | None = []
+        self._arrays: Arrays = {}
+        #: `restore` reads this, since a vector environment can set an attribute per copy but not pass one.
+        self.saved: dict[str, Any] = {}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._seed, self._episode = (self._seed, self._episode + 1) if seed is None else (seed, 0)
+        env_seed, draw = np.random.SeedSequence([self._seed, self._episode]).generate_state(2).tolist()
+        if self.time_limit:
+            self._limit = max(1, round(self.time_limit * (1 + self.jitter * (draw / 2**31 - 1))))
+        self._frames, self._return, self._actions = 0, 0.0, []
+        try:
+            result = self.env.reset(seed=env_seed >> 1)
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise EnvironmentFault("reset() must return (observation, info)")
+            return self._read(*result), {}
+        except Exception as error:
+            raise fault_from(error) from error
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._actions is not None:
+            # Copied, since an environment may change its action in place.
+            self._actions.append([part.copy() for part in self.spaces.action.flatten(action)])
+            if len(self._actions) > MAX_RECORDED_STEPS:
+                self._actions = None
+        total, kept = 0.0, dict[str, Any]()
+        try:
+            for _ in range(self.action_repeat):
+                observation, reward, terminated, truncated, info = self.env.step(action)
+                total += reward if type(reward) is float else np.asarray(reward, float).item()
+                self._frames += 1
+                truncated = truncated or self._frames >= self._limit
+                if info:
+                    _keep_reports(info, kept)
+                if terminated or truncated:
+                    break
+            self._return += total
+            return self._read(observation, info), total, bool(terminated), bool(truncated), kept
+        except Exception as error:
+            raise fault_from(error) from error
+
+    def _read(self, observation: Any, info: dict[str, Any]) -> tuple[np.ndarray, ...]:
+        mask = None
+        if self.spaces.masked:
+            mask = self._mask_method() if self._mask_method else info.get(MASK)
+        self._arrays = read_observation(self.spaces, observation, mask)
+        return tuple(self._arrays.values())
+
+    def snapshot(self) -> dict[str, Any]:
+        actions = (
+            None if self._actions is None else [np.stack(leaf) for leaf in zip(*self._actions, strict=True)]
+        )
+        return {
+            "seed": self._seed,
+            "episode": self._episode,
+            "actions": actions,
+            "observation": self._arrays,
+            "return": self._return,
+        }
+
+    def restore(self) -> tuple[bool, Arrays]:
+        """Replay the saved episode. If that ends anywhere else, begin the next one and say so."""
+        saved, self.saved = self.saved, {}
+        self._seed, self._episode = saved["seed"], saved["episode"] - 1
+        self.reset()
+        exact = saved["actions"] is not None and self._replay(saved["actions"])
+        exact = exact and self._return == saved["return"]
+        exact = exact and all(np.array_equal(self._arrays[k], v) for k, v in saved["observation"].items())
+        if not exact:
+            self.reset()
+        return exact, self._arrays
+
+    def _replay(self, actions: list[np.ndarray]) -> bool:
+        try:
+            for parts in zip(*actions, strict=True):
+                _, _, terminated, truncated, _ = self.step(self.spaces.action.unflatten(parts))
+                if terminated or truncated:
+                    return False
+        except EnvironmentFault:  # An action that was valid then need not be in a diverged episode.
+            return False
+        return True
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _keep_reports(info: dict[str, Any], kept: dict[str, Any]) -> None:
+    """Only these keys go on: batching the rest is slow, and fails when their types vary."""
+    for key, value in info.items():
+        if key == END_REASON and value is not None:
+            kept[key] = str(value)
+        elif isinstance(key, str) and key.startswith(LOG_PREFIX) and is_scalar(value):
+            kept[key] = kept.get(key, 0.0) + np.asarray(value, float).item()

@@ -1,0 +1,177 @@
+"""A Gymnasium vector environment in any autoreset mode, behind one way of stepping."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from lightning_rl.envs.reading import (
+    END_REASON,
+    LOG_PREFIX,
+    Arrays,
+    EnvironmentFault,
+    check_all,
+    check_masks,
+    check_values,
+    fault_from,
+    read_observation,
+)
+from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.spaces import MASK, Spaces
+
+
+class Step(NamedTuple):
+    """One step of every copy. `next_obs` is the true successor, also where an episode ended."""
+
+    next_obs: Arrays
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    valid: np.ndarray
+    #: The `log/…` values, NaN where a copy gave none, and the copies' own end reasons.
+    logs: Arrays
+    reasons: dict[int, str]
+
+
+class EnvBatch:
+    """Steps all copies. `obs` is what to act on next, and `first` says where that begins an episode."""
+
+    def __init__(self, vector: VectorEnv, spaces: Spaces) -> None:
+        self.vector, self.spaces, self.num_envs = vector, spaces, vector.num_envs
+        self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.steps_every_copy = self.mode != AutoresetMode.NEXT_STEP
+        self.obs: Arrays = {}
+        self.first = np.ones(self.num_envs, bool)
+        self._all = np.ones(self.num_envs, bool)
+        self._resetting = ~self._all
+        self._seed = 0
+
+    def reset(self, seed: int) -> None:
+        self._seed = seed
+        self.first, self._resetting = self._all, ~self._all
+        try:
+            self._adopt(self._read(*self.vector.reset(seed=seed)))
+        except Exception as error:
+            raise fault_from(error) from error
+
+    def step(self, action: list[np.ndarray]) -> Step:
+        try:
+            return self._step(self.spaces.action.unflatten(action))
+        except (EOFError, ConnectionError) as error:
+            raise EnvironmentFault(f"a process or connection that it needs died ({error!r})") from error
+        except Exception as error:
+            raise fault_from(error) from error
+
+    def _step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.vector.step(action)
+        next_obs = obs = self._read(observation, info)
+        reward, terminated, truncated = (
+            np.array(reward, float),
+            np.array(terminated, bool),
+            np.array(truncated, bool),
+        )
+        check_all(np.isfinite(reward), reward, "reward")
+        done, valid = terminated | truncated, self._all
+        logs, reasons = self._reports(info) if info else ({}, {})
+        self.first = done
+        if self.mode == AutoresetMode.NEXT_STEP:
+            # A copy that ended last time spent this step on its reset.
+            valid, self.first, self._resetting = ~self._resetting, self._resetting, done
+            truncated = truncated | ~valid
+        elif done.any():
+            if self.mode == AutoresetMode.SAME_STEP:
+                next_obs = {name: array.copy() for name, array in obs.items()}
+                for index in np.flatnonzero(done):
+                    for name, array in self._read_final(info, index).items():
+                        next_obs[name][index] = array
+                final_logs, final_reasons = self._reports(info.get("final_info", {}))
+                for key, values in final_logs.items():
+                    logs[key] = np.where(done, values, logs.get(key, np.nan))
+                reasons |= final_reasons
+            else:
+                fresh = self._read(*self.vector.reset(options={"reset_mask": done.copy()}))
+                obs = {name: array.copy() for name, array in obs.items()}
+                for name, array in fresh.items():
+                    obs[name][done] = array[done]
+            check_values(self.spaces, next_obs)
+        self._adopt(obs)
+        return Step(next_obs, reward, terminated, truncated, valid, logs, reasons)
+
+    def _adopt(self, obs: Arrays) -> None:
+        check_values(self.spaces, obs)
+        if self.spaces.masked:
+            check_masks(self.spaces, obs[MASK], ~self._resetting)
+        self.obs = obs
+
+    def _read(self, observation: Any, info: dict[str, Any]) -> Arrays:
+        return read_observation(self.spaces, observation, info.get(MASK), (self.num_envs,))
+
+    def _read_final(self, info: dict[str, Any], index: Any) -> Arrays:
+        masks = info.get("final_info", {}).get(MASK)
+        return read_observation(
+            self.spaces, info["final_obs"][index], None if masks is None else masks[index]
+        )
+
+    def _reports(self, info: dict[str, Any]) -> tuple[Arrays, dict[int, str]]:
+        logs, reasons = {}, {}
+        for key, values in info.items():
+            if key == END_REASON:
+                given = np.flatnonzero(info.get(f"_{key}", self._all))
+                reasons = {int(index): str(values[index]) for index in given if values[index]}
+            elif isinstance(key, str) and key.startswith(LOG_PREFIX) and np.shape(values) == (self.num_envs,):
+                logs[key] = np.where(info.get(f"_{key}", True), values, np.nan).astype(float)
+        return logs, reasons
+
+    def render(self) -> Any:
+        """The first copy's picture."""
+        frames = self.vector.render()
+        return None if frames is None else frames[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> np.ndarray:
+        """Restore the simulators, and return which copies had to begin a new episode instead.
+
+        A native vector environment cannot replay one copy's episode, so all of them do.
+        """
+        self.reset(derive_seed(state["seed"]))
+        return self._all
+
+    def close(self) -> None:
+        self.vector.close()
+
+
+class AdapterBatch(EnvBatch):
+    """Copies of one environment, each inside an `Adapter`, in this process or one process each."""
+
+    def _read(self, observation: Any, info: dict[str, Any]) -> Arrays:
+        return {name: array.copy() for name, array in zip(self.spaces.fields, observation, strict=True)}
+
+    def _read_final(self, info: dict[str, Any], index: Any) -> Arrays:
+        return dict(zip(self.spaces.fields, info["final_obs"][index], strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"copies": list(self.vector.call("snapshot")), "first": self.first}  # type: ignore[attr-defined]
+
+    def load_state_dict(self, state: dict[str, Any]) -> np.ndarray:
+        self.vector.set_attr("saved", state["copies"])  # type: ignore[attr-defined]
+        exact, arrays = zip(*self.vector.call("restore"), strict=True)  # type: ignore[attr-defined]
+        self._adopt({name: np.stack([copy[name] for copy in arrays]) for name in self.spaces.fields})
+        cut = ~np.array(exact)
+        self.first = state["first"] | cut
+        return cut
+
+    def close(self) -> None:
+        if not isinstance(self.vector, AsyncVectorEnv):
+            self.vector.close()
+            return
+        # Gymnasium's own close waits forever for a stuck worker, and fails on a dead one.
+        for pipe in self.vector.parent_pipes:
+            with contextlib.suppress(OSError, AttributeError):
+                pipe.send(("close", None))
+        for process in self.vector.processes:
+            process.join(5)
+            process.kill()
+        self.vector.closed = True

@@ -1,0 +1,99 @@
+"""From a name to one environment."""
+
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import find_highest_version, parse_env_id
+
+from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, suggest
+from lightning_rl.imports import import_module, import_object
+
+# Id prefixes whose package registers them on import, and the extra that installs it.
+FAMILIES = {
+    "ALE/": ("ale_py", "atari"),
+    "MiniGrid-": ("minigrid", "minigrid"),
+    "BabyAI-": ("minigrid", "minigrid"),
+}
+# Words of Gymnasium's own message about a missing dependency.
+DEPENDENCIES = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari"}
+
+Factory = Callable[..., Any]
+
+
+def resolve(env: str | Factory) -> str | Factory:
+    """A registered id or a factory. Imports whatever the name asks for."""
+    if callable(env):
+        return env
+    if not isinstance(env, str):
+        raise ConfigError("Pass an id, or a function that makes the environment: each copy must be its own.")
+    module_name, _, name = env.rpartition(":")
+    module = import_module(module_name) if module_name else None
+    for prefix, (package, extra) in FAMILIES.items():
+        if name.startswith(prefix) or (extra == "atari" and "NoFrameskip-" in name):
+            try:
+                importlib.import_module(package)
+            except ImportError:
+                raise missing_extra(name, extra) from None
+    if name in gym.registry:
+        return name
+    if module is not None and hasattr(module, name):
+        return getattr(module, name)
+    if module is None and "." in name and "-" not in name.rpartition(".")[2]:
+        return import_object(name)
+    try:
+        namespace, base, version = parse_env_id(name)
+        if version is None and (latest := find_highest_version(namespace, base)) is not None:
+            return f"{name}-v{latest}"
+    except gym.error.Error:
+        pass
+    hint = suggest(name, [*gym.registry, *dir(module or "")])
+    raise ConfigError(
+        f"There is no environment {env}.{hint or ' For your own, pass module:Id or module:factory.'}"
+    )
+
+
+def names_code(env: str) -> bool:
+    """Whether making this environment imports a module that the name chooses."""
+    return ":" in env or ("." in env and env not in gym.registry)
+
+
+def accepts(factory: Factory, argument: str) -> bool:
+    try:
+        return argument in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def construct(what: str, build: Callable[[], Any]) -> Any:
+    """Call `build`, turning its failure into a message about `what`."""
+    try:
+        with warnings.catch_warnings():
+            # pygame and Box2D's bindings warn of their own dependencies on import.
+            warnings.filterwarnings("ignore", ".*(pkg_resources|builtin type).*")
+            return build()
+    except LightningRLError:
+        raise
+    except Exception as error:
+        if isinstance(error, gym.error.DependencyNotInstalled | ImportError):
+            for word, extra in DEPENDENCIES.items():
+                if word in str(error).lower():
+                    raise missing_extra(what, extra) from error
+        reason = str(error).split(" was raised from the environment creator")[0]
+        raise ConfigError(f"Cannot make {what}: {type(error).__name__}: {reason}") from error
+
+
+def apply_wrappers(env: Any, wrappers: Sequence[Any]) -> Any:
+    """Each wrapper is a callable, its import path, or `{import path: arguments}`."""
+    for wrapper in wrappers:
+        target, kwargs = wrapper, dict[str, Any]()
+        if isinstance(wrapper, dict) and len(wrapper) == 1:
+            ((target, kwargs),) = wrapper.items()
+        if not (isinstance(target, str) or callable(target)) or not isinstance(kwargs or {}, dict):
+            raise ConfigError(f"A wrapper is an import path or {{path: {{argument: value}}}}, not {wrapper}.")
+        wrap = import_object(target) if isinstance(target, str) else target
+        env = construct(f"the wrapper {target}", lambda: wrap(env, **(kwargs or {})))  # noqa: B023
+    return env

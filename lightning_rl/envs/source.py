@@ -1,0 +1,150 @@
+"""The recipe for a run's environments."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from lightning_rl.envs import making
+from lightning_rl.envs.adapter import Adapter, leave_signals_to_parent
+from lightning_rl.envs.batch import AdapterBatch, EnvBatch
+from lightning_rl.envs.pool import EnvPoolVector
+from lightning_rl.envs.reading import find_spaces, mask_method
+from lightning_rl.errors import ConfigError, at_least, between, one_of
+from lightning_rl.imports import plain
+from lightning_rl.spaces import MASK
+
+if TYPE_CHECKING:
+    from torchrl.envs import EnvBase
+
+Vectorization = Literal["in_process", "subprocess", "native", "envpool"]
+VECTORIZATIONS = ("in_process", "subprocess", "native", "envpool")
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """How to make environments. The fields are `EnvDataModule`'s arguments of the same names."""
+
+    env: str | making.Factory
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Any] = ()
+    vectorization: Vectorization = "in_process"
+    action_repeat: int = 1
+    time_limit: int | None = None
+    time_limit_jitter: float = 0.0
+    action_masks: bool = True
+
+    def __post_init__(self) -> None:
+        one_of(VECTORIZATIONS, "data", vectorization=self.vectorization)
+        at_least(1, "data", action_repeat=self.action_repeat, time_limit=self.time_limit)
+        between(0, 1, "data", time_limit_jitter=self.time_limit_jitter)
+        if self.time_limit_jitter and not self.time_limit:
+            raise ConfigError("--data.time_limit_jitter needs a --data.time_limit.")
+
+    @property
+    def name(self) -> str:
+        return plain(self.env)
+
+    def rendering(self, mode: str) -> "EnvSource":
+        """This recipe, for single environments in this process that render."""
+        return replace(self, env_kwargs=self.env_kwargs | {"render_mode": mode}, vectorization="in_process")
+
+    def make(self, num_envs: int = 1) -> Any:
+        """One wrapped environment; or a batch of `num_envs`, from a factory that takes that argument."""
+        target, kwargs = making.resolve(self.env), dict(self.env_kwargs)
+        build: Callable[..., Any]
+        if self.vectorization in ("native", "envpool"):
+            if not isinstance(target, str):
+                raise ConfigError(f"--data.vectorization {self.vectorization} needs a registered id.")
+            if self.vectorization == "envpool":
+                build = functools.partial(EnvPoolVector, target, num_envs)
+            elif gym.spec(target).vector_entry_point is None:
+                raise ConfigError(f"{target} has no native vector form. Use --data.vectorization in_process.")
+            else:
+                build = functools.partial(gym.make_vec, target, num_envs, "vector_entry_point")
+        elif isinstance(target, str):
+            if self.time_limit:
+                kwargs["max_episode_steps"] = -1  # Ours replaces the registered limit.
+            build = functools.partial(gym.make, target, disable_env_checker=True)
+        else:
+            build = (
+                functools.partial(target, num_envs=num_envs) if making.accepts(target, "num_envs") else target
+            )
+        return making.apply_wrappers(making.construct(self.name, lambda: build(**kwargs)), self.wrappers)
+
+    def open(self, num_envs: int) -> "EnvBatch | EnvBase":
+        """A batch of environments. One that the user built as a batch keeps its own size."""
+        env = self.make(num_envs)
+        if isinstance(env, gym.Env):
+            return self._copies(env, [self.make] * num_envs, self.vectorization == "subprocess")
+        if type(env) in (SyncVectorEnv, AsyncVectorEnv):
+            # Rebuilt from its parts, which makes it restorable and safe from reused arrays.
+            env.close()
+            return self._copies(env.env_fns[0](), env.env_fns, isinstance(env, AsyncVectorEnv))
+        # Not at the top: worker processes import this module, and need no torch.
+        from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
+
+        if not isinstance(env, VectorEnv | EnvBase):
+            raise ConfigError(
+                f"{self.name} made a {type(env).__name__}, not a Gymnasium or TorchRL environment."
+            )
+        if self.action_repeat > 1 or self.time_limit:
+            option = "time_limit" if self.time_limit else "action_repeat"
+            raise ConfigError(
+                f"--data.{option} needs single Gymnasium environments, and {self.name} is not one."
+            )
+        if isinstance(env, EnvBase):
+            if env.batch_size:
+                return env
+            env.close()
+            return (ParallelEnv if self.vectorization == "subprocess" else SerialEnv)(num_envs, self.make)
+        _, info = making.construct(self.name, lambda: env.reset(seed=0))
+        spaces = find_spaces(
+            env.single_observation_space, env.single_action_space, MASK in info, self.action_masks
+        )
+        return EnvBatch(env, spaces)
+
+    def _copies(self, probe: gym.Env, makers: Sequence[making.Factory], subprocess: bool) -> EnvBatch:
+        def inspect() -> tuple[gym.Space, gym.Space, bool]:
+            result = probe.reset(seed=0)
+            info = result[-1] if isinstance(result, tuple) else None
+            masked = mask_method(probe) is not None or (isinstance(info, dict) and MASK in info)
+            return probe.observation_space, probe.action_space, masked
+
+        observation, action, masked = making.construct(self.name, inspect)
+        spaces = find_spaces(observation, action, masked, self.action_masks)
+        adapt = functools.partial(
+            Adapter,
+            spaces=spaces,
+            action_repeat=self.action_repeat,
+            time_limit=self.time_limit,
+            time_limit_jitter=self.time_limit_jitter,
+        )
+        vector: VectorEnv
+        options: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
+        if subprocess:
+            probe.close()
+            # Gymnasium prints a worker's traceback as warnings, before raising the error that we report.
+            warnings.filterwarnings("ignore", ".*ERROR: ", module="gymnasium")
+            workers = [functools.partial(_adapted, adapt, make) for make in makers]
+            vector = AsyncVectorEnv(workers, context="spawn", worker=_worker, **options)
+        else:
+            makers = [lambda: probe, *makers[1:]]
+            vector = SyncVectorEnv([functools.partial(_adapted, adapt, make) for make in makers], **options)
+        return AdapterBatch(vector, spaces)
+
+
+def _adapted(adapt: Callable[[gym.Env], Adapter], make: making.Factory) -> Adapter:
+    return adapt(make())
+
+
+def _worker(*args: Any) -> None:
+    leave_signals_to_parent()
+    try:
+        gym.vector.async_vector_env._async_worker(*args)
+    except BrokenPipeError:  # The parent was killed.
+        return

@@ -1,0 +1,46 @@
+"""Objectives and their targets. Losses are per sample, so the caller chooses the weights."""
+
+import torch
+from torch import Tensor
+
+
+def weighted_mean(values: Tensor, weight: Tensor) -> Tensor:
+    return (values * weight).sum() / weight.sum().clamp(min=1)
+
+
+def standardize(values: Tensor, weight: Tensor) -> Tensor:
+    """Zero mean and unit variance over the rows of weight 1. A lone sample has no spread and is kept."""
+    centred = values - weighted_mean(values, weight)
+    scaled = centred / (weighted_mean(centred.square(), weight).sqrt() + 1e-8)
+    return torch.where(weight.sum() > 1, scaled, values)
+
+
+def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
+    """−min(ρA, clip(ρ, 1 − ε, 1 + ε) A) (Schulman et al., arXiv 1707.06347, eq. 7)."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def adapt_kl_penalty(beta: float, kl: float, target: float) -> float:
+    """Double β when the KL is above 1.5 × its target, halve it below target / 1.5 (same paper, section 4)."""
+    if kl > 1.5 * target:
+        return min(2 * beta, 1e4)
+    return max(beta / 2, 1e-4) if kl < target / 1.5 else beta
+
+
+def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
+    """r + discount · V(s′), where the discount is already 0 after a termination."""
+    return reward + discount * next_value
+
+
+def double_q_value(selector: Tensor, evaluator: Tensor) -> Tensor:
+    """Q_evaluator(s, argmaxₐ Q_selector(s, a)) (van Hasselt et al., arXiv 1509.06461)."""
+    return evaluator.gather(-1, selector.argmax(-1, keepdim=True)).squeeze(-1)
+
+
+def dueling_q(value: Tensor, advantage: Tensor) -> Tensor:
+    """Q = V + A − mean A (Wang et al., arXiv 1511.06581, eq. 9)."""
+    return value + advantage - advantage.mean(-1, keepdim=True)
+
+
+def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
+    return 1 - (target - prediction).var(correction=0) / (target.var(correction=0) + 1e-8)

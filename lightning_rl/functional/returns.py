@@ -1,0 +1,42 @@
+"""Returns and advantages. Time is the first axis; `done` is terminated or truncated."""
+
+import torch
+from torch import Tensor
+
+
+def discounted_sum(values: Tensor, discounts: Tensor) -> Tensor:
+    """yₜ = xₜ + cₜ yₜ₊₁, with y = 0 after the last step.
+
+    Each pass doubles the horizon, so T steps take log T tensor operations instead of T.
+    """
+    total, carry, span = values.clone(), discounts.clone(), 1
+    while span < len(total):
+        total[:-span] += carry[:-span] * total[span:]
+        carry[:-span] = carry[:-span] * carry[span:]
+        span *= 2
+    return total
+
+
+def gae(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    done: Tensor,
+    gamma: float,
+    lam: float,
+) -> Tensor:
+    """Aₜ = δₜ + γλ Aₜ₊₁ within an episode, δₜ = rₜ + γ V(sₜ₊₁) − V(sₜ) (Schulman et al., arXiv 1506.02438).
+
+    `next_value` is of the true next observation, so a time limit bootstraps and a termination does not.
+    """
+    delta = reward + gamma * next_value * ~terminated - value
+    return discounted_sum(delta, gamma * lam * ~done)
+
+
+def n_step_return(reward: Tensor, terminated: Tensor, length: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """Σₖ γᵏ rₖ over each column's first `length` steps, and the factor of the value that follows them."""
+    k = torch.arange(len(reward), device=reward.device).unsqueeze(1)
+    used = k < length
+    total = (gamma**k * reward * used).sum(0)
+    return total, gamma**length * ~(terminated & used).any(0)

@@ -1,0 +1,96 @@
+"""Getting a trained policy back."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from lightning_rl.core.checkpoint_io import read_checkpoint
+from lightning_rl.errors import CheckpointError, suggest
+from lightning_rl.imports import import_object, path_of
+from lightning_rl.networks.greedy import GreedyPolicy
+from lightning_rl.networks.policy import Policy
+from lightning_rl.networks.squashed import DeterministicPolicy, SquashedGaussianPolicy
+from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.runs import store
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.spaces import Spaces
+
+Which = Literal["last", "best"]
+BUILT_IN = {
+    path_of(cls): cls for cls in (StochasticPolicy, GreedyPolicy, SquashedGaussianPolicy, DeterministicPolicy)
+}
+
+
+def load_checkpoint(
+    run: str | os.PathLike[str], checkpoint: Which = "last", tracking_uri: str | None = None
+) -> dict[str, Any]:
+    """The content of a checkpoint file, or of a run folder's or an MLflow run's last or best one."""
+    if checkpoint not in ("last", "best"):
+        raise CheckpointError(f"The checkpoint must be last or best, not {checkpoint}.")
+    path = Path(run).expanduser()
+    if path.is_dir():
+        folder = RunFolder(path)
+        return read_checkpoint(folder.best if checkpoint == "best" else folder.last)
+    if path.exists():
+        return read_checkpoint(path)
+    if re.fullmatch(r"[0-9a-f]{32}", str(run)):
+        return _download(str(run), checkpoint, store.resolve_uri(tracking_uri))
+    hint = suggest(str(path), map(str, path.parent.glob("*")))
+    raise CheckpointError(f"{run} is not a run folder, a checkpoint or an MLflow run id.{hint}")
+
+
+def _download(run_id: str, checkpoint: Which, uri: str) -> dict[str, Any]:
+    if (database := store.database_path(uri)) is not None and not database.exists():
+        raise CheckpointError(f"There is no MLflow store at {database}. Set MLFLOW_TRACKING_URI.")
+    name = "checkpoints/best.ckpt" if checkpoint == "best" else "policy.ckpt"
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            path = store.open_client(uri).download_artifacts(run_id, name, scratch)
+        except Exception as error:
+            raise CheckpointError(
+                f"Cannot get {name} of run {run_id} from {store.public(uri)}: {error}"
+            ) from error
+        return read_checkpoint(Path(path))
+
+
+def build_policy(saved: dict[str, Any], trust_code: bool = False) -> Policy:
+    """The policy inside a checkpoint's content."""
+    description = saved["policy"]
+    name, options = description["class"], description["options"]
+    foreign = options.get("encoder") if name in BUILT_IN else name
+    if foreign and not trust_code:
+        raise CheckpointError(
+            f"This policy needs {foreign} to be imported. If you trust the file, pass trust_code=True "
+            "(--trust_code on the command line)."
+        )
+    policy_class = BUILT_IN.get(name) or import_object(name)
+    with torch.random.fork_rng(
+        devices=[]
+    ):  # The initial weights are thrown away, and should cost the caller no draws.
+        policy: Policy = policy_class(Spaces.from_description(description["spaces"]), **options)
+    weights = saved["state_dict"].items()
+    policy.load_state_dict(
+        {key.removeprefix("policy."): value for key, value in weights if key.startswith("policy.")}
+    )
+    return policy.eval().requires_grad_(False)
+
+
+def load_policy(
+    run: str | os.PathLike[str],
+    checkpoint: Which = "last",
+    trust_code: bool = False,
+    tracking_uri: str | None = None,
+) -> Policy:
+    """A trained policy, on the CPU. Nothing is unpickled.
+
+    Args:
+        run: A run folder, a checkpoint file or an MLflow run id.
+        checkpoint: Which of a run's checkpoints to take.
+        trust_code: Allow importing a policy or encoder class that the file names.
+        tracking_uri: Where to look up an MLflow run id. Default: as for training.
+    """
+    return build_policy(load_checkpoint(run, checkpoint, tracking_uri), trust_code)

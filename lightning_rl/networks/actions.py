@@ -1,0 +1,74 @@
+"""From flat actions to actions that the environment's space contains."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.spaces import Leaf, Spaces
+
+
+def _torch_dtype(leaf: Leaf) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, leaf.dtype)).dtype
+
+
+class _BoxAction(nn.Module):
+    """Stretches [−1, 1] over finite bounds; where one is infinite, only shifts into range. Then clips."""
+
+    centre: Tensor
+    radius: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, leaf: Leaf, start: int) -> None:
+        super().__init__()
+        self.columns, self.shape, self.dtype = slice(start, start + leaf.size), leaf.shape, _torch_dtype(leaf)
+        low, high, bounded = (
+            leaf.low.astype(float).ravel(),
+            leaf.high.astype(float).ravel(),
+            leaf.bounded.ravel(),
+        )
+        self.integer = leaf.dtype.kind != "f"
+        if self.integer:  # The largest 64-bit integers round up as doubles, and would overflow.
+            low, high = low.clip(min=-(2.0**62)), high.clip(max=2.0**62)
+        finite_low, finite_high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        centre = np.where(bounded, (finite_low + finite_high) / 2, np.clip(0, low, high))
+        # Half a unit more, so that rounding gives the end values their full share.
+        radius = (finite_high - finite_low) / 2 + 0.5 * self.integer
+        for name, value in {"centre": centre, "radius": radius, "low": low, "high": high}.items():
+            self.register_buffer(name, torch.from_numpy(value), persistent=False)
+
+    def forward(self, flat: Tensor) -> Tensor:
+        # In doubles, which hold every bound exactly, so the cast cannot step outside.
+        value = self.centre + self.radius * flat[:, self.columns].double()
+        value = value.round() if self.integer else value
+        return value.clamp(self.low, self.high).to(self.dtype).reshape(-1, *self.shape)
+
+
+class _DiscreteAction(nn.Module):
+    start: Tensor
+
+    def __init__(self, leaf: Leaf, start: int) -> None:
+        super().__init__()
+        self.columns, self.shape, self.dtype = slice(start, start + leaf.size), leaf.shape, _torch_dtype(leaf)
+        self.register_buffer("start", torch.from_numpy(leaf.low.astype(np.int64).ravel()), persistent=False)
+
+    def forward(self, flat: Tensor) -> Tensor:
+        return (flat[:, self.columns].long() + self.start).to(self.dtype).reshape(-1, *self.shape)
+
+
+class ActionMap(nn.ModuleList):
+    """Gives one tensor per leaf of the action space, in that leaf's shape and type."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        number, choice = 0, spaces.continuous
+        for leaf in spaces.action.leaves:
+            if leaf.kind == "discrete":
+                self.append(_DiscreteAction(leaf, choice))
+                choice += leaf.size
+            else:
+                self.append(_BoxAction(leaf, number))
+                number += leaf.size
+
+    def forward(self, flat: Tensor) -> list[Tensor]:
+        return [part(flat) for part in self]

@@ -1,0 +1,53 @@
+"""Encoders: from preprocessed inputs to one feature vector.
+
+An encoder's constructor takes the inputs' shapes by name, and `forward` takes the inputs by the same names.
+"""
+
+import torch
+from torch import Tensor, nn
+
+NATURE_MIN_SIDE = 64
+
+
+class ImageEncoder(nn.Sequential):
+    """The DQN paper's convolutions for large images; 3 × 3 ones for small images, which those would erase."""
+
+    def __init__(self, shape: tuple[int, ...], features: int | None = None) -> None:
+        channels, side = shape[0], min(shape[1:])
+        convolutions = []
+        if side >= NATURE_MIN_SIDE:
+            convolutions = [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
+            side = ((side - 4) // 4 - 2) // 2 - 2
+            while side > 16:
+                convolutions.append(nn.Conv2d(64, 64, 3, 2, 1))
+                side = (side + 1) // 2
+            features = features or 512
+        else:
+            convolutions = [nn.Conv2d(channels, 16, 3, 1 if side <= 16 else 2, 1)]
+            side = side if side <= 16 else (side + 1) // 2
+            while side > 6:
+                convolutions.append(nn.Conv2d(convolutions[-1].out_channels, 32, 3, 2, 1))
+                side = (side + 1) // 2
+            features = features or 128
+        super().__init__(*(part for layer in convolutions for part in (layer, nn.ReLU())), nn.Flatten())
+        self.extend([nn.Linear(self(torch.zeros(1, *shape)).shape[1], features), nn.ReLU()])
+        for layer in self:
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.orthogonal_(layer.weight, 2**0.5)
+                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+
+
+class DefaultEncoder(nn.Module):
+    """A convolutional network per image, joined to the vectors as they are."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]], image_features: int | None = None) -> None:
+        super().__init__()
+        self.vectors = [name for name, shape in shapes.items() if len(shape) == 1]
+        self.images = [name for name, shape in shapes.items() if len(shape) == 3]
+        self.networks = nn.ModuleList(ImageEncoder(shapes[name], image_features) for name in self.images)
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        parts = [inputs[name] for name in self.vectors]
+        if self.images:
+            parts += [net(inputs[name]).float() for name, net in zip(self.images, self.networks, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)

@@ -1,0 +1,81 @@
+"""Multilayer perceptrons, alone and stacked."""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_rl.errors import at_least, one_of
+
+Activation = Literal["relu", "tanh", "elu", "silu"]
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+    "elu": F.elu,
+    "silu": F.silu,
+}
+M = TypeVar("M", bound=nn.Module)
+
+
+def check_layers(hidden: Sequence[int], activation: str) -> None:
+    at_least(1, "model", hidden=min(hidden, default=1))
+    one_of(ACTIVATIONS, "model", activation=activation)
+
+
+class MLP(nn.Module):
+    """Linear layers with an activation between them. `output_gain` selects orthogonal initialisation."""
+
+    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float | None = None) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[activation]
+        layers = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
+        self.layers = nn.ModuleList(layers)
+        if output_gain is not None:
+            for layer in layers:
+                nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else 2**0.5)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for depth, layer in enumerate(self.layers):
+            x = layer(self.activation(x) if depth else x)
+        return x.float()  # Under bf16 autocast, losses and actions stay in full precision.
+
+
+class Critics(nn.Module):
+    """Several Q(s, a) networks with stacked weights, so that each layer is one batched product."""
+
+    def __init__(self, count: int, inputs: int, hidden: Sequence[int], activation: str) -> None:
+        super().__init__()
+        self.count = count
+        self.activation = ACTIVATIONS[activation]
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for fan_in, fan_out in itertools.pairwise([inputs, *hidden, 1]):
+            bound = fan_in**-0.5  # nn.Linear's.
+            self.weights.append(torch.empty(count, fan_in, fan_out).uniform_(-bound, bound))
+            self.biases.append(torch.empty(count, 1, fan_out).uniform_(-bound, bound))
+
+    def forward(self, features: Tensor, action: Tensor, only: int | None = None) -> Tensor:
+        """Values as [critic, batch], from all critics or from the first `only`."""
+        x = torch.cat([features, action], -1).expand(only or self.count, -1, -1)
+        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            if only:
+                weight, bias = weight[:only], bias[:only]
+            x = torch.baddbmm(bias, self.activation(x) if depth else x, weight)
+        return x.squeeze(-1).float()
+
+
+def frozen_copy(module: M) -> M:
+    return copy.deepcopy(module).requires_grad_(False)
+
+
+@torch.no_grad()
+def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """Polyak averaging: θ′ ← θ′ + τ (θ − θ′). Buffers, such as a batch norm's, are copied."""
+    if params := list[Tensor](target.parameters()):
+        torch._foreach_lerp_(params, list(source.parameters()), tau)
+    for mine, theirs in zip(target.buffers(), source.buffers(), strict=True):
+        mine.copy_(theirs)

@@ -1,0 +1,69 @@
+"""Running statistics of observations and rewards. They change only when told to, never in `forward`."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.functional.moments import merge_moments
+from lightning_rl.functional.returns import discounted_sum
+
+LIMIT = 10.0
+
+
+class Normalizer(nn.Module):
+    """(x − mean) / std, clipped to ±10. The moments are doubles, which a large offset needs."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self.register_buffer("shift", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def observe(self, values: Tensor) -> None:
+        values = values.to(self.mean).reshape(-1, *self.mean.shape)
+        fresh = (self.count.new_tensor(len(values)), values.mean(0), values.var(0, correction=0))
+        merged = merge_moments((self.count, self.mean, self.variance), fresh)
+        for buffer, value in zip((self.count, self.mean, self.variance), merged, strict=True):
+            buffer.copy_(value)
+        self.shift.copy_(self.mean)
+        self.scale.copy_((self.variance + 1e-8).rsqrt())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.shift) * self.scale).clamp(-LIMIT, LIMIT)
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the running standard deviation of the discounted return."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.returns = Normalizer()
+        self.running = torch.zeros(0)
+
+    def observe(self, reward: Tensor, first: Tensor) -> None:
+        """Take in a rollout's rewards, as [time, environment]."""
+        carried = self.gamma * ~first
+        start = reward.clone()
+        if self.running.shape == reward.shape[1:]:
+            start[0] += carried[0] * self.running.to(reward)
+        returns = discounted_sum(start.flip(0), carried.flip(0)).flip(0)
+        self.running = returns[-1].clone()
+        self.returns.observe(returns)
+
+    def forward(self, reward: Tensor) -> Tensor:
+        return (reward * self.returns.scale).clamp(-LIMIT, LIMIT)
+
+    # Not a buffer, whose size would tie a warm start to one number of environments.
+    def get_extra_state(self) -> Tensor:
+        return self.running
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.running = state

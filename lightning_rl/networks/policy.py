@@ -1,0 +1,199 @@
+"""The policy: everything between a raw observation and a valid action, in one standalone module."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.core.batches import Observation, State
+from lightning_rl.errors import ConfigError
+from lightning_rl.functional.distributions import FORBIDDEN, group_choices, sample_choices
+from lightning_rl.imports import import_object, path_of, plain
+from lightning_rl.networks.actions import ActionMap
+from lightning_rl.networks.encoders import DefaultEncoder
+from lightning_rl.networks.preprocess import Preprocess
+from lightning_rl.spaces import MASK, Spaces, label
+
+
+def rows(flag: Tensor, like: Tensor) -> Tensor:
+    """A per-row flag, shaped to broadcast against `like`."""
+    return flag.reshape(-1, *[1] * (like.dim() - 1))
+
+
+class Policy(nn.Module):
+    """Maps (raw observation, state, first-step flag) to (action, state), and never changes in doing so.
+
+    Stacked frames, recurrent memory and correlated noise all live in the state, so callers pass single
+    observations. A subclass supplies `decide`, and passes its own arguments on as `options`, from which
+    `load_policy` rebuilds it.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        normalize_observations: bool = False,
+        frame_stack: int = 1,
+        encoder: str | None = None,
+        encoder_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.spaces = spaces
+        self.frame_stack = frame_stack
+        self.options: dict[str, Any] = {
+            "normalize_observations": normalize_observations,
+            "frame_stack": frame_stack,
+            "encoder": encoder,
+            "encoder_kwargs": encoder_kwargs,
+        }
+        self.preprocess = Preprocess(spaces, frame_stack, normalize_observations)
+        self.action_map = ActionMap(spaces)
+        self.register_buffer("_anchor", torch.zeros(0), persistent=False)
+        shapes = self.preprocess.shapes
+        encoder_class = import_object(encoder) if encoder else DefaultEncoder
+        try:
+            self.encoder: nn.Module = encoder_class(dict(shapes), **(encoder_kwargs or {}))
+            with torch.no_grad():
+                sample = self.encoder.eval()({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
+            _, self.features = sample.shape
+        except Exception as error:
+            raise ConfigError(
+                f"The encoder {path_of(encoder_class)} must take the input shapes {shapes} and map a dict of "
+                f"such batches to [batch, features], but: {error}"
+            ) from error
+        self.encoder.train()
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_anchor").device
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "class": path_of(type(self)),
+            "spaces": self.spaces.describe(),
+            "options": plain(self.options),
+        }
+
+    def set_learning(self, learning: bool) -> None:
+        """Switch dropout and batch norm. Only a user's encoder can hold them, and switching is not free."""
+        if self.options["encoder"]:
+            self.encoder.train(learning)
+
+    def initial_state(self, batch: int) -> State:
+        if self.frame_stack == 1:
+            return {}
+        return {
+            f"frames_{leaf.name}": torch.from_numpy(
+                np.zeros((batch, self.frame_stack - 1, *leaf.shape), leaf.stored_dtype)
+            ).to(self.device)
+            for leaf in self.spaces.inputs
+        }
+
+    def stack(self, obs: Observation, state: State, first: Tensor) -> tuple[Observation, State]:
+        """Add the earlier frames. An episode's first frame stands in for those before it."""
+        if self.frame_stack == 1:
+            return obs, state
+        obs, state = dict(obs), dict(state)
+        for name in self.preprocess.names:
+            frame = obs[name].unsqueeze(1)
+            earlier = torch.where(rows(first, frame), frame, state[f"frames_{name}"])
+            obs[name] = torch.cat([earlier, frame], 1)
+            state[f"frames_{name}"] = obs[name][:, 1:]
+        return obs, state
+
+    def encode(self, obs: Observation) -> Tensor:
+        """Features of a batch of stacked observations."""
+        return self.encoder(self.preprocess(obs))
+
+    def decide(
+        self, obs: Observation, state: State, first: Tensor, deterministic: bool
+    ) -> tuple[Tensor, State]:
+        """A flat action for stacked observations: numbers in units of [−1, 1], then choice indices."""
+        raise NotImplementedError
+
+    def wander(self, obs: Observation, state: State, first: Tensor) -> tuple[Tensor, State]:
+        """A uniformly random valid action, for the warm-up."""
+        parts = [torch.rand(len(first), self.spaces.continuous, device=first.device) * 2 - 1]
+        if choices := self.spaces.choices:
+            logits = torch.zeros(len(first), sum(choices), device=first.device)
+            if self.spaces.masked:
+                logits = logits.masked_fill(~obs[MASK], FORBIDDEN)
+            parts.append(sample_choices(group_choices(logits, choices)).float())
+        return torch.cat(parts, -1), state
+
+    def act(
+        self, obs: Observation, state: State, first: Tensor, deterministic: bool = False, random: bool = False
+    ) -> tuple[Tensor, State]:
+        """The flat action, which is what algorithms store and learn from."""
+        obs, state = self.stack(obs, state, first)
+        return self.wander(obs, state, first) if random else self.decide(obs, state, first, deterministic)
+
+    def forward(
+        self, obs: Observation, state: State, first: Tensor, deterministic: bool = True
+    ) -> tuple[list[Tensor], State]:
+        """The environment's action, as one tensor per leaf of its space."""
+        flat, state = self.act(obs, state, first, deterministic)
+        return self.action_map(flat), state
+
+    @torch.no_grad()
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = True,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """Act on one raw observation or a batch, with Stable-Baselines3's signature.
+
+        Pass the returned state back in; None starts an episode. `action_masks` is for environments that
+        give their mask outside the observation.
+        """
+        obs, batched = self._read(observation, action_masks)
+        batch = len(next(iter(obs.values())))
+        carried = self.initial_state(batch)
+        first = np.full(batch, state is None)
+        if state is not None:
+            carried = {name: self._tensor(part) for name, part in zip(carried, state, strict=True)}
+            first |= np.asarray(False if episode_start is None else episode_start, bool).reshape(-1)
+        parts, carried = self(obs, carried, self._tensor(first), deterministic)
+        arrays = [part.cpu().numpy() for part in parts]
+        if not batched:
+            leaves = self.spaces.action.leaves
+            # A Discrete action is a scalar, so it can index a dict; a Box's is always an array.
+            arrays = [
+                a[0] if x.kind == "discrete" else a[0, ...] for a, x in zip(arrays, leaves, strict=True)
+            ]
+        return self.spaces.action.unflatten(arrays), tuple(s.cpu().numpy() for s in carried.values()) or None
+
+    def _tensor(self, value: Any, dtype: np.dtype | None = None) -> Tensor:
+        return torch.from_numpy(np.array(value, dtype, order="C")).to(self.device)
+
+    def _read(self, observation: Any, mask: np.ndarray | None) -> tuple[Observation, bool]:
+        layout = self.spaces.observation
+        try:
+            parts = layout.flatten(observation)
+        except (KeyError, IndexError, TypeError):
+            raise ValueError(f"The observation does not have the structure of {layout.space}.") from None
+        obs, batched = {}, np.ndim(parts[0]) > len(layout.leaves[0].shape)
+        for leaf, part in zip(layout.leaves, parts, strict=True):
+            if self.spaces.masked and leaf.name == MASK:
+                mask = part if mask is None else mask
+                continue
+            shape = np.shape(part)
+            if shape[batched:] != leaf.shape:
+                raise ValueError(
+                    f"{label(leaf.path)} has shape {shape}, but the policy takes {leaf.shape} or a batch of "
+                    "those. Pass the observation alone, without reset()'s info."
+                )
+            obs[leaf.name] = self._tensor(part, leaf.stored_dtype).reshape(-1, *leaf.shape)
+        if self.spaces.masked:
+            width = sum(self.spaces.choices)
+            if mask is None:
+                warnings.warn("This policy was trained with action masks; pass action_masks.", stacklevel=4)
+                mask = np.ones((len(next(iter(obs.values()))), width))
+            obs[MASK] = self._tensor(mask, np.dtype(bool)).reshape(-1, width)
+        elif mask is not None:
+            raise ValueError("This policy was trained without action masks.")
+        return obs, batched
