@@ -13,6 +13,12 @@ from lightning_rl.imports import allow_local_imports
 
 COMMANDS = {
     "fit": "Train an agent, or resume a run (the default command).",
+    "evaluate": "Score or watch a trained policy.",
+    "export": "Write a policy as ONNX or .pt2, or register it in MLflow.",
+    "sweep": "Train over seeds and a grid of options.",
+    "tune": "Search for hyperparameters with Optuna.",
+    "compare": "Compare sweeps or runs, with intervals and curves.",
+    "check-env": "Check an environment and measure its speed.",
     "presets": "List the bundled presets.",
     "sync": "Deliver a run folder to MLflow.",
 }

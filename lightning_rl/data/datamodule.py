@@ -1,6 +1,7 @@
 """The datamodule of online training."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -21,6 +22,9 @@ from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource, Vectorization
 from lightning_rl.errors import ConfigError, TrainingError, at_least, between, notices, one_of, positive
 from lightning_rl.imports import plain
+
+# Lightning 2.6 trips this warning of torch's on every dataloader; users can do nothing about it.
+warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec", module="lightning")
 
 # Streams of the run's seed.
 TRAINING, REPLAY, EVALUATION = range(3)

@@ -68,7 +68,7 @@ class Replay:
             return RandomSampler()
         try:
             # Doubles, since a float sum over a million priorities cannot tell neighbours apart.
-            return PrioritizedSampler(
+            sampler = PrioritizedSampler(
                 self.capacity, *self.needs.priority, MIN_PRIORITY, torch.float64, device="cpu"
             )
         except RuntimeError as error:
@@ -76,6 +76,8 @@ class Replay:
                 f"Prioritised replay needs TorchRL's C++ extension, which did not load with torch "
                 f"{torch.__version__}. Install the versions in constraints.txt."
             ) from error
+        sampler._max_priority = (torch.tensor(1.0, dtype=torch.float64), None)  # Its own is a float.
+        return sampler
 
     def __len__(self) -> int:
         return len(self.storage)

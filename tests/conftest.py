@@ -1,0 +1,32 @@
+import os
+import shutil
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
+os.environ["SDL_VIDEODRIVER"] = "dummy"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    """Every test works in a folder of its own, where `mlflow.db` and `mlruns/` land."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    from lightning_rl.runs import store
+
+    database = tmp_path_factory.mktemp("store") / "mlflow.db"
+    store.open_client(f"sqlite:///{database}")
+    return database
+
+
+@pytest.fixture
+def tracking_uri(empty_store, tmp_path):
+    """The default store of the test's folder, copied from a template since creating one takes seconds."""
+    shutil.copy(empty_store, tmp_path / "mlflow.db")
+    return f"sqlite:///{tmp_path / 'mlflow.db'}"

@@ -1,0 +1,43 @@
+import shlex
+from pathlib import Path
+
+import lightning
+import torch
+
+from lightning_rl import EnvDataModule, cli
+from lightning_rl.runs.folder import RunFolder
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def command(line):
+    """Run a command line in this process, raising its errors."""
+    cli.run(shlex.split(line))
+
+
+def fit(line, run_dir="run"):
+    """Run `fit` without MLflow, and return the run's folder."""
+    command(f"fit --mlflow.enabled false --run_dir {run_dir} {line}")
+    return RunFolder(run_dir)
+
+
+def train(model, env, steps, callbacks=(), seed=0, ckpt_path=None, trainer=None, **data):
+    """Train through the Python interface with a bare trainer, and return the trainer."""
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = quiet | {"accelerator": "cpu", "max_epochs": -1} | (trainer or {})
+    saves = any(isinstance(callback, lightning.pytorch.callbacks.Checkpoint) for callback in callbacks)
+    trainer = lightning.Trainer(callbacks=list(callbacks), enable_checkpointing=saves, **options)
+    trainer.fit(model, EnvDataModule(env, steps=steps, seed=seed, **data), ckpt_path=ckpt_path)
+    return trainer
+
+
+def weights(source):
+    """The weights of a model, or of a run folder's last checkpoint."""
+    if isinstance(source, RunFolder):
+        return torch.load(source.last, weights_only=True)["state_dict"]
+    return source.state_dict()
+
+
+def same_weights(a, b):
+    a, b = weights(a), weights(b)
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
