@@ -1,0 +1,95 @@
+"""`tune`: search for hyperparameters with Optuna."""
+
+import importlib.util
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+
+from lightning_rl.cli import program
+from lightning_rl.cli.config import read_yaml
+from lightning_rl.cli.options import read_request
+from lightning_rl.cli.sweep import MAX_RUNS, Parser, launching
+from lightning_rl.errors import TrainingError, at_least, between, missing_extra
+from lightning_rl.studies import configs
+from lightning_rl.studies.space import read_space
+
+EXAMPLE = """\
+Every other option is fit's. The same command again resumes the search; more --trials extend it.
+
+example:
+  {program} tune --config ppo/cartpole --space space.yaml --trials 30 --jobs 2
+
+space.yaml:
+  model.lr: {low: 1e-4, high: 1e-2, log: true}
+  model.epochs: {low: 2, high: 10, step: 2}
+  model.hidden: [[64, 64], [256, 256]]
+"""
+OBJECTIVES = {"final": "final evaluation return", "curve": "mean evaluation return over the budget"}
+
+
+def main(args: list[str]) -> None:
+    parser = Parser("tune", EXAMPLE)
+    parser.usage = "%(prog)s [--config PRESET_OR_FILE] [FIT OPTIONS] --space FILE --trials N [OPTIONS]"
+    add = parser.add_argument
+    add("--space", type=Path, required=True, metavar="FILE", help="the options to search, in YAML")
+    add("--trials", type=int, required=True, metavar="N", help="in all, pruned and failed ones included")
+    add("--jobs", type=int, default=1, metavar="N", help="runs at a time; they share the cores (default: 1)")
+    add(
+        "--confirm_seeds",
+        type=int,
+        default=3,
+        metavar="N",
+        help="train the best options on this many seeds that the search did not use (default: 3)",
+    )
+    add(
+        "--objective",
+        choices=OBJECTIVES,
+        help="maximise the last evaluation, or their mean over the budget "
+        "(default: curve with --solved.at, else final)",
+    )
+    add("--pruner", choices=("median", "none"), default="median", help="stop weak trials (default: median)")
+    add(
+        "--startup_trials",
+        type=int,
+        default=5,
+        metavar="N",
+        help="trials that are drawn at random and never pruned (default: 5)",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="the seed of the sampler (default: 0)")
+    add("--tune_dir", type=Path, metavar="PATH", help="default: under mlruns/searches/, named by the options")
+    options, rest = parser.split(args, {"run_dir": "--tune_dir", "seeds": "--confirm_seeds"})
+    at_least(1, "", trials=options.trials, jobs=options.jobs, startup_trials=options.startup_trials)
+    at_least(0, "", seed=options.seed)
+    between(0, MAX_RUNS, "", confirm_seeds=options.confirm_seeds)
+    if importlib.util.find_spec("optuna") is None:
+        raise missing_extra("tune", "tune")
+    request = read_request(rest)
+    space = read_space(read_yaml(options.space.expanduser()), str(options.space))
+    dimensions = {name: asdict(dimension) for name, dimension in space.items()}
+    name = configs.default_name(request.config, request.extra, dimensions, options.objective, options.seed)
+    path = (options.tune_dir or Path("mlruns", "searches", name)).expanduser()
+    with launching(min(options.jobs, max(options.trials, options.confirm_seeds)), request.extra) as launcher:
+        from lightning_rl.studies.tune import Search, tune
+
+        search = Search(
+            options.trials,
+            options.objective,
+            options.pruner != "none",
+            options.startup_trials,
+            options.seed,
+            options.confirm_seeds,
+        )
+        result = tune(launcher, path, [request.config], space, search)
+    print(f"\nTrial {result.trial} is the best, by its {OBJECTIVES[result.objective]}:")
+    for name, value in result.params.items():
+        print(f"  --{name} {shlex.quote(configs.show(value))}")
+    print(f"  In the search:  {result.value:,.2f}")
+    if result.confirmed:
+        interval = " [95% interval]" if result.confirmed.has_interval else ""
+        print(f"  On new seeds:   {result.confirmed}, as IQM{interval}")
+    print(f"  Preset:         {result.preset}")
+    print(f"  Next:           {program()} sweep --config {shlex.quote(str(result.preset))}")
+    if result.failures:
+        raise TrainingError(
+            f"{result.failures} confirmation run(s) failed. The same command tries them again."
+        )

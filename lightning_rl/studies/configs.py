@@ -1,0 +1,59 @@
+"""Telling configs apart, and naming them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_rl.runs.folder import flatten
+
+#: Options, or their sections, that have no bearing on what a run learns.
+INCIDENTAL = ("seed", "threads", "mlflow", "checkpoint", "log", "eval.video", "trainer.enable_progress_bar")
+#: The options that say which task a run was trained on.
+TASK = ("data.env", "data.env_kwargs")
+
+
+def within(name: str, sections: tuple[str, ...]) -> bool:
+    return any(name == section or name.startswith(f"{section}.") for section in sections)
+
+
+def essentials(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that make two runs the same experiment, by their flags' names. Unset ones are left out."""
+    flat = flatten(config)
+    return {name: value for name, value in flat.items() if value is not None and not within(name, INCIDENTAL)}
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The changes between two flat configs, in words."""
+    names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
+    if "model" in names:  # Another algorithm's many options would only be noise.
+        names = ["model"]
+    return [f"--{name} was {show(old.get(name))} and is now {show(new.get(name))}" for name in names]
+
+
+def show(value: Any) -> str:
+    """A value as it would be typed in a flag."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def describe(options: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={show(value)}" for name, value in options.items())
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()[:8]
+
+
+def folder_name(label: str) -> str:
+    """A name that any file system takes, and that differs for different labels even where case is ignored."""
+    name = re.sub(r"[^\w.=-]+", "_", label.replace(" ", "+")).lower()[:80]
+    return name if name == label else f"{name.strip('_')}-{digest(label)}"
+
+
+def default_name(config: Mapping[str, Any], *more: Any) -> str:
+    """The same name for the same options, so that repeating a command finds its folder."""
+    flat = essentials(config)
+    words = f"{str(flat.get('model', '')).rpartition('.')[2]} {flat.get('data.env', '')}"
+    identity = [flat, flatten(config).get("mlflow.experiment"), *more]
+    return "-".join([*re.findall(r"[a-z0-9]+", words.lower()), digest(identity)])

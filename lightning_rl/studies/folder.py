@@ -1,0 +1,62 @@
+"""The folder of a sweep or a search: its runs, and a manifest of what they are."""
+
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lightning_rl.errors import ConfigError
+from lightning_rl.runs.folder import FORMAT_VERSION, check_format, read_json, write_json
+
+MANIFEST = "study.json"
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    """Empty if `path` is not a study's folder."""
+    manifest = read_json(path / MANIFEST) if path.is_dir() else {}
+    if manifest:
+        check_format(manifest.get("format_version"), path / MANIFEST)
+    return manifest
+
+
+class StudyFolder:
+    """Claims a folder for the command `kind` during a `with` block."""
+
+    def __init__(self, path: Path, kind: str) -> None:
+        self.path, self.kind = path, kind
+        self.manifest: dict[str, Any] = {}
+
+    def __enter__(self) -> "StudyFolder":
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._check_owner()
+            self._lock = FileLock(self.path / ".lock", timeout=0)
+            self._lock.acquire()
+        except Timeout:
+            raise ConfigError(
+                f"Another process is working in {self.path}. Stop it, or choose another --{self.kind}_dir."
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"Cannot use {self.path} as --{self.kind}_dir: {error.strerror}.") from error
+        self.manifest = read_manifest(self.path)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def _check_owner(self) -> None:
+        if read_manifest(self.path).get("kind") != self.kind and any(self.path.glob("[!.]*")):
+            raise ConfigError(
+                f"{self.path} holds files that {self.kind} did not write. Choose another --{self.kind}_dir."
+            )
+
+    def refuse_changes(self, changes: list[str]) -> None:
+        if changes:
+            raise ConfigError(
+                f"{self.path} holds runs with other options: {'; '.join(changes)}. "
+                f"Undo that, or choose another --{self.kind}_dir."
+            )
+
+    def save(self, **entries: Any) -> None:
+        self.manifest |= {"format_version": FORMAT_VERSION, "kind": self.kind} | entries
+        write_json(self.path / MANIFEST, self.manifest)

@@ -1,0 +1,87 @@
+"""Starting training runs in a pool, and saying how they go."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.errors import notices
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.journal import read_entries
+from lightning_rl.studies.pool import Ask, Outcome, Pool, usable_cores
+
+REPORT_SECONDS = 30.0
+COMPLETE = ("solved", "finished")
+
+#: Layers of `fit`'s options, each laid over the one before.
+Recipe = list[dict[str, Any]]
+
+
+def is_complete(folder: RunFolder) -> bool:
+    return folder.read_summary().get("status") in COMPLETE
+
+
+def log_path(folder: RunFolder) -> Path:
+    return folder.path / "output.txt"
+
+
+class Launcher:
+    """The command line supplies the two functions that need torch. Both run in the pool's processes.
+
+    Args:
+        pool: An open pool.
+        check: `check(recipes, ask)` returns each named recipe's resolved config, or raises a ConfigError.
+        train: `train(recipe, threads, watched, ask)` fits one run. If `watched`, it asks with each
+            evaluation's (step, budget, score), and stops on a true answer.
+    """
+
+    def __init__(self, pool: Pool, check: Callable[..., Any], train: Callable[..., Any]) -> None:
+        self.pool, self._check, self._train = pool, check, train
+        self._folders: dict[Any, tuple[str, RunFolder]] = {}
+        self._warned = False
+
+    def resolve(self, recipes: Mapping[str, Recipe]) -> dict[str, dict[str, Any]]:
+        """Check every option before anything trains, so that a typo gets one message."""
+        configs = self.pool.call(partial(self._check, dict(recipes)))
+        self._warn_of_crowding(list(configs.values()))
+        return configs
+
+    def _warn_of_crowding(self, configs: Sequence[dict[str, Any]]) -> None:
+        threads, cores = max(config.get("threads") or 1 for config in configs), usable_cores()
+        if self.pool.size * threads > cores and not self._warned:
+            self._warned = True
+            notices.warning(
+                f"--jobs {self.pool.size} with {threads} thread(s) each is more than the {cores} usable "
+                "core(s), so the runs will slow each other down."
+            )
+
+    def start(
+        self,
+        key: Any,
+        name: str,
+        recipe: Recipe,
+        folder: RunFolder,
+        tags: Mapping[str, str],
+        watch: Ask | None = None,
+    ) -> None:
+        """Train or resume in `folder`, with this job's share of the cores."""
+        place = {"run_dir": str(folder.path), "mlflow": {"run_name": name, "tags": dict(tags)}}
+        threads = max(usable_cores() // self.pool.size, 1)
+        print(f"{name}: {'resuming' if folder.last.exists() else 'starting'}", flush=True)
+        self._folders[key] = (name, folder)
+        work = partial(self._train, [*recipe, place], threads, watch is not None)
+        self.pool.start(key, work, log_path(folder), watch)
+
+    def next_ended(self) -> tuple[Any, Outcome]:
+        while (ended := self.pool.wait(REPORT_SECONDS)) is None:
+            for key in self.pool.running:
+                name, folder = self._folders[key]
+                print(f"{name}: {_progress(folder)}", flush=True)
+        return ended
+
+
+def _progress(folder: RunFolder) -> str:
+    step, score = 0, None
+    for entry, _ in read_entries(folder.metrics):
+        step, score = entry["step"], entry["metrics"].get("eval/return", score)
+    return f"at step {step:,}" + ("" if score is None else f", evaluation return {score:,.1f}")

@@ -1,0 +1,262 @@
+"""Searching a space of options with Optuna."""
+
+import contextlib
+import warnings
+from collections import deque
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+import yaml
+from optuna.trial import TrialState
+
+from lightning_rl.errors import ConfigError, LightningRLError, TrainingError
+from lightning_rl.runs.folder import RunFolder, flatten, write_text
+from lightning_rl.runs.journal import read_curve
+from lightning_rl.studies import configs
+from lightning_rl.studies.folder import StudyFolder
+from lightning_rl.studies.launcher import Launcher, Recipe, is_complete, log_path
+from lightning_rl.studies.pool import Outcome
+from lightning_rl.studies.results import METRIC, Run, read_folder
+from lightning_rl.studies.space import Range, Space
+from lightning_rl.studies.spreadsheet import write_rows
+from lightning_rl.studies.statistics import Estimate, interquartile_mean
+from lightning_rl.studies.sweep import Variant, sweep
+from lightning_rl.studies.tracking import ROLE_TAG, StudyRun
+
+#: Trial n trains on this seed plus n, far from the seeds that confirmations and sweeps count up from 0.
+FIRST_TRIAL_SEED = 1_000_000
+#: Trials evaluate at different steps, so they are compared at each tenth of the budget, from the third on.
+STAGES, FIRST_PRUNED_STAGE = 10, 3
+STUDY_NAME = "tune"
+
+
+@dataclass
+class Search:
+    """The options of `tune` itself; its help says what they mean."""
+
+    trials: int
+    objective: str | None = None
+    prune: bool = True
+    startup_trials: int = 5
+    seed: int = 0
+    confirm_seeds: int = 3
+
+
+@dataclass
+class TuneResult:
+    trial: int
+    params: dict[str, Any]
+    objective: str
+    value: float
+    preset: Path
+    confirmed: Estimate | None = None
+    failures: int = 0
+
+
+def objective_value(run: Run, objective: str) -> float:
+    """The last evaluation; or, for `curve`, their mean over the budget, where a solved run keeps its last."""
+    steps, scores = np.array(run.curve).T
+    if objective == "final" or len(steps) == 1:
+        return float(scores[-1])
+    end = max(run.budget, steps[-1])
+    area = np.trapezoid(scores, steps) + scores[-1] * (end - steps[-1])
+    return float(area / (end - steps[0]))
+
+
+def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: Search) -> TuneResult:
+    """Bring the study in `path` up to `search.trials` trials, then write and confirm the best."""
+    config = _check(launcher, recipe, space)
+    options = configs.essentials(config)
+    # Solved runs all end near the same return, so what tells them apart is how soon they get there.
+    objective = search.objective or ("curve" if "solved.at" in options else "final")
+    identity = {name: value for name, value in options.items() if name not in space}
+    identity |= {f"space's {name}": asdict(dimension) for name, dimension in space.items()}
+    identity |= {"objective": objective, "mlflow.experiment": config["mlflow"]["experiment"]}
+    with StudyFolder(path, "tune") as folder:
+        folder.refuse_changes(configs.differences(folder.manifest.get("options", identity), identity))
+        folder.save(options=identity)
+        name, run_id = path.resolve().name, folder.manifest.get("mlflow_run_id")
+        with StudyRun(config["mlflow"], "tune", name, run_id) as parent:
+            folder.save(mlflow_run_id=parent.id)
+            parent.log_params({name.replace("'s ", "."): value for name, value in identity.items()})
+            parent.tag({"tune_dir": str(path.resolve())})
+            with contextlib.closing(
+                _Trials(launcher, path, recipe, space, search, objective, parent)
+            ) as trials:
+                trials.run()
+                result = trials.conclude()
+            if search.confirm_seeds:
+                _confirm(launcher, folder, result, search.confirm_seeds, config["mlflow"], parent)
+    return result
+
+
+def _check(launcher: Launcher, recipe: Recipe, space: Space) -> dict[str, Any]:
+    """Try the base config, then each choice and each end of each range. Returns the base, resolved."""
+    points = [{}] + [{name: value} for name, dimension in space.items() for value in dimension.extremes]
+    resolved = launcher.resolve({configs.describe(point): [*recipe, point, {"seed": 0}] for point in points})
+    for name, span in space.items():
+        if isinstance(span, Range):
+            # The option's type decides, so that {low: 0, high: 1} for a float is not just 0 or 1.
+            kind = type(flatten(resolved[configs.describe({name: span.low})]).get(name))
+            if kind is float:
+                span.low, span.high = float(span.low), float(span.high)
+    if any(
+        config["eval"]["every"] == 0 and not config["eval"]["every_seconds"] for config in resolved.values()
+    ):
+        raise ConfigError("Trials are scored by their evaluations, and --eval.every is 0.")
+    return resolved[""]
+
+
+@dataclass
+class _Trials:
+    """Only this process touches the study; the trials' processes ask it whether to go on."""
+
+    launcher: Launcher
+    path: Path
+    recipe: Recipe
+    space: Space
+    search: Search
+    objective: str
+    parent: StudyRun
+
+    def __post_init__(self) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self.storage = optuna.storages.RDBStorage(f"sqlite:///{self.path.resolve() / 'optuna.db'}")
+        pruner = optuna.pruners.MedianPruner(self.search.startup_trials, FIRST_PRUNED_STAGE)
+        self.study = optuna.create_study(
+            storage=self.storage,
+            study_name=STUDY_NAME,
+            direction="maximize",
+            pruner=pruner if self.search.prune else optuna.pruners.NopPruner(),
+            load_if_exists=True,
+        )
+
+    def close(self) -> None:
+        self.storage.remove_session()
+        self.storage.engine.dispose()
+
+    def folder(self, number: int) -> RunFolder:
+        return RunFolder(self.path / "trials" / f"trial_{number:03d}")
+
+    def run(self) -> None:
+        unfinished = deque(trial.number for trial in self.study.trials if trial.state == TrialState.RUNNING)
+        asked, pool = len(self.study.trials), self.launcher.pool
+        print(f"Search in {self.path}: {asked - len(unfinished)} of {self.search.trials} trials are done.")
+        while unfinished or asked < self.search.trials or pool.running:
+            while not pool.full and (unfinished or asked < self.search.trials):
+                self._start(unfinished.popleft() if unfinished else asked)
+                asked = len(self.study.trials)
+            self._finish(*self.launcher.next_ended())
+
+    def _start(self, number: int) -> None:
+        # Seeded per trial: one seed for the process would repeat the first trials after a restart.
+        seed = int(np.random.SeedSequence([self.search.seed, number]).generate_state(1)[0])
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            self.study.sampler = optuna.samplers.TPESampler(
+                n_startup_trials=self.search.startup_trials, seed=seed, constant_liar=True
+            )
+        if number < len(self.study.trials):
+            study_id = self.storage.get_study_id_from_name(STUDY_NAME)
+            trial_id = self.storage.get_trial_id_from_study_id_trial_number(study_id, number)
+            trial = optuna.Trial(self.study, trial_id)
+        else:
+            trial = self.study.ask()
+        params = {name: dimension.suggest(trial, name) for name, dimension in self.space.items()}
+        trial.set_user_attr("options", params)
+        recipe = [*self.recipe, params, {"seed": FIRST_TRIAL_SEED + number}]
+        tags = self.parent.child_tags | {ROLE_TAG: "trial"}
+        watch = partial(self._should_stop, trial)
+        self.launcher.start(trial, f"trial {number}", recipe, self.folder(number), tags, watch)
+
+    def _state(self, trial: optuna.Trial) -> optuna.trial.FrozenTrial:
+        return self.study.get_trials(deepcopy=False)[trial.number]
+
+    def _should_stop(self, trial: optuna.Trial, evaluation: tuple[int, int, float]) -> bool:
+        step, budget, score = evaluation
+        stage, state = step * STAGES // budget, self._state(trial)
+        if (
+            state.state == TrialState.RUNNING
+            and 0 < stage < STAGES
+            and stage not in state.intermediate_values
+        ):
+            trial.report(score, stage)
+            if trial.should_prune():
+                # At once, so that a kill while the run winds down does not bring it back.
+                self.study.tell(trial, state=TrialState.PRUNED)
+        return self._state(trial).state == TrialState.PRUNED
+
+    def _finish(self, trial: optuna.Trial, outcome: Outcome) -> None:
+        folder = self.folder(trial.number)
+        if self._state(trial).state == TrialState.PRUNED:
+            news = f"pruned at step {read_curve(folder.metrics, METRIC)[-1][0]:,}"
+        elif is_complete(folder):
+            run = read_folder(folder.path)
+            # A solved run keeps its score, or slower trials would only be measured against each other.
+            for stage in range(run.curve[-1][0] * STAGES // run.budget, STAGES):
+                if stage and stage not in self._state(trial).intermediate_values:
+                    trial.report(run.curve[-1][1], stage)
+            value = objective_value(run, self.objective)
+            self.study.tell(trial, value)
+            self.parent.log_metrics({"tune/value": value, "tune/best": self.study.best_value}, trial.number)
+            news = f"scored {value:,.2f} (best {self.study.best_value:,.2f})"
+        elif outcome.stopped:
+            raise LightningRLError(f"Trial {trial.number} was stopped by a signal. The same command resumes.")
+        else:
+            self.study.tell(trial, state=TrialState.FAIL)
+            news = f"failed. {outcome.error or 'It stopped early.'} See {log_path(folder)}"
+        print(f"trial {trial.number} [{_rounded(trial.user_attrs['options'])}]: {news}", flush=True)
+
+    def conclude(self) -> TuneResult:
+        """Write `trials.csv` and `best.yaml`."""
+        trials = self.study.trials
+        rows = [
+            {"trial": trial.number, "state": trial.state.name.lower(), "value": trial.value}
+            | trial.user_attrs["options"]
+            for trial in trials
+        ]
+        write_rows(self.path / "trials.csv", rows)
+        self.parent.log_file(self.path / "trials.csv")
+        if not any(trial.state == TrialState.COMPLETE for trial in trials):
+            raise TrainingError(
+                f"None of the {len(trials)} trials completed; see {log_path(self.folder(0))}. "
+                "Once the cause is fixed, raise --trials or choose another --tune_dir."
+            )
+        best = self.study.best_trial
+        params, preset = best.user_attrs["options"], self.path / "best.yaml"
+        config = self.folder(best.number).read_config()
+        config = {name: value for name, value in config.items() if name not in ("seed", "mlflow")}
+        heading = " ".join(f"Trial {best.number}, the best of {len(trials)}: {_rounded(params)}".split())
+        write_text(preset, f"# {heading}\n{yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}")
+        self.parent.log_file(preset)
+        self.parent.tag({"best.trial": best.number} | {f"best.{k}": value for k, value in params.items()})
+        return TuneResult(best.number, params, self.objective, self.study.best_value, preset)
+
+
+def _rounded(params: dict[str, Any]) -> str:
+    return configs.describe({k: f"{v:.4g}" if isinstance(v, float) else v for k, v in params.items()})
+
+
+def _confirm(
+    launcher: Launcher,
+    folder: StudyFolder,
+    result: TuneResult,
+    seeds: int,
+    settings: dict[str, Any],
+    parent: StudyRun,
+) -> None:
+    """Train the preset on new seeds, since the best of many noisy scores is partly luck."""
+    tags = (settings["tags"] or {}) | parent.child_tags
+    settings = settings | {"run_name": f"confirm trial {result.trial}", "tags": tags}
+    recipe = [yaml.safe_load(result.preset.read_bytes()), {"mlflow": settings}]
+    place = f"confirm/trial_{result.trial:03d}"
+    folder.save(confirmation=place)
+    confirmation = sweep(launcher, folder.path / place, [Variant({}, recipe)], range(seeds))
+    result.failures = len(confirmation.failures)
+    parent.failed = bool(result.failures)
+    if values := [objective_value(run, result.objective) for run in confirmation.runs if run.complete]:
+        result.confirmed = interquartile_mean([values])
+        parent.log_metrics(result.confirmed.as_metrics("tune/confirmed"))
