@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 class Adam:
@@ -41,9 +42,9 @@ class Adam:
     def apply(self, grads: Sequence[Tensor], divisor: Tensor | None = None) -> None:
         """One step on `grads / divisor`."""
         beta1, beta2 = self.betas
-        self.count += 1
-        if torch.compiler.is_compiling():
-            # The compiler cannot fuse into the kernel below, so it gets the same formula spelled out.
+        self.count.add_(1)
+        if get_proxy_mode() is not None:
+            # Being traced. The compiler cannot fuse into the kernel below, so it gets the formula.
             rate, correction = self.lr / (1 - beta1**self.count), (1 - beta2**self.count).sqrt()
             for param, grad, first, second in zip(self.params, grads, self.first, self.second, strict=True):
                 grad = grad if divisor is None else grad / divisor

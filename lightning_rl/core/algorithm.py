@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.batches import Needs, Rollout, Round
 from lightning_rl.core.clock import Clock
-from lightning_rl.core.compilation import CompiledStep
+from lightning_rl.core.compilation import Compiled
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.ratio import ReplayRatio
 from lightning_rl.core.trainer_checks import check_trainer
@@ -37,7 +37,7 @@ class Algorithm(LightningModule):
         frame_stack: Show the networks this many latest observations.
         encoder: The class path of an `nn.Module` to use instead of the encoder chosen from the space.
         encoder_kwargs: Arguments of the encoder.
-        compile: Compile the update into one graph. It starts slower and runs faster.
+        compile: Compile acting and the whole update. The run starts slower and goes faster.
     """
 
     #: Options that shape the saved state, so a resumed run cannot change them.
@@ -81,7 +81,7 @@ class Algorithm(LightningModule):
         self.listeners: list[Callable[[Mapping[str, float]], None]] = []
         #: The run's options, kept in its checkpoints.
         self.run_config: dict[str, Any] | None = None
-        self._compiled_steps: dict[str, CompiledStep] = {}
+        self._compiled_steps: dict[str, Compiled] = {}
 
     # What a subclass supplies.
 
@@ -110,10 +110,13 @@ class Algorithm(LightningModule):
     # What a subclass calls.
 
     def learn(self, step: Callable[..., Metrics], *args: Any) -> Metrics:
-        """Run one update, compiled if asked. Its results named `group/name` are averaged and logged."""
+        """Run one update, compiled if asked. Its results named `group/name` are averaged and logged.
+
+        For compiling, whatever `step` reads that changes between calls must be a tensor or an argument.
+        """
         if self.compile_update:
             if step.__name__ not in self._compiled_steps:
-                self._compiled_steps[step.__name__] = CompiledStep(step, self.device)
+                self._compiled_steps[step.__name__] = Compiled(step, "the update")
             step = self._compiled_steps[step.__name__]
         results = step(*args)
         self.meter.add({name: value for name, value in results.items() if "/" in name})
@@ -166,7 +169,15 @@ class Algorithm(LightningModule):
             raise ConfigError(f"This {type(self).__name__} was built for an environment with other spaces.")
         self._compiled_steps.clear()
 
+    def on_fit_start(self) -> None:
+        groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
+        self._settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
     def on_train_start(self) -> None:
+        # A torch optimiser's checkpoint holds its settings, which would undo a changed option.
+        groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
+        for group, settings in zip(groups, self._settings, strict=True):
+            group.update(settings)
         self.policy.set_learning(False)
 
     def training_step(self, batch: Round, batch_idx: int) -> None:

@@ -12,11 +12,11 @@ from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
 from lightning_rl.core.batches import Rollout, move
+from lightning_rl.data.actor import Actor
 from lightning_rl.data.episodes import EpisodeTracker
 from lightning_rl.data.serialization import to_arrays, to_tensors
 from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.reading import Arrays
-from lightning_rl.errors import TrainingError
 from lightning_rl.networks.policy import Policy
 
 # What ends a round of whole episodes in an environment whose episodes do not end.
@@ -28,7 +28,7 @@ class Host(EnvBase):
 
     def __init__(self, envs: EnvBatch) -> None:
         super().__init__(batch_size=torch.Size([envs.num_envs]))
-        self.envs = envs
+        self.envs, self.is_closed = envs, False
         self.action_spec = Unbounded((envs.num_envs, envs.spaces.action_size))
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
@@ -56,7 +56,7 @@ class RolloutCollector(Collector):
     steps_taken = 0
 
     def __init__(self, create_env_fn: Any, policy: Policy, **kwargs: Any) -> None:
-        self.agent = policy
+        self.agent, self.actor = policy, Actor(policy)
         kwargs |= {"trust_policy": True, "use_buffers": False, "auto_register_policy_transforms": False}
         super().__init__(create_env_fn, policy, **kwargs)
         self.begin(None)
@@ -79,17 +79,17 @@ class RolloutCollector(Collector):
 
         The first `random_steps` steps act uniformly at random.
         """
-        envs, policy, device = self.env.envs, self.agent, self.agent.device
+        envs, actor = self.env.envs, self.actor
         start_state, seen, firsts, actions, results = self.state, [], [], [], []
         for t in range(steps or MAX_ROUND_STEPS):
             self.steps_taken = (t + 1) * envs.num_envs
             seen.append(envs.obs)
             firsts.append(envs.first)
-            obs = {name: torch.from_numpy(array).to(device) for name, array in envs.obs.items()}
-            first = torch.from_numpy(envs.first).to(device)
-            flat, self.state = policy.act(obs, self.state, first, deterministic, t < random_steps)
-            actions.append(check_action(flat))
-            step = envs.step([part.cpu().numpy() for part in policy.action_map(flat)])
+            flat, action, self.state = actor(
+                envs.obs, self.state, envs.first, deterministic, t < random_steps
+            )
+            actions.append(flat)
+            step = envs.step(action)
             results.append(step)
             if episodes:
                 episodes -= min(episodes, int(((step.terminated | step.truncated) & step.valid).sum()))
@@ -110,7 +110,10 @@ class RolloutCollector(Collector):
         missing = np.full(self.n_env, np.nan)
         keys = dict.fromkeys(key for step in logs for key in step)
         episodes = self.tracker.add(
-            rewards, ended, cut, real,
+            rewards,
+            ended,
+            cut,
+            real,
             logs={key: np.array([step.get(key, missing) for step in logs]) for key in keys},
             reasons={(t, env): why for t, step in enumerate(reasons) for env, why in step.items()},
         )
@@ -157,13 +160,6 @@ class RolloutCollector(Collector):
 
     def _load_envs(self, saved: dict[str, Any]) -> np.ndarray:
         return self.env.envs.load_state_dict(saved)
-
-
-def check_action(flat: torch.Tensor) -> np.ndarray:
-    action = flat.cpu().numpy()
-    if not np.isfinite(action).all():
-        raise TrainingError("the policy's action is not finite. Try a lower --model.lr")
-    return action
 
 
 def _stack(arrays: list[np.ndarray]) -> torch.Tensor:

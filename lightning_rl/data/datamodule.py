@@ -161,7 +161,8 @@ class EnvDataModule(LightningDataModule):
         # Only now are the weights loaded and on their device.
         assert self.trainer is not None
         if self.collector is None:
-            self.collector = open_collector(self._envs, self.trainer.lightning_module.policy)  # type: ignore[arg-type]
+            algorithm: Any = self.trainer.lightning_module
+            self.collector = open_collector(self._envs, algorithm.policy, algorithm.compile_update)
             try:
                 self._start(self.collector)
             except TrainingError as error:

@@ -67,17 +67,12 @@ class Replay:
         if self.needs.priority is None:
             return RandomSampler()
         try:
-            # Doubles, since a float sum over a million priorities cannot tell neighbours apart.
-            sampler = PrioritizedSampler(
-                self.capacity, *self.needs.priority, MIN_PRIORITY, torch.float64, device="cpu"
-            )
+            return PrioritizedSampler(self.capacity, *self.needs.priority, MIN_PRIORITY, device="cpu")
         except RuntimeError as error:
             raise ConfigError(
                 f"Prioritised replay needs TorchRL's C++ extension, which did not load with torch "
                 f"{torch.__version__}. Install the versions in constraints.txt."
             ) from error
-        sampler._max_priority = (torch.tensor(1.0, dtype=torch.float64), None)  # Its own is a float.
-        return sampler
 
     def __len__(self) -> int:
         return len(self.storage)
@@ -91,7 +86,7 @@ class Replay:
             self.frames.extend(rollout, span)
             index = self.buffer.extend(rows[span].flatten(0, 1))
             if self.needs.priority and (invalid := index.cpu()[~rollout.valid[span].flatten()]).numel():
-                self.sampler.update_priority(invalid, torch.zeros(len(invalid), dtype=torch.float64))
+                self.sampler.update_priority(invalid, torch.zeros(len(invalid)))
 
     def cut(self, envs: np.ndarray) -> None:
         """Mark these environments' running episodes as truncated at their newest step."""
@@ -154,7 +149,7 @@ class Replay:
 
     def update_priorities(self, priorities: Tensor) -> None:
         # A NaN would wreck the tree before the loss check can name it.
-        self.sampler.update_priority(self._drawn, priorities.cpu().double().nan_to_num(1.0, 1.0))
+        self.sampler.update_priority(self._drawn, priorities.cpu().nan_to_num(1.0, 1.0))
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows only; TorchRL's own would write the whole capacity."""
@@ -179,7 +174,7 @@ class Replay:
         if self.needs.priority:
             # Written straight into the trees: raising them to α again would not give the same bits.
             self.sampler._sum_tree[index] = self.sampler._min_tree[index] = state["priorities"]
-            self.sampler._max_priority = (torch.tensor(state["max_priority"], dtype=torch.float64), None)
+            self.sampler._max_priority = (torch.tensor(state["max_priority"]), None)
 
 
 def _split(part: Any, size: int) -> Any:

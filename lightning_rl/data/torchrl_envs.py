@@ -11,7 +11,8 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 
 from lightning_rl.core.batches import Observation, Rollout, move
-from lightning_rl.data.collector import MAX_ROUND_STEPS, Host, RolloutCollector, check_action
+from lightning_rl.data.actor import Actor
+from lightning_rl.data.collector import MAX_ROUND_STEPS, Host, RolloutCollector
 from lightning_rl.data.episodes import EpisodeTracker
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.reading import (
@@ -71,7 +72,7 @@ class StockCollector(RolloutCollector):
     """Gives a TorchRL environment's experience in the same form as a Gymnasium one's."""
 
     def __init__(self, env: EnvBase, policy: Policy, **kwargs: Any) -> None:
-        self.agent, self._keys = policy, _observation_keys(env)
+        self.agent, self.actor, self._keys = policy, Actor(policy), _observation_keys(env)
         self._deterministic, self._random_steps = False, 0
         self._action_spec = env.full_action_spec[env.action_key]
         if "is_init" not in env.full_done_spec and "is_init" not in env.observation_spec:
@@ -100,22 +101,23 @@ class StockCollector(RolloutCollector):
         return {name: torch.from_numpy(array) for name, array in self._read(data).items()}
 
     def _act(self, data: TensorDictBase) -> TensorDictBase:
-        policy, spec = self.agent, self._action_spec
-        check_values(policy.spaces, self._read(data))
-        obs, first = move(self._tensors(data), policy.device), data["is_init"].reshape(-1).to(policy.device)
-        flat, self.state = policy.act(obs, self.state, first, self._deterministic, self._random_steps > 0)
-        check_action(flat)
+        obs, first, spec = self._read(data), data["is_init"].reshape(-1).cpu().numpy(), self._action_spec
+        self.steps_taken += len(first)
+        check_values(self.agent.spaces, obs)
+        flat, (leaf,), self.state = self.actor(
+            obs, self.state, first, self._deterministic, self._random_steps > 0
+        )
         self._random_steps -= 1
-        self.steps_taken += len(flat)
-        (action,) = policy.action_map(flat)
+        action = torch.from_numpy(leaf)
         if type(spec) is specs.OneHot:
             action = torch.nn.functional.one_hot(action, spec.shape[-1])
         data.set(self.env.action_key, action.to(spec.device, spec.dtype).reshape(spec.shape))
-        return data.set("flat_action", flat.to(spec.device))
+        return data.set("flat_action", torch.from_numpy(flat).to(spec.device))
 
     def rollout(self) -> TensorDictBase:
         return Collector.rollout(self)
 
+    @torch.no_grad()
     def collect(
         self, steps: int = 0, episodes: int = 0, random_steps: int = 0, deterministic: bool = False
     ) -> Rollout:
@@ -165,8 +167,11 @@ def spaces_of(envs: EnvBatch | EnvBase, use_masks: bool) -> Spaces:
     return envs.spaces if isinstance(envs, EnvBatch) else torchrl_spaces(envs, use_masks)
 
 
-def open_collector(envs: EnvBatch | EnvBase, policy: Policy) -> RolloutCollector:
+def open_collector(envs: EnvBatch | EnvBase, policy: Policy, compiled: bool = False) -> RolloutCollector:
     """The collector that suits these environments. Shutting it down closes them."""
     if isinstance(envs, EnvBatch):
-        return RolloutCollector(Host(envs), policy, frames_per_batch=envs.num_envs)
-    return StockCollector(envs, policy, frames_per_batch=envs.batch_size[0])
+        collector = RolloutCollector(Host(envs), policy, frames_per_batch=envs.num_envs)
+    else:
+        collector = StockCollector(envs, policy, frames_per_batch=envs.batch_size[0])
+    collector.actor = Actor(policy, compiled)
+    return collector

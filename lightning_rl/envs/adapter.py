@@ -1,6 +1,7 @@
 """One environment as the loop needs it: flat observations, action repeat and restorable episodes."""
 
-import signal
+import copy
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,6 @@ import numpy as np
 from lightning_rl.envs.reading import (
     END_REASON,
     LOG_PREFIX,
-    Arrays,
     EnvironmentFault,
     fault_from,
     is_scalar,
@@ -20,13 +20,6 @@ from lightning_rl.spaces import MASK, Spaces
 
 # Bounds the memory and the resume time of an episode that never ends.
 MAX_RECORDED_STEPS = 100_000
-
-
-def leave_signals_to_parent() -> None:
-    """In a worker: Ctrl-C and schedulers signal the whole group, and its last save needs us."""
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
 
 
 class Adapter(gym.Env):
@@ -53,8 +46,11 @@ class Adapter(gym.Env):
         )
         self._mask_method = mask_method(env) if spaces.masked else None
         self._seed, self._episode, self._limit, self._frames, self._return = 0, -1, np.inf, 0, 0.0
-        self._actions: list[list[Any]] | None = []
-        self._arrays: Arrays = {}
+        self._actions: list[Any] | None = []
+        self._arrays: tuple[np.ndarray, ...] = ()
+        self._scalar_action = isinstance(env.action_space, gym.spaces.Discrete)
+        lone = isinstance(env.observation_space, gym.spaces.Box) and not spaces.masked
+        self._plain = next(iter(spaces.fields.values())) if lone else None
         #: `restore` reads this, since a vector environment can set an attribute per copy but not pass one.
         self.saved: dict[str, Any] = {}
 
@@ -75,10 +71,11 @@ class Adapter(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._actions is not None:
             # Copied, since an environment may change its action in place.
-            self._actions.append([part.copy() for part in self.spaces.action.flatten(action)])
+            self._actions.append(action if self._scalar_action else copy.deepcopy(action))
             if len(self._actions) > MAX_RECORDED_STEPS:
                 self._actions = None
-        total, kept = 0.0, dict[str, Any]()
+        total = 0.0
+        kept: dict[str, Any] = {}
         try:
             for _ in range(self.action_repeat):
                 observation, reward, terminated, truncated, info = self.env.step(action)
@@ -89,38 +86,45 @@ class Adapter(gym.Env):
                     _keep_reports(info, kept)
                 if terminated or truncated:
                     break
+            if not math.isfinite(total):
+                raise EnvironmentFault(f"its reward is {total}")
             self._return += total
             return self._read(observation, info), total, bool(terminated), bool(truncated), kept
         except Exception as error:
             raise fault_from(error) from error
 
     def _read(self, observation: Any, info: dict[str, Any]) -> tuple[np.ndarray, ...]:
+        if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._plain:
+            self._arrays = (observation.copy(),)  # The common case, at a tenth of the cost.
+            return self._arrays
         mask = None
         if self.spaces.masked:
             mask = self._mask_method() if self._mask_method else info.get(MASK)
-        self._arrays = read_observation(self.spaces, observation, mask)
-        return tuple(self._arrays.values())
+        self._arrays = tuple(read_observation(self.spaces, observation, mask).values())
+        return self._arrays
 
     def snapshot(self) -> dict[str, Any]:
-        actions = (
-            None if self._actions is None else [np.stack(leaf) for leaf in zip(*self._actions, strict=True)]
-        )
+        actions = None
+        if self._actions is not None:
+            actions = [
+                np.array(leaf) for leaf in zip(*map(self.spaces.action.flatten, self._actions), strict=True)
+            ]
         return {
             "seed": self._seed,
             "episode": self._episode,
             "actions": actions,
-            "observation": self._arrays,
+            "observation": list(self._arrays),
             "return": self._return,
         }
 
-    def restore(self) -> tuple[bool, Arrays]:
+    def restore(self) -> tuple[bool, tuple[np.ndarray, ...]]:
         """Replay the saved episode. If that ends anywhere else, begin the next one and say so."""
         saved, self.saved = self.saved, {}
         self._seed, self._episode = saved["seed"], saved["episode"] - 1
         self.reset()
         exact = saved["actions"] is not None and self._replay(saved["actions"])
         exact = exact and self._return == saved["return"]
-        exact = exact and all(np.array_equal(self._arrays[k], v) for k, v in saved["observation"].items())
+        exact = exact and all(map(np.array_equal, self._arrays, saved["observation"]))
         if not exact:
             self.reset()
         return exact, self._arrays

@@ -1,10 +1,9 @@
 """A Gymnasium vector environment in any autoreset mode, behind one way of stepping."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lightning_rl.envs.reading import (
     END_REASON,
@@ -141,37 +140,3 @@ class EnvBatch:
 
     def close(self) -> None:
         self.vector.close()
-
-
-class AdapterBatch(EnvBatch):
-    """Copies of one environment, each inside an `Adapter`, in this process or one process each."""
-
-    def _read(self, observation: Any, info: dict[str, Any]) -> Arrays:
-        return {name: array.copy() for name, array in zip(self.spaces.fields, observation, strict=True)}
-
-    def _read_final(self, info: dict[str, Any], index: Any) -> Arrays:
-        return dict(zip(self.spaces.fields, info["final_obs"][index], strict=True))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"copies": list(self.vector.call("snapshot")), "first": self.first}  # type: ignore[attr-defined]
-
-    def load_state_dict(self, state: dict[str, Any]) -> np.ndarray:
-        self.vector.set_attr("saved", state["copies"])  # type: ignore[attr-defined]
-        exact, arrays = zip(*self.vector.call("restore"), strict=True)  # type: ignore[attr-defined]
-        self._adopt({name: np.stack([copy[name] for copy in arrays]) for name in self.spaces.fields})
-        cut = ~np.array(exact)
-        self.first = state["first"] | cut
-        return cut
-
-    def close(self) -> None:
-        if not isinstance(self.vector, AsyncVectorEnv):
-            self.vector.close()
-            return
-        # Gymnasium's own close waits forever for a stuck worker, and fails on a dead one.
-        for pipe in self.vector.parent_pipes:
-            with contextlib.suppress(OSError, AttributeError):
-                pipe.send(("close", None))
-        for process in self.vector.processes:
-            process.join(5)
-            process.kill()
-        self.vector.closed = True

@@ -1,7 +1,6 @@
 """The recipe for a run's environments."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,10 +9,12 @@ import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lightning_rl.envs import making
-from lightning_rl.envs.adapter import Adapter, leave_signals_to_parent
-from lightning_rl.envs.batch import AdapterBatch, EnvBatch
+from lightning_rl.envs.adapter import Adapter
+from lightning_rl.envs.batch import EnvBatch
+from lightning_rl.envs.copies import LocalCopies, SubprocessCopies
 from lightning_rl.envs.pool import EnvPoolVector
 from lightning_rl.envs.reading import find_spaces, mask_method
+from lightning_rl.envs.workers import start_workers
 from lightning_rl.errors import ConfigError, at_least, between, one_of
 from lightning_rl.imports import plain
 from lightning_rl.spaces import MASK
@@ -124,27 +125,14 @@ class EnvSource:
             time_limit=self.time_limit,
             time_limit_jitter=self.time_limit_jitter,
         )
-        vector: VectorEnv
         options: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
-        if subprocess:
-            probe.close()
-            # Gymnasium prints a worker's traceback as warnings, before raising the error that we report.
-            warnings.filterwarnings("ignore", ".*ERROR: ", module="gymnasium")
-            workers = [functools.partial(_adapted, adapt, make) for make in makers]
-            vector = AsyncVectorEnv(workers, context="spawn", worker=_worker, **options)
-        else:
-            makers = [lambda: probe, *makers[1:]]
-            vector = SyncVectorEnv([functools.partial(_adapted, adapt, make) for make in makers], **options)
-        return AdapterBatch(vector, spaces)
+        if not subprocess:
+            copies = [functools.partial(_adapted, adapt, make) for make in [lambda: probe, *makers[1:]]]
+            return LocalCopies(SyncVectorEnv(copies, **options), spaces)
+        probe.close()
+        copies = [functools.partial(_adapted, adapt, make) for make in makers]
+        return SubprocessCopies(start_workers(copies, **options), spaces)
 
 
 def _adapted(adapt: Callable[[gym.Env], Adapter], make: making.Factory) -> Adapter:
     return adapt(make())
-
-
-def _worker(*args: Any) -> None:
-    leave_signals_to_parent()
-    try:
-        gym.vector.async_vector_env._async_worker(*args)
-    except BrokenPipeError:  # The parent was killed.
-        return

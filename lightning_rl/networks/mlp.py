@@ -41,7 +41,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for depth, layer in enumerate(self.layers):
-            x = layer(self.activation(x) if depth else x)
+            x = F.linear(self.activation(x) if depth else x, layer.weight, layer.bias)  # type: ignore[arg-type]
         return x.float()  # Under bf16 autocast, losses and actions stay in full precision.
 
 
@@ -75,7 +75,8 @@ def frozen_copy(module: M) -> M:
 @torch.no_grad()
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Polyak averaging: θ′ ← θ′ + τ (θ − θ′). Buffers, such as a batch norm's, are copied."""
-    if params := list[Tensor](target.parameters()):
+    params: list[Tensor] = list(target.parameters())
+    if params:
         torch._foreach_lerp_(params, list(source.parameters()), tau)
     for mine, theirs in zip(target.buffers(), source.buffers(), strict=True):
         mine.copy_(theirs)

@@ -1,0 +1,286 @@
+"""Environments as users write them."""
+
+import functools
+import os
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from torchrl.envs import GymWrapper, PendulumEnv, StepCounter, TransformedEnv
+
+from lightning_rl import DQN, PPO, SAC, Checkpoints, TrainingMetrics, evaluate_policy
+from lightning_rl.data.episodes import summarize
+from lightning_rl.data.torchrl_envs import open_collector, spaces_of
+from lightning_rl.envs import adapter
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigError, TrainingError
+from lightning_rl.networks.stochastic import StochasticPolicy
+from tests.envs import Constant, Counter, Match
+from tests.helpers import train
+
+close = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+class Copying(gym.ObservationWrapper):
+    def observation(self, observation):
+        return observation.copy()
+
+
+def vector(mode):
+    """Wrapped, so that it is stepped as a native vector environment and not rebuilt from its parts."""
+    return lambda: VectorWrapper(
+        SyncVectorEnv([lambda: Copying(Counter())] * 3, copy=False, autoreset_mode=mode)
+    )
+
+
+VECTORS = {mode.name.lower(): vector(mode) for mode in AutoresetMode}
+KINDS = VECTORS | {
+    "copies": Counter,
+    "plain_sync_vector": lambda: SyncVectorEnv([Counter] * 3),
+    "torchrl": lambda: GymWrapper(Copying(Counter())),
+}
+
+
+def collector_for(env, num_envs=3, **options):
+    torch.manual_seed(0)
+    envs = EnvSource(env, **options).open(num_envs)
+    collector = open_collector(envs, StochasticPolicy(spaces_of(envs, True), [4], "tanh"))
+    collector.begin(0)
+    return collector
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_final_observations_and_end_flags_are_the_true_ones(kind):
+    collector = collector_for(KINDS[kind])
+    for rollout in (collector.collect(17), collector.collect(1), collector.collect(episodes=4)):
+        valid = rollout.valid
+        obs, after = rollout.obs["observation"][valid], rollout.next_obs["observation"][valid]
+        length, terminates = Counter.decode(obs[:, 0])
+        close(after, obs + torch.tensor([0, 1]))
+        close(rollout.reward[valid], after[:, 1])
+        close(rollout.first[valid], obs[:, 1] == 0)
+        close(rollout.terminated[valid], (after[:, 1] == length) & terminates)
+        close(rollout.truncated[valid], (after[:, 1] == length) & ~terminates)
+        assert len(rollout.episodes) == rollout.done[valid].sum()
+        assert all(e.total_reward == e.length * (e.length + 1) / 2 for e in rollout.episodes)
+    assert len(rollout.episodes) >= 4 and rollout.done[-1].any()
+
+
+def test_the_collector_iterates_as_any_torchrl_collector():
+    collector = collector_for(Counter)
+    collector.frames_per_batch = 5
+    batch = next(iter(collector))
+    assert batch.shape == (3, 5)
+    close(batch["next_obs", "observation"][..., 1], batch["reward"])
+
+
+class Reporting(Counter):
+    def step(self, action):
+        *result, _ = super().step(action)
+        t = int(self.shown[1])
+        info = {"ragged": [0] * t, "log/text": "no", **({"log/even": np.int8(t)} if t % 2 == 0 else {})}
+        return *result, info | ({"end_reason": "crash"} if result[2] else {})
+
+
+def test_subprocesses_give_the_same_experience_and_restore_too():
+    collectors = [collector_for(Reporting, 2, vectorization=mode) for mode in ("in_process", "subprocess")]
+    rollouts = []
+    for collector in collectors:
+        torch.manual_seed(0)
+        collector.collect(5)
+        saved = collector.snapshot()
+        collector.begin(9)
+        assert not collector.restore(saved).any()
+        rollouts.append(vars(collector.collect(30)))
+    assert rollouts[0].pop("episodes") == rollouts[1].pop("episodes")
+    close(*rollouts)
+    workers = collectors[1].env.envs.vector.processes
+    workers[0].kill()
+    with pytest.raises(TrainingError, match="died"):
+        collectors[1].collect(2)
+    collectors[1].shutdown()
+    assert not any(worker.is_alive() for worker in workers)
+
+
+def test_episode_statistics():
+    episodes = collector_for(Reporting).collect(40).episodes
+    for episode in episodes:
+        evens = range(2, episode.length + 1, 2)
+        expected = (
+            {"even_mean": np.mean(evens), "even_max": max(evens), "even_sum": sum(evens)} if evens else {}
+        )
+        assert episode.logs == expected
+        assert episode.reward_rate == (episode.length > 1)
+    metrics, lengths = summarize(episodes, "train"), [episode.length for episode in episodes]
+    assert (
+        metrics["train/end/crash"] + metrics["train/end/time_limit"]
+        == len(episodes)
+        > metrics["train/end/crash"]
+    )
+    assert [metrics[f"train/length{s}"] for s in ("", "_median", "_min", "_max")] == pytest.approx(
+        [np.mean(lengths), np.median(lengths), 1, 6]
+    )
+
+
+def test_action_repeat_sums_rewards_and_stops_at_the_end():
+    rollout = collector_for(Constant, 1, action_repeat=3).collect(4)
+    assert rollout.reward.flatten().tolist() == [3, 1, 3, 1]
+    trainer = train(PPO(epochs=1), Constant, 8, [TrainingMetrics()], action_repeat=3, rollout_steps=1)
+    assert trainer.datamodule.clock.latest["train/frames"] == 24
+
+
+def test_a_time_limit_replaces_the_registered_one_and_jitters():
+    assert collector_for("Pendulum-v1", 1, time_limit=210).collect(episodes=1).episodes[0].length == 210
+    episodes = collector_for("Pendulum-v1", time_limit=10, time_limit_jitter=0.2).collect(200).episodes
+    assert {episode.length for episode in episodes} == {8, 9, 10, 11, 12}
+
+
+def test_an_endless_environment_trains_and_is_evaluated_with_bounded_memory(monkeypatch):
+    monkeypatch.setattr(adapter, "MAX_RECORDED_STEPS", 10)
+    endless = functools.partial(Constant, truncate=False)
+    train(model := PPO(epochs=1), endless, 64, rollout_steps=8)
+    played = evaluate_policy(model.policy, endless, episodes=3, max_steps=25)
+    assert [(episode.length, episode.end_reason) for episode in played] == [(25, "cut")] * 3
+    collector = collector_for(endless)
+    collector.collect(11)
+    assert collector.restore(collector.snapshot()).all()
+
+
+class Unequal(Constant):
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.left = self.np_random.choice([1, 60])
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.ones(1, np.float32), 1, self.left == 0, False, {}
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    policy = collector_for(Unequal).agent
+    played = [episode for seed in range(6) for episode in evaluate_policy(policy, Unequal, 25, seed)]
+    assert len(played) == 150
+    assert np.mean([episode.total_reward for episode in played]) == pytest.approx(30.5, abs=6)
+
+
+@pytest.mark.parametrize("model", [PPO, DQN])
+def test_native_vectors_count_only_real_steps(model):
+    trainer = train(model(), "CartPole-v1", 300, num_envs=4, rollout_steps=16, vectorization="native")
+    steps = trainer.datamodule.clock.env_steps
+    assert 300 <= steps < 364 and steps < 64 * trainer.fit_loop.total_batch_idx + 64
+
+
+def test_a_torchrl_environment_is_learned_from_and_evaluated():
+    def make():
+        return GymWrapper(Match(), categorical_action_encoding=False)
+
+    train(model := PPO(lr=0.01), make, 256, num_envs=4, rollout_steps=16)
+    assert [episode.total_reward for episode in evaluate_policy(model.policy, make, 6)] == [1] * 6
+
+    def pendulum():
+        return TransformedEnv(PendulumEnv(), StepCounter(5))
+
+    train(model := SAC(hidden=[8], batch_size=4), pendulum, 12, warmup_steps=8, num_envs=2)
+    assert [episode.length for episode in evaluate_policy(model.policy, pendulum, 2)] == [5, 5]
+
+
+@pytest.mark.parametrize("name", ["arm_a:Arm-v0", "arm_b:make", "arm_c.Arm", "arm_d.py:Arm"])
+def test_an_environment_in_the_working_directory(name, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with open(f"{name[:5]}.py", "w") as file:
+        file.write("import gymnasium\nfrom tests.envs import Match as Arm\nmake = lambda **k: Arm(**k)\n")
+        file.write("gymnasium.register('Arm-v0', Arm)" * name.endswith("v0"))
+    assert EnvSource(name, {"continuous": True}).open(1).spaces.continuous == 1
+    assert os.getcwd() in sys.path
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"env": "Cartpole-v1"}, "Did you mean CartPole-v1"),
+        ({"env": "tests.envs:Mach"}, "Did you mean Match"),
+        ({"env": "nowhere:Arm-v0"}, "Cannot import nowhere"),
+        ({"env": "CartPole-v1", "env_kwargs": {"gravty": 1}}, "Cannot make CartPole-v1.*gravty"),
+        ({"env": "CartPole-v1", "wrappers": ["gymnasium.wrappers.TimeLimt"]}, "Did you mean TimeLimit"),
+        ({"env": "Pendulum-v1", "vectorization": "native"}, "no native vector form"),
+        ({"env": "CartPole-v1", "vectorization": "native", "action_repeat": 2}, "--data.action_repeat needs"),
+        ({"env": dict}, "not a Gymnasium or TorchRL environment"),
+    ],
+)
+def test_a_bad_recipe_gets_a_clear_message(options, message):
+    with pytest.raises(ConfigError, match=message):
+        EnvSource(**options).open(1)
+
+
+@pytest.mark.parametrize(
+    ("env", "package", "extra"),
+    [
+        ("ALE/Pong-v5", "ale_py", "atari"),
+        ("MiniGrid-Empty-5x5-v0", "minigrid", "minigrid"),
+        ("LunarLander-v3", "Box2D", "box2d"),
+        ("Hopper-v5", "mujoco", "mujoco"),
+    ],
+)
+def test_a_missing_extra_gives_its_command(env, package, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    for name in [name for name in sys.modules if name.startswith(f"gymnasium.envs.{extra}")]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(ConfigError, match=rf'pip install "\.\[{extra}\]"'):
+        EnvSource(env).open(1)
+
+
+class Faulty(gym.Env):
+    observation_space = spaces.Dict(angle=spaces.Box(-1, 1, (2,)), gear=spaces.Discrete(3))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, fault):
+        self.fault, self.steps = fault, 0
+
+    def reset(self, *, seed=None, options=None):
+        return {"angle": [0.0, 0.0], "gear": 0}, {}
+
+    def step(self, action):
+        self.steps += 1
+        result = {"angle": [0.0, 0.0], "gear": 1, "reward": 1} | (self.fault() if self.steps == 21 else {})
+        return result, result.pop("reward"), self.steps % 3 == 0, False, {}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: {"angle": [0.0, np.nan]}, r"step 21: the observation\['angle'\] of copy 0 holds nan"),
+        (lambda: {"angle": [np.inf, -np.inf]}, "step 21: .*holds inf"),
+        (
+            lambda: {"angle": [0.0]},
+            r"step 21: observation\['angle'\] has shape \(1,\), but its space says \(2,\)",
+        ),
+        (lambda: {"gear": 3}, "step 21: .*holds 3 outside its space"),
+        (lambda: {"gear": 0.5}, "step 21: .*holds values that its space's int64 cannot"),
+        (lambda: {"reward": np.nan}, "step 21: its reward is nan"),
+        (lambda: {"reward": 1e30}, "PPO's loss/.* became (inf|nan) at step 24|PPO's train/.* at step 24"),
+        (
+            lambda: 1 / 0,
+            r"Faulty failed at step 21: ZeroDivisionError: division by zero \(test_envs.py, line",
+        ),
+    ],
+)
+def test_a_fault_stops_the_run_by_name_and_keeps_the_last_good_checkpoint(fault, message):
+    model = PPO(epochs=1, normalize_rewards=False)
+    with pytest.raises(TrainingError, match=message):
+        train(
+            model,
+            Faulty,
+            100,
+            [Checkpoints(every=4)],
+            env_kwargs={"fault": fault},
+            num_envs=1,
+            rollout_steps=4,
+        )
+    saved = torch.load("checkpoints/last.ckpt", weights_only=True)
+    assert saved["env_steps"] == 20
+    assert all(value.isfinite().all() for value in saved["state_dict"].values())
