@@ -47,12 +47,13 @@ def _download(run_id: str, checkpoint: Which, uri: str) -> dict[str, Any]:
     if (database := store.database_path(uri)) is not None and not database.exists():
         raise CheckpointError(f"There is no MLflow store at {database}. Set MLFLOW_TRACKING_URI.")
     name = "checkpoints/best.ckpt" if checkpoint == "best" else "policy.ckpt"
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, store.impatient():
         try:
             path = store.open_client(uri).download_artifacts(run_id, name, scratch)
         except Exception as error:
+            reason = store.describe_error(error)
             raise CheckpointError(
-                f"Cannot get {name} of run {run_id} from {store.public(uri)}: {error}"
+                f"Cannot get {name} of run {run_id} from {store.public(uri)}: {reason}"
             ) from error
         return read_checkpoint(Path(path))
 
@@ -68,9 +69,8 @@ def build_policy(saved: dict[str, Any], trust_code: bool = False) -> Policy:
             "(--trust_code on the command line)."
         )
     policy_class = BUILT_IN.get(name) or import_object(name)
-    with torch.random.fork_rng(
-        devices=[]
-    ):  # The initial weights are thrown away, and should cost the caller no draws.
+    # The initial weights are thrown away, and should cost the caller no draws.
+    with torch.random.fork_rng(devices=[]):
         policy: Policy = policy_class(Spaces.from_description(description["spaces"]), **options)
     weights = saved["state_dict"].items()
     policy.load_state_dict(

@@ -39,12 +39,8 @@ class Evaluation(Callback):
         at_least(1, "eval", episodes=episodes, max_steps=max_steps)
         one_of(("never", "end", "always"), "eval", video=video)
         self.cadence = Cadence("eval", every, every_seconds)
-        self.episodes, self.deterministic, self.max_steps, self.video = (
-            episodes,
-            deterministic,
-            max_steps,
-            video,
-        )
+        self.episodes, self.deterministic = episodes, deterministic
+        self.max_steps, self.video = max_steps, video
         #: The step and mean return of the latest evaluation.
         self.step: int | None = None
         self.score = 0.0

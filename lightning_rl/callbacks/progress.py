@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 from rich.console import Console
+from rich.table import Column
 
 from lightning_rl.core.batches import Round
 
@@ -37,7 +38,9 @@ class Progress(ProgressBar):
         self._returns: deque[float] = deque(maxlen=25)
         self._marks = deque([(time.monotonic(), clock.env_steps)], maxlen=50)
         if self._enabled and sys.stdout.isatty():
-            columns = (progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}"))
+            # The bar takes the width that the text leaves.
+            bar = progress.BarColumn(bar_width=None, table_column=Column(ratio=1))
+            columns = (bar, progress.TextColumn("{task.description}"))
             self._bar = progress.Progress(*columns, console=Console(), auto_refresh=False, expand=True)
             self._task = self._bar.add_task("", total=clock.budget, completed=clock.env_steps)
             self._bar.start()
@@ -69,7 +72,8 @@ class Progress(ProgressBar):
             self._bar.update(self._task, completed=steps, description="  ".join(parts), refresh=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._show(pl_module.clock)
+        if len(self._marks) == 1 or self._marks[-1][1] != pl_module.clock.env_steps:
+            self._show(pl_module.clock)
         self._stop()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:

@@ -3,15 +3,14 @@
 import contextlib
 import math
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import yaml
 from lightning.pytorch import Callback, Trainer
 
-from lightning_rl.errors import CheckpointError
-from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_json, write_text
-from lightning_rl.runs.journal import Journal
+from lightning_rl.errors import CheckpointError, ConfigError
+from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder, dump_yaml, read_json, write_json, write_text
+from lightning_rl.runs.journal import Journal, read_entries
 
 
 class RunRecord(Callback):
@@ -25,20 +24,46 @@ class RunRecord(Callback):
         self.folder = RunFolder(trainer.default_root_dir)
         self._lock = self.folder.lock()
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._open(pl_module)
-
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._resumed = trainer.ckpt_path is not None
+        if not self._resumed and any(entry["step"] for entry, _ in read_entries(self.folder.metrics)):
+            raise ConfigError(
+                f"{self.folder.path} holds a run, and this one is not resuming from {self.folder.last}. "
+                "Choose another --run_dir (from Python, default_root_dir)."
+            )
         self._algorithm = pl_module
         pl_module.listeners.append(self._write)
 
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._open(pl_module)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(f"Cannot write in {self.folder.path}: {error.strerror}.") from error
+
+    def _config_changed(self, algorithm: Any) -> bool:
+        path = self.folder.config
+        return not path.exists() or path.read_bytes() != dump_yaml(algorithm.describe_run()).encode()
+
     def _open(self, algorithm: Any) -> Journal:
         """Only once every check has passed, so that a refused command leaves the folder as it was."""
-        if self._journal is None:
-            for stale in (self.folder.summary, self.folder.error):
-                stale.unlink(missing_ok=True)
-            write_text(self.folder.config, yaml.safe_dump(algorithm.describe_run(), sort_keys=False))
-            self._journal = Journal(self.folder.metrics)
+        if self._journal is not None:
+            return self._journal
+        folder = self.folder
+        stale = [folder.summary, folder.error]
+        with self._writing():
+            if not self._resumed and self._config_changed(algorithm):
+                if folder.metrics.exists():  # Another run's, which ended before its first step.
+                    stale += [folder.metrics, folder.tracking, folder.delivered]
+                elif folder.config.exists():  # The user's own.
+                    folder.config.replace(folder.config.with_suffix(".original.yaml"))
+            for path in stale:
+                path.unlink(missing_ok=True)
+            self._journal = Journal(folder.metrics)
+            write_text(folder.config, dump_yaml(algorithm.describe_run()))
             self.on_open(algorithm)
         return self._journal
 
@@ -50,17 +75,16 @@ class RunRecord(Callback):
 
     def _write(self, metrics: Mapping[str, float]) -> None:
         clock = self._algorithm.clock
-        try:
+        with self._writing():
             self._open(self._algorithm).write(metrics, clock.env_steps, clock.seconds)
-        except OSError as error:
-            raise CheckpointError(f"Cannot write {self.folder.metrics}: {error.strerror}.") from error
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if (
-            not self.folder.summary.exists()
-        ):  # Killed after its last checkpoint, so there was nothing to train.
+        status = pl_module.clock.status
+        # A run that was already over trains nothing, but a kill or a new option can leave its record behind.
+        if self.folder.read_summary().get("status") != status or self._config_changed(pl_module):
             self._open(pl_module)
-        self._close(pl_module, pl_module.clock.status)
+        with self._writing():
+            self._close(pl_module, status)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         failed = isinstance(exception, Exception)

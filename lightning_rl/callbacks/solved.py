@@ -40,12 +40,8 @@ class SolvedAt(Callback):
             raise ConfigError("SolvedAt needs an Evaluation callback; Evaluation(every=0) only confirms.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if (
-            self.at is not None
-            and self.by == "evaluation"
-            and self._evaluation
-            and not self._evaluation.cadence.enabled
-        ):
+        periodic = self._evaluation is not None and self._evaluation.cadence.enabled
+        if self.at is not None and self.by == "evaluation" and not periodic:
             raise ConfigError("--solved.by evaluation needs evaluations, and --eval.every is 0.")
 
     def on_train_batch_end(

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import program
-from lightning_rl.cli.options import Request, read_request
+from lightning_rl.cli.options import Request, model_name, read_request, split_flags
 from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
 from lightning_rl.runs import store
 from lightning_rl.runs.courier import Courier
-from lightning_rl.runs.folder import RunFolder, flatten
+from lightning_rl.runs.folder import RunFolder, dump_yaml, flatten
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -62,11 +62,21 @@ def main(args: list[str]) -> None:
     if {"-h", "--help"} & set(args):
         print(HELP.format(program=program()), end="")
         return
-    if "--help-all" in args:
+    flags = dict(split_flags(args))
+    if "model.help" in flags:
+        from lightning_rl.cli.lightning_cli import model_class, model_parser
+
+        name = flags["model.help"] or read_request(args).config["model"]["class_path"]
+        model_parser(model_class(model_name(name))).print_help()
+        return
+    if "help-all" in flags:
         parse(read_request([])).parser.print_help()
         return
-    request = read_request(args)
-    if not request.extra and flatten(request.config).get("mlflow.enabled", True):
+    request = read_request([arg for arg in args if arg != "--print_config"])
+    if "print_config" in flags:
+        print(dump_yaml(parse(request).resolved()), end="")
+        return
+    if flatten(request.config).get("mlflow.enabled", True):
         Courier.warm_up()
     try:
         summary = fit(request)
@@ -82,8 +92,10 @@ def parse(request: Request) -> "FitCLI":
     # Hardware banners and tips; the CPU is our deliberate choice for small networks.
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", ".*PU available but not used")
-    warnings.filterwarnings("ignore", ".*number of training batches")
+    for name in ("profilers", "callbacks.model_summary"):  # These speak only when asked to.
+        logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
+    for advice in ("PU available but not used", "number of training batches", "ranks is zero", "`srun`"):
+        warnings.filterwarnings("ignore", f".*{advice}")
     return FitCLI(request)
 
 
@@ -119,10 +131,8 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
 
 def _new_folder(config: dict[str, Any]) -> Path:
     name = f"{config['model']['class_path'].rpartition('.')[2]}-{config['data']['env']}"
-    return Path(
-        "mlruns",
-        f"{re.sub(r'[^A-Za-z0-9]+', '-', name).lower()}-{time.strftime('%y%m%d-%H%M%S')}-{secrets.token_hex(2)}",
-    )
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:100]
+    return Path("mlruns", f"{slug}-{time.strftime('%y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def _announce(config: dict[str, Any], folder: RunFolder) -> str:
@@ -134,13 +144,18 @@ def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
     from lightning_rl.cli.resume import check_changes
     from lightning_rl.core.checkpoint_io import read_checkpoint
 
-    saved = read_checkpoint(folder.last, verify=False)  # The trainer's load verifies it.
+    saved = read_checkpoint(folder.last)
     if "optimizer_states" not in saved:
         raise CheckpointError(f"{folder.last} holds only weights. Start a new run from it with --init_from.")
-    changes = check_changes(saved["config"], cli.model.run_config, cli.algorithm)
-    return f"Resuming {folder.path} from step {saved['env_steps']:,}" + "".join(
-        f"\n  changing {c}" for c in changes
-    )
+    changes = check_changes(saved, cli.model.run_config, cli.algorithm)
+    return "\n  changing ".join([f"Resuming {folder.path} from step {saved['env_steps']:,}", *changes])
+
+
+def _viewer(uri: str) -> str:
+    if uri.startswith("http"):
+        return uri
+    default = uri == store.resolve_uri(store.DEFAULT_URI)
+    return "mlflow ui" if default else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
 
 
 def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
@@ -155,14 +170,8 @@ def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
         result + ("." if score is None else f": evaluation return {score:,.1f}."),
         f"  Folder:  {folder.path}",
     ]
-    tracking = cli.config_init.mlflow
-    if tracking.delivered:
-        default = tracking.uri == store.resolve_uri(store.DEFAULT_URI)
-        server = tracking.uri.startswith("http")
-        command = "mlflow ui" + (
-            "" if default else f" --backend-store-uri {shlex.quote(store.public(tracking.uri))}"
-        )
-        lines.append(f"  Curves:  {store.public(tracking.uri) if server else command}")
+    if (tracking := cli.config_init.mlflow).delivered:
+        lines.append(f"  Curves:  {_viewer(store.public(tracking.uri))}")
     if summary["status"] == "interrupted":
         lines.append(f"  Resume:  {program()} --run_dir {where}")
     else:

@@ -1,25 +1,30 @@
 """The LightningCLI that checks `fit`'s options and builds the model, datamodule and trainer."""
 
-import json
+import argparse
 import re
+from types import NoneType
 from typing import Any, NoReturn
 
 import torch
 import yaml
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins.io import CheckpointIO
+from omegaconf.errors import OmegaConfBaseException
 
 from lightning_rl import algorithms, callbacks
 from lightning_rl.cli import program
-from lightning_rl.cli.options import FREE_FORM, Request
+from lightning_rl.cli.messages import has_parts, members, reword, wrong_type
+from lightning_rl.cli.options import Request
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, refuse
+from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_settings, refuse
 from lightning_rl.data.datamodule import EnvDataModule
 from lightning_rl.data.torchrl_envs import spaces_of
 from lightning_rl.errors import ConfigError, LightningRLError, suggest
 from lightning_rl.imports import import_object, path_of
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import flatten
+from lightning_rl.runs.folder import dump_yaml, flatten
 
 # Each has a key of its own, since a second config file would replace a list of callbacks. In running order.
 CALLBACKS: dict[str, type[Callback]] = {
@@ -30,6 +35,8 @@ CALLBACKS: dict[str, type[Callback]] = {
     "log": callbacks.TrainingMetrics,
     "checkpoint": callbacks.Checkpoints,
 }
+# Inside a `dict[str, Any]` the parser would read text as YAML again, and turn "no" into false.
+UNTYPED = {"data.env_kwargs": dict | None, "mlflow.tags": dict | None, "data.wrappers": list}
 TRAINER_DEFAULTS = {"logger": False, "devices": 1, "enable_model_summary": False}
 
 
@@ -45,23 +52,21 @@ def model_class(name: str) -> type[Algorithm]:
     return found
 
 
+def model_parser(algorithm: type[Algorithm]) -> LightningArgumentParser:
+    """An algorithm's options, under the names that users type."""
+    usage = f"{program()} --model {algorithm.__name__} [--model.OPTION VALUE]..."
+    parser = LightningArgumentParser(usage=usage, description="", add_help=False)
+    parser.add_class_arguments(algorithm, "model", fail_untyped=False)
+    return parser
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        # A union's complaint lists every member; its first and last lines are the useful ones.
-        lines = [line.strip() for line in message.splitlines() if line.strip()]
-        keys = re.findall(r'Parser key "([^"]+)"', message)
-        if not keys:
-            raise ConfigError(" ".join(lines)) from ex
-        expected = re.findall(r"Expected an? (.+?)(?:\. Got value.*)?$", message, re.MULTILINE)
-        given = re.findall(r"(?:Got|Given) value: (.*)$", message, re.MULTILINE)
-        if not (expected and given):
-            raise ConfigError(f"--{'.'.join(keys)}: {lines[-1]}") from ex
-        kinds = " or ".join(
-            dict.fromkeys(re.sub(r"<class '(.*)'>|typing\.", r"\1", kind) for kind in expected)
-        )
-        raise ConfigError(
-            f"--{'.'.join(keys)} must be {kinds.replace('NoneType', 'null')}, but is {given[-1]}."
-        ) from ex
+        raise argparse.ArgumentError(None, message) from ex
 
 
 class FitCLI(LightningCLI):
@@ -102,58 +107,60 @@ class FitCLI(LightningCLI):
             parser.add_lightning_class_args(callback, key)
         parser.link_arguments("seed", "data.seed")
         parser.link_arguments("steps", "data.steps")
+        parser.set_defaults({"data.wrappers": []})
+        for action in parser._actions:
+            if action.dest.startswith("trainer.") and action.dest.removeprefix("trainer.") in REFUSED_OPTIONS:
+                action.help = argparse.SUPPRESS
+            if action.dest in UNTYPED:
+                action._typehint = UNTYPED[action.dest]
 
     def _set_seed(self) -> None:
         """The datamodule seeds everything, so that Python users get the same runs."""
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         config = self.request.config
-        self._check_names(parser, flatten(config))
-        model = config["model"] | {"class_path": path_of(self.algorithm)}
-        text = json.dumps(config | {"model": model})
-        self.config = parser.parse_args([f"--config={text}", *self.request.extra])
-
-    def _check_names(self, parser: LightningArgumentParser, given: dict[str, Any]) -> None:
-        own = LightningArgumentParser()
-        own.add_class_arguments(self.algorithm, "model", fail_untyped=False)
-        actions = [*parser._actions, *own._actions]
-        known = {name[2:] for action in actions for name in action.option_strings if "+" not in name}
-        known -= {"data.seed", "data.steps", "model.help"}
-        nested = (*FREE_FORM, "trainer.logger", "trainer.profiler", "trainer.strategy", "trainer.max_time")
-        for name in given:
-            if name.removeprefix("trainer.") in REFUSED_OPTIONS and name.startswith("trainer."):
-                raise refuse(name.removeprefix("trainer."))
-            if name in known or any(name.startswith(f"{prefix}.") for prefix in nested):
-                continue
-            last = name.rpartition(".")[2]
-            moved = [
-                other
-                for other in sorted(known)
-                if other.rpartition(".")[2] == last and "trainer." not in other
-            ]
-            hint = (
-                f" Did you mean --{' or --'.join(moved)}?"
-                if moved
-                else suggest(f"--{name}", (f"--{k}" for k in known))
-            )
-            owner = self.algorithm.__name__ if name.startswith("model.") else "fit"
-            raise ConfigError(f"{owner} has no option --{name}.{hint}")
-        if "data.env" not in given and not any(
-            flag.endswith(".help") or ".help=" in flag for flag in self.request.extra
-        ):
+        given = flatten(config)
+        actions = [*parser._actions, *model_parser(self.algorithm)._actions]
+        hints = {action.dest: action._typehint for action in actions if hasattr(action, "_typehint")}
+        for name, value in given.items():
+            self._check_option(name, value, hints)
+        if "data.env" not in given:
             raise ConfigError("Name an environment with --data.env, or a preset with --config.")
+        text = dump_yaml(config | {"model": config["model"] | {"class_path": path_of(self.algorithm)}})
+        # `${model.lr}`, as the flag is spelled.
+        text = re.sub(r"\$\{model\.(?!init_args\.|class_path)", "${model.init_args.", text)
+        try:
+            self.config = parser.parse_args([f"--config={text}", *self.request.extra])
+        except (argparse.ArgumentError, OmegaConfBaseException) as error:
+            raise reword(str(error), hints, given) from error
+
+    def _check_option(self, name: str, value: Any, hints: dict[str, Any]) -> None:
+        section, _, option = name.partition(".")
+        if section == "trainer" and option in REFUSED_OPTIONS:
+            raise refuse(option)
+        if name in hints:
+            if value is None and not {NoneType, Any} & set(members(hints[name])):  # The parser lets it pass.
+                raise wrong_type(name, hints[name], value)
+        elif not any(
+            name.startswith(f"{known}.") for known in hints if known != "model" and has_parts(hints[known])
+        ):
+            last = name.rpartition(".")[2]
+            moved = [f"--{known}" for known in hints if known.rpartition(".")[2] == last]
+            moved = [flag for flag in moved if not flag.startswith("--trainer.")]
+            close = suggest(f"--{name}", (f"--{known}" for known in hints))
+            hint = f" Did you mean {' or '.join(moved)}?" if moved else close
+            owner = self.algorithm.__name__ if section == "model" else "fit"
+            raise ConfigError(f"{owner} has no option --{name}.{hint}")
 
     def instantiate_classes(self) -> None:
         """Put off until `build`."""
 
     def resolved(self) -> dict[str, Any]:
         """Every option's value, less the folder, so that the file can start the same run elsewhere."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
-        defaults = yaml.safe_load(
-            self.parser.dump(self.parser.get_defaults(), skip_none=False, skip_validation=True)
-        )
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
+        defaults = {action.dest: action.default for action in self.parser._actions}
         config["trainer"] = {
-            key: value for key, value in config["trainer"].items() if value != defaults["trainer"][key]
+            key: value for key, value in config["trainer"].items() if value != defaults[f"trainer.{key}"]
         }
         config["model"]["class_path"] = self.request.config["model"]["class_path"]
         if config["mlflow"]["tracking_uri"]:
@@ -173,12 +180,19 @@ class FitCLI(LightningCLI):
                 extra.append(
                     callbacks.WarmStart(config.init_from, config.init_weights, config.mlflow.tracking_uri)
                 )
-            if config.trainer.enable_progress_bar is not False:
+            given = self.config_init.trainer
+            if any(isinstance(plugin, CheckpointIO) for plugin in _listed(given.plugins)):
+                raise ConfigError(
+                    "--trainer.plugins cannot replace how checkpoints are written. Use --run_dir."
+                )
+            has_bar = any(isinstance(callback, ProgressBar) for callback in _listed(given.callbacks))
+            if given.enable_progress_bar is not False and not has_bar:
                 extra.append(callbacks.Progress())
             self.trainer_defaults = {"callbacks": extra}
             self.trainer = self.instantiate_trainer(
                 default_root_dir=run_dir, max_epochs=-1, accelerator=self._accelerator()
             )
+            check_settings(self.trainer)
         except LightningRLError:
             raise
         except Exception as error:

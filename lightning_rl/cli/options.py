@@ -1,10 +1,12 @@
 """Merging `fit`'s presets, files and flags, before LightningCLI checks their types. No torch here."""
 
 import copy
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from lightning_rl.cli.config import NUMBER, find_config, parse_number, parse_yaml, read_yaml
+from lightning_rl.cli.config import find_config, parse_yaml, read_yaml
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import RunFolder
 
@@ -16,15 +18,28 @@ MODELS |= {name.lower(): name for name in MODELS.values()}
 TEXT = {"run_dir", "init_from", "init_weights", "model", "data.env", "mlflow.experiment", "mlflow.run_name"}
 #: Options that hold whatever the user puts in them.
 FREE_FORM = ("data.env_kwargs", "model.encoder_kwargs", "mlflow.tags")
-#: Options that only make sense with the algorithm that they were written for.
-TIED_TO_MODEL = (
+#: Data options that only make sense with the algorithm that they were written for.
+TIED_TO_MODEL = {
+    "num_envs",
     "rollout_steps",
     "rollout_episodes",
     "warmup_steps",
     "buffer_size",
     "buffer_device",
-    "num_envs",
-)
+}
+#: Flags that refer to the class named by the flag before them.
+CLASS_ARGUMENTS = ("trainer.callbacks.", "trainer.logger.")
+#: The headings besides `model`, and an option of each.
+SECTIONS = {
+    "data": "env",
+    "ratio": "updates_per_step",
+    "eval": "every",
+    "solved": "at",
+    "log": "every",
+    "checkpoint": "every",
+    "mlflow": "enabled",
+    "trainer": "accelerator",
+}
 
 
 @dataclass
@@ -88,18 +103,10 @@ def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
     """Lay options, whose keys may be dotted, over `config`. A new algorithm drops the old one's options."""
     layer: dict[str, Any] = {}
     for key, value in given.items():
-        if value is None and key in (
-            "model",
-            "data",
-            "eval",
-            "solved",
-            "checkpoint",
-            "log",
-            "ratio",
-            "mlflow",
-            "trainer",
-        ):
+        if value is None and (key == "model" or key in SECTIONS):
             continue  # A heading whose lines are all commented out.
+        if key in SECTIONS and not isinstance(value, dict):
+            raise ConfigError(f"{key} holds options, such as --{key}.{SECTIONS[key]}, but is set to {value}.")
         part = _nest(str(key), value)
         _merge(layer, {"model": _model_section(part["model"])} if "model" in part else part)
     old, new = (source.get("model", {}).get("class_path") for source in (config, layer))
@@ -116,9 +123,11 @@ def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
 
 
 def flag_value(name: str, text: str) -> Any:
-    if name in TEXT or "${" in text:
+    """Words, numbers, quoted text, lists and mappings are YAML. Other text, such as `#fff`, is as typed."""
+    if name in TEXT or name.startswith("mlflow.tags.") or "${" in text:
         return text
-    return parse_number(text) if NUMBER.match(text) else parse_yaml(text, f"--{name}")
+    is_yaml = re.fullmatch(r"""\s*([-+]?[\w.][\w.+-]*|["'\[{].*)\s*""", text, re.DOTALL)
+    return parse_yaml(text, f"--{name}") if is_yaml else text
 
 
 def read_request(args: list[str]) -> Request:
@@ -129,11 +138,7 @@ def read_request(args: list[str]) -> Request:
     request, flags = Request(), dict[str, Any]()
     files = []
     for name, text in split_flags(args):
-        if (
-            name.endswith(("+", ".help"))
-            or name == "print_config"
-            or name.startswith(("trainer.callbacks.", "trainer.logger."))
-        ):
+        if name.endswith(("+", ".help")) or name.startswith(CLASS_ARGUMENTS):
             request.extra += [f"--{name}"] if text is None else [f"--{name}={text}"]
         elif text is None:
             raise ConfigError(f"--{name} needs a value, as in --{name} true.")
@@ -142,7 +147,7 @@ def read_request(args: list[str]) -> Request:
         else:
             flags[name] = flag_value(name, text)
     if not files and not {"model", "data.env"} & flags.keys():
-        stored = RunFolder(flags["run_dir"]).config if "run_dir" in flags else None
+        stored = RunFolder(Path(flags["run_dir"]).expanduser()).config if "run_dir" in flags else None
         files = [read_yaml(stored if stored and stored.is_file() else find_config(DEFAULT_PRESET))]
     for layer in [*files, flags]:
         apply_layer(request.config, layer)

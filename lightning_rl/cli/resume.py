@@ -11,6 +11,8 @@ from lightning_rl.runs.folder import flatten
 FIXED = {"seed", "model", "init_from", "init_weights", "mlflow.experiment"}
 # These two step the same adapters, so a run can move between them.
 INTERCHANGEABLE = {"in_process", "subprocess"}
+# Sections that act only through further training.
+LEARNING = {"steps", "model", "data", "ratio", "eval", "solved"}
 
 
 def _is_fixed(name: str, old: Any, new: Any, algorithm: type[Algorithm]) -> bool:
@@ -23,21 +25,37 @@ def _is_fixed(name: str, old: Any, new: Any, algorithm: type[Algorithm]) -> bool
     return name in FIXED or (section == "model" and option in algorithm.fixed_options)
 
 
-def check_changes(saved: dict[str, Any], config: dict[str, Any], algorithm: type[Algorithm]) -> list[str]:
+def _why_over(checkpoint: dict[str, Any], config: dict[str, Any]) -> str | None:
+    step = checkpoint["env_steps"]
+    if step >= config["steps"]:
+        return f"The run is already at step {step:,}; pass a larger --steps"
+    solved = checkpoint[EnvDataModule.__qualname__]["clock"]["solved_at_step"] is not None
+    if solved and checkpoint["config"].get("solved") == config["solved"]:
+        return "The run is already solved; pass a higher --solved.at, or --solved.at null"
+    return None
+
+
+def check_changes(
+    checkpoint: dict[str, Any], config: dict[str, Any], algorithm: type[Algorithm]
+) -> list[str]:
     """Describe the options that differ from the checkpoint's, or refuse them if they cannot take effect."""
+    saved = checkpoint["config"]
     old, new = flatten(saved), flatten(config)
     old["model"] = model_name(old["model"])
-    changed, refused = list[str](), list[str]()
-    for name in new | old:
+    changes = {
+        name: f"--{name} from {old.get(name)} to {new.get(name)}"
+        for name in new | old
         # A run begun in Python has no callback options to compare with.
-        if name.partition(".")[0] in saved and old.get(name) != new.get(name):
-            fixed = _is_fixed(name, old.get(name), new.get(name), algorithm)
-            (refused if fixed else changed).append(f"--{name} from {old.get(name)} to {new.get(name)}")
-    if refused:
+        if name.partition(".")[0] in saved and old.get(name) != new.get(name)
+    }
+    if fixed := [name for name in changes if _is_fixed(name, old.get(name), new.get(name), algorithm)]:
         # With another algorithm, its many differing options would only be noise.
-        shown = [line for line in refused if line.startswith("--model ")] or refused
+        shown = "; ".join(changes[name] for name in (["model"] if "model" in fixed else fixed))
         raise ConfigError(
-            f"A resumed run cannot change {'; '.join(shown)}. Choose another --run_dir, with --init_from "
-            "to keep the weights."
+            f"A resumed run cannot change {shown}. Choose another --run_dir, with --init_from to keep the "
+            "weights."
         )
-    return changed
+    idle = [line for name, line in changes.items() if name.partition(".")[0] in LEARNING]
+    if idle and (reason := _why_over(checkpoint, config)):
+        raise ConfigError(f"Changing {'; '.join(idle)} would have no effect. {reason}.")
+    return list(changes.values())

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     except FileNotFoundError:
         raise CheckpointError(f"There is no checkpoint {path}.") from None
     except Exception as error:
-        pickled = "weights_only" in str(error).lower()
+        pickled = isinstance(error, pickle.UnpicklingError)
         reason = "it holds pickled objects, which are never loaded" if pickled else str(error).split(". ")[0]
         raise CheckpointError(
             f"{path} is damaged or not a checkpoint: {reason}. Restore it from a copy, or start a new run "
@@ -39,9 +40,10 @@ class AtomicCheckpointIO(CheckpointIO):
     """Lightning's own stages a save in the temp folder, so its move is not atomic, and hides some errors."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        """`storage_options` are further entries: callbacks get no say in a weights-only checkpoint."""
         try:
             with replacing(Path(path)) as file:
-                torch.save(checkpoint, file)
+                torch.save(checkpoint | (storage_options or {}), file)
         except (OSError, RuntimeError) as error:
             # torch replaces a failed write's error with one of its own.
             cause = error if isinstance(error, OSError) else error.__context__

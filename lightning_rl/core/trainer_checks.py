@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from lightning.pytorch.strategies import SingleDeviceStrategy
+
 from lightning_rl.errors import ConfigError
 
 _BUDGET = "Set the budget with --steps."
@@ -33,11 +35,18 @@ def refuse(option: str) -> ConfigError:
 def check_trainer(trainer: Any) -> None:
     if not hasattr(getattr(trainer, "datamodule", None), "clock"):
         raise ConfigError("Pass an EnvDataModule to Trainer.fit.")
+    check_settings(trainer)
+
+
+def check_settings(trainer: Any) -> None:
+    """The checks that can be made before `fit`, which would first launch a process per device."""
     if trainer.max_steps != -1 and not trainer.fast_dev_run:
         raise refuse("max_steps")
     if trainer.min_steps or trainer.min_epochs:
         raise refuse("min_steps" if trainer.min_steps else "min_epochs")
-    if trainer.world_size > 1:
+    if trainer.num_devices * trainer.num_nodes > 1:
         raise ConfigError(f"--trainer.devices must be 1. {_ONE_LEARNER}")
+    if not isinstance(trainer.strategy, SingleDeviceStrategy):
+        raise ConfigError(f"--trainer.strategy must be auto. {_ONE_LEARNER}")
     if trainer.precision not in ("32-true", "bf16-mixed"):
         raise ConfigError(f"--trainer.precision must be 32 or bf16-mixed, but is {trainer.precision}.")

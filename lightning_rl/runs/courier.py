@@ -11,14 +11,7 @@ from typing import ClassVar
 
 from lightning_rl.runs.folder import RunFolder
 
-# MLflow's defaults retry for minutes; the delivery loop does its own retrying.
-ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "OPENBLAS_NUM_THREADS": "1",
-}
+ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Courier:

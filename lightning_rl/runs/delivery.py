@@ -5,6 +5,7 @@ import, its hold on the interpreter lock nor a dead server can slow training, an
 still there to deliver later. Every call can be repeated: MLflow ignores a point that it already has.
 """
 
+import contextlib
 import importlib
 import itertools
 import json
@@ -44,6 +45,13 @@ class Delivery:
         self._describe(run)
 
     def _find_run(self) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        if run_id := self.state.get("run_id"):
+            with contextlib.suppress(MlflowException):  # Another store; a dead one fails again below.
+                run = self.client.get_run(run_id)
+                if run.info.lifecycle_stage == "active":
+                    return run
         experiment = store.experiment_id(self.client, self.request["experiment"])
         # By tag, since a kill can come between creating the run and noting its id.
         found = self.client.search_runs([experiment], f"tags.`{UID_TAG}` = '{self.request['uid']}'")
@@ -117,7 +125,7 @@ def delivery_lock(folder: RunFolder) -> FileLock:
 
 def deliver(folder: RunFolder, uri: str) -> str:
     """Bring MLflow up to date with a run that has stopped, and return the MLflow run's id."""
-    with delivery_lock(folder):
+    with delivery_lock(folder), store.impatient():
         delivery = Delivery(folder, uri)
         delivery.finish()
     return delivery.run_id
@@ -136,7 +144,7 @@ def follow(folder: RunFolder, uri: str, patience: float) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     delivery, pause = None, POLL_SECONDS
-    with delivery_lock(folder):
+    with delivery_lock(folder), store.impatient():
         while not ended.is_set():
             try:
                 delivery = delivery or Delivery(folder, uri)
@@ -145,7 +153,7 @@ def follow(folder: RunFolder, uri: str, patience: float) -> None:
             except Exception:  # Whatever the fault, the points are kept; the last try below reports it.
                 delivery, pause = None, min(2 * pause, 60)
             ended.wait(pause)
-        (delivery or Delivery(folder, uri)).finish()
+        Delivery(folder, uri).finish()  # Found anew, since the run may just have been deleted.
 
 
 def serve() -> None:
@@ -158,5 +166,5 @@ def serve() -> None:
         try:
             follow(RunFolder(job["folder"]), job["uri"], job["patience"])
         except Exception as error:
-            sys.exit(" ".join(str(error).split())[:200])
+            sys.exit(store.describe_error(error))
     os._exit(0)  # The trainer is waiting, and MLflow's exit hooks take half a second.

@@ -49,7 +49,9 @@ class Journal:
         if new:
             self._logged_until |= dict.fromkeys(new, step)
             entry = {"step": step, "time": time.time(), "seconds": round(seconds, 3), "metrics": new}
-            self._file.write(json.dumps(entry).encode() + b"\n")
+            line = json.dumps(entry).encode() + b"\n"
+            while line:  # A filling disk takes part of a line, and fails only on the rest.
+                line = line[self._file.write(line) :]
 
     def close(self) -> None:
         self._file.close()

@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
 DEFAULT_EXPERIMENT = "lightning_rl"
 SQLITE = "sqlite:///"
 DEFAULT_URI = f"{SQLITE}mlflow.db"
+# MLflow's defaults retry a dead server for minutes.
+CLIENT_ENVIRONMENT = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
 
 
 def resolve_uri(uri: str | None = None) -> str:
@@ -45,7 +53,24 @@ def earlier_uri(request: dict[str, Any]) -> str | None:
 
 def public(uri: str) -> str:
     """The URI without its password, for files and messages."""
-    return re.sub(r"(?<=://)[^/]*@", "", uri)
+    return re.sub(r"(?<=://)[^/\s]*@", "", uri)
+
+
+def describe_error(error: Exception) -> str:
+    """One line, without the password that MLflow's messages repeat."""
+    return public(" ".join(str(error).split()))[:200]
+
+
+@contextmanager
+def impatient() -> Iterator[None]:
+    """Have MLflow give up on a dead server at once, unless the user has set its retries."""
+    added = CLIENT_ENVIRONMENT.keys() - os.environ.keys()
+    os.environ.update({name: CLIENT_ENVIRONMENT[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def safe_key(name: str) -> str:

@@ -1,0 +1,54 @@
+"""The parser's complaints, reworded: its own list every member of a union, several levels deep."""
+
+import re
+from collections.abc import Mapping, Sequence
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from lightning_rl.errors import ConfigError, suggest
+
+KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+
+
+def members(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def takes_a_class(hint: Any) -> bool:
+    return any(getattr(member, "__module__", "").startswith("lightning.") for member in members(hint))
+
+
+def has_parts(hint: Any) -> bool:
+    """Whether `--option.part` can mean something."""
+    return takes_a_class(hint) or any((get_origin(m) or m) in (dict, Mapping, Any) for m in members(hint))
+
+
+def _describe(hint: Any) -> str:
+    origin = get_origin(hint) or hint
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, get_args(hint)))
+    if origin in (list, tuple, Sequence):
+        return "a list (as in '[64, 64]')" if int in get_args(hint) else "a list (as in '[a, b]')"
+    if origin in (dict, Mapping):
+        return "a mapping (as in '{a: 1}')"
+    return KINDS.get(origin) or f"a {getattr(origin, '__name__', origin)}"
+
+
+def wrong_type(name: str, hint: Any, value: Any) -> ConfigError:
+    kinds = " or ".join(map(_describe, members(hint)))
+    choices = map(str, get_args(hint)) if get_origin(hint) is Literal else ()
+    shown = "null" if value is None else str(value) or "empty"
+    return ConfigError(f"--{name} must be {kinds}, but is {shown}.{suggest(shown, choices)}")
+
+
+def reword(message: str, hints: Mapping[str, Any], given: Mapping[str, Any]) -> ConfigError:
+    """`hints` and `given` hold each option's type and value under its flag's name."""
+    if broken := re.search(r"(.*)\n\s*full_key: (.*)", message):  # OmegaConf's.
+        return ConfigError(f"Cannot resolve --{broken[2]}: {broken[1]}.".replace("init_args.", ""))
+    name = ".".join(key for key in re.findall(r'Parser key "([^"]+)"', message) if key != "config")
+    if name in hints and name in given and not takes_a_class(hints[name]):
+        return wrong_type(name, hints[name], given[name])
+    causes = re.findall(r"^ *(?:- )?((?:Expected|Problem|Option|Key) .*)", message, re.MULTILINE)
+    useful = [cause for cause in causes if not re.match("Expected a (path|<class 'NoneType)", cause)]
+    text = useful[0] if useful else " ".join(message.split())
+    return ConfigError(f"--{name}: {text[:400]}" if name else text)
