@@ -1,62 +1,143 @@
 """Writing rendered frames as a GIF or an MP4."""
 
+import ctypes.util
 import importlib.util
 import math
 import os
+import shutil
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from lightning_rl.errors import ConfigError, missing_extra
+from lightning_rl.errors import ConfigError, missing_extra, notices
 from lightning_rl.runs.folder import replacing
-
-MAX_FPS = 25
-MAX_WIDTH = 480
-# A GIF is built in memory.
-MAX_FRAMES = 1500
 
 
 def render_without_display() -> None:
-    """MuJoCo's default renderer needs a window."""
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")
+    """Steer pygame and MuJoCo away from the window and the sound card that they look for by default."""
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+        return
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if "MUJOCO_GL" not in os.environ:  # EGL can use a GPU, and OSMesa cannot.
+        only_osmesa = not ctypes.util.find_library("EGL") and ctypes.util.find_library("OSMesa")
+        os.environ["MUJOCO_GL"] = "osmesa" if only_osmesa else "egl"
+
+
+def check_video_path(path: Path) -> Path:
+    if path.suffix.lower() not in (".gif", ".mp4") or path.is_dir():
+        raise ConfigError(f"A video must be a file ending in .gif or .mp4, unlike {path}.")
+    if path.suffix.lower() == ".mp4" and importlib.util.find_spec("imageio_ffmpeg") is None:
+        raise missing_extra("Writing MP4", "video")
+    return path
+
+
+def read_frame(render: Callable[[], Any]) -> np.ndarray:
+    """What `render` gives, if that is an image."""
+    try:
+        frame = render()
+    except ConfigError:
+        raise
+    except Exception as error:
+        hint = (
+            " With no display, MuJoCo needs EGL (apt-get install libegl1 libgl1-mesa-dri) or OSMesa "
+            "(libosmesa6, and MUJOCO_GL=osmesa)."
+        ) * ("mujoco" in sys.modules)
+        raise ConfigError(
+            f"The environment's render() raised {type(error).__name__}: {error}.{hint}"
+        ) from error
+    if not (np.ndim(frame) == 2 or (np.ndim(frame) == 3 and np.shape(frame)[2] in (3, 4))):
+        raise ConfigError("The environment's render() gave no image with render_mode rgb_array.")
+    return np.asarray(frame, np.uint8)
+
+
+class _Gif:
+    """Built in memory, and so kept small and short."""
+
+    max_fps, max_width, max_frames = 25, 480, 1500.0
+
+    def __init__(self, fps: float) -> None:
+        self.fps, self.frames = fps, list[np.ndarray]()
+
+    def add(self, frame: np.ndarray) -> None:
+        self.frames.append(frame)
+
+    def save(self, file: IO[bytes]) -> None:
+        import imageio.v3 as imageio
+
+        file.write(
+            imageio.imwrite("<bytes>", self.frames, extension=".gif", duration=1000 / self.fps, loop=0)
+        )
+
+
+class _Mp4:
+    """Streamed to ffmpeg, so it can have any length."""
+
+    max_fps, max_width, max_frames = 60, 1920, math.inf
+
+    def __init__(self, fps: float) -> None:
+        self.fps, self.scratch = fps, tempfile.TemporaryDirectory()
+        self.path = Path(self.scratch.name, "video.mp4")
+        self.encoder: Any = None
+
+    def add(self, frame: np.ndarray) -> None:
+        import imageio_ffmpeg
+
+        # The H.264 that browsers play needs even sides.
+        frame = np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)), "edge")
+        if self.encoder is None:
+            self.encoder = imageio_ffmpeg.write_frames(
+                str(self.path),
+                frame.shape[1::-1],
+                fps=self.fps,
+                codec="libx264",
+                macro_block_size=2,
+                output_params=["-movflags", "+faststart"],
+            )
+            self.encoder.send(None)
+        self.encoder.send(frame)
+
+    def save(self, file: IO[bytes]) -> None:
+        self.encoder.close()
+        with self.scratch, self.path.open("rb") as encoded:
+            shutil.copyfileobj(encoded, file)
 
 
 class Video:
-    """Keeps frames at no more than 25 a second and 480 pixels across, up to a minute of them."""
+    """Plays at the environment's own pace, skipping frames beyond the format's rate."""
 
     def __init__(self, path: Path, fps: float) -> None:
-        if path.suffix.lower() not in (".gif", ".mp4"):
-            raise ConfigError(f"A video's name must end in .gif or .mp4, unlike {path}.")
-        if path.suffix.lower() == ".mp4" and importlib.util.find_spec("imageio_ffmpeg") is None:
-            raise missing_extra("Writing MP4", "video")
-        self.path, self._every = path, math.ceil(fps / MAX_FPS)
-        self._fps, self._seen = fps / self._every, 0
-        self.frames: list[np.ndarray] = []
+        self.path = check_video_path(path)
+        kind = _Gif if path.suffix.lower() == ".gif" else _Mp4
+        self._every = math.ceil(fps / kind.max_fps)
+        self._format, self._seen = kind(fps / self._every), 0
+        self._size: tuple[int, int] | None = None
 
-    def add(self, render: Any) -> None:
+    def add(self, render: Callable[[], Any]) -> None:
         """Offer one step; `render` is called only if its frame is kept."""
+        index, skipped = divmod(self._seen, self._every)
         self._seen += 1
-        if (self._seen - 1) % self._every or len(self.frames) >= MAX_FRAMES:
+        if skipped or index >= self._format.max_frames:
             return
         from PIL import Image
 
-        frame = render()
-        if np.ndim(frame) not in (2, 3):
-            raise ConfigError("The environment's render() gave no image with render_mode rgb_array.")
-        image = Image.fromarray(np.asarray(frame, np.uint8)).convert("RGB")
-        self.frames.append(np.asarray(image.reduce(math.ceil(image.width / MAX_WIDTH))))
+        image = Image.fromarray(read_frame(render)).convert("RGB")
+        image = image.reduce(math.ceil(image.width / self._format.max_width))
+        self._size = self._size or image.size
+        self._format.add(np.asarray(image if image.size == self._size else image.resize(self._size)))
 
     def write(self) -> None:
-        import imageio.v3 as imageio
-
-        suffix = self.path.suffix.lower()
-        options: dict[str, Any] = {"duration": 1000 / self._fps, "loop": 0} if suffix == ".gif" else {"fps": self._fps}
-        height, width = self.frames[0].shape[:2]
-        # H.264 wants sides that are multiples of 16, and imageio would resize with a warning.
-        padding = ((0, -height % 16), (0, -width % 16), (0, 0)) if suffix == ".mp4" else 0
-        frames = [np.pad(frame, padding, "edge") for frame in self.frames]
-        with replacing(self.path) as file:
-            file.write(imageio.imwrite("<bytes>", frames, extension=suffix, **options))
+        try:
+            with replacing(self.path) as file:
+                self._format.save(file)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {self.path}: {error.strerror}.") from error
+        if self._seen > self._every * self._format.max_frames:
+            notices.warning(
+                f"{self.path} ends after {self._format.max_frames:,.0f} frames; an MP4 has no limit."
+            )

@@ -1,1 +1,1 @@
-"""Policies as files that run without this package."""
+"""What leaves a finished run: policies as files that run without this package, and results for MLflow."""

@@ -1,0 +1,245 @@
+"""`evaluate`: score or watch a trained policy."""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import re
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli.check_env import ENV_OPTIONS, ENV_OPTIONS_HELP, count, make_source, take_env_options
+from lightning_rl.cli.options import apply_layer
+from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
+from lightning_rl.export.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.imports import import_object
+from lightning_rl.runs.folder import flatten
+
+if TYPE_CHECKING:
+    from lightning_rl.core.batches import Episode
+    from lightning_rl.envs.source import EnvSource
+    from lightning_rl.networks.policy import Policy
+
+EPISODES, WATCHED_EPISODES = 20, 3
+# A stream of seeds apart from training's, which chose `best.ckpt` and would flatter it.
+FRESH_SEEDS = 1000
+KNOWN_WRAPPER = re.compile(r"(gymnasium\.wrappers(\.\w+)*|lightning_rl\.envs\.wrappers)[.:]\w+")
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run folder, a checkpoint file or an MLflow run id")
+    add("--checkpoint", choices=("last", "best"), help="default: last")
+    add("--trust_code", action="store_true", help="allow importing the code that the checkpoint names")
+
+
+def checkpoint_name(options: argparse.Namespace) -> str:
+    path = Path(options.run).expanduser()
+    if not path.is_file():
+        return options.checkpoint or "last"
+    if options.checkpoint:
+        raise ConfigError(f"--checkpoint chooses within a run, and {path} is one checkpoint already.")
+    return path.stem
+
+
+def _parse(args: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        f"{program()} evaluate",
+        "%(prog)s RUN [OPTIONS]",
+        COMMANDS["evaluate"],
+        "the environment (default: the run's own):\n"
+        "  --data.env ID                 a Gymnasium id, module:Id, or a factory's import path\n"
+        f"{ENV_OPTIONS_HELP}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add_run_options(parser)
+    add = parser.add_argument
+    add("--episodes", type=count, metavar="N", help=f"default: {EPISODES}; {WATCHED_EPISODES} with --render")
+    add("--seed", type=count, default=0, metavar="N", help="chooses the episodes; default: 0")
+    add("--max_steps", type=count, metavar="N", help="cut a longer episode; default: as in training")
+    acting = parser.add_mutually_exclusive_group().add_argument
+    acting("--deterministic", action="store_true", help="take the most likely action")
+    acting("--sampled", action="store_true", help="sample actions; default: as training evaluated")
+    add("--video", type=Path, metavar="FILE", help="write a .gif or .mp4; needs no display")
+    add("--video_episodes", type=count, default=1, metavar="N", help="default: 1")
+    add("--render", action="store_true", help="show the episodes live, in a window")
+    add_result_options(parser)
+    args, overrides = take_env_options(args)
+    options = parser.parse_args(args, argparse.Namespace(overrides=overrides))
+    at_least(1, "", episodes=options.episodes, max_steps=options.max_steps)
+    at_least(1, "", video_episodes=options.video_episodes)
+    at_least(0, "", seed=options.seed)
+    displays = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
+    if options.render and sys.platform == "linux" and not any(map(os.environ.get, displays)):
+        raise ConfigError("--render needs a display, and there is none. Use --video FILE.")
+    if options.video:
+        from lightning_rl.envs.video import check_video_path
+
+        options.video = check_video_path(options.video.expanduser())
+    return options
+
+
+def main(args: list[str]) -> None:
+    options = _parse(args)
+    results, which = Results(options, f"evaluate {options.run}", options.run), checkpoint_name(options)
+    with chatter_to_stderr():
+        result = {"run": options.run, "checkpoint": which} | _evaluate(options, results.uri)
+    text = json.dumps(result, indent=2)
+    print(text if options.json else _describe(result), flush=True)
+
+    # Each set of conditions has names of its own, apart from training's `eval/` curves.
+    label, step = _label(result), result["env_steps"]
+    stem = f"evaluations/{label}/step_{step:09d}_seed_{result['seed']}_episodes_{result['episodes']}"
+    files = {f"{stem}.json": text.encode()}
+    if options.video:
+        files[stem + options.video.suffix.lower()] = options.video.read_bytes()
+    metrics = dict(result["metrics"])
+    if result["interval"]:
+        metrics["return_low"], metrics["return_high"] = result["interval"]
+    results.publish(files, {f"evaluate/{label}/{name}": value for name, value in metrics.items()}, step)
+
+
+def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
+    from lightning_rl.data.episodes import summarize
+    from lightning_rl.data.evaluation import CUT, MAX_EPISODE_STEPS, record_video
+    from lightning_rl.envs.seeding import derive_seed
+    from lightning_rl.loading import build_policy, load_checkpoint
+
+    saved = load_checkpoint(options.run, options.checkpoint or "last", uri)
+    config = {"data": {name: x for name, x in saved["config"]["data"].items() if name in ENV_OPTIONS}}
+    if not options.trust_code:
+        _refuse_foreign_code(config["data"], options.overrides)
+    apply_layer(config, options.overrides)
+    source, policy = make_source(config["data"]), build_policy(saved, options.trust_code)
+    trained = saved["config"].get("eval") or {}
+    deterministic = options.deterministic or (not options.sampled and trained.get("deterministic", True))
+    max_steps = options.max_steps or trained.get("max_steps", MAX_EPISODE_STEPS)
+    how = (derive_seed(options.seed, FRESH_SEEDS), deterministic, max_steps)
+    episodes = options.episodes or (WATCHED_EPISODES if options.render else EPISODES)
+    try:
+        if options.video:  # First, so that a renderer's failure wastes no evaluation.
+            record_video(policy, source, options.video, options.video_episodes, *how)
+        played = _play(policy, _live(source) if options.render else source, episodes, options.render, how)
+    except TrainingError as error:
+        raise TrainingError(f"Evaluation in {source.name} failed: {error}.") from error
+    if cut := sum(episode.end_reason == CUT for episode in played):
+        notices.warning(f"{cut} of {episodes} episodes were cut at {max_steps:,} steps (--max_steps).")
+    returns = [episode.total_reward for episode in played]
+    return {
+        "env_steps": saved["env_steps"],
+        "env": source.name,
+        "overrides": flatten(options.overrides),
+        "deterministic": deterministic,
+        "seed": options.seed,
+        "episodes": episodes,
+        "mean": statistics.fmean(returns),
+        "std": statistics.stdev(returns) if episodes > 1 else None,
+        "interval": mean_interval(returns),
+        "returns": returns,
+        "lengths": [episode.length for episode in played],
+        "metrics": {name.removeprefix("/"): value for name, value in summarize(played, "").items()},
+        "video": str(options.video) if options.video else None,
+    }
+
+
+def _refuse_foreign_code(data: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """A checkpoint may come from anyone, and importing a module runs it."""
+    from lightning_rl.envs.making import names_code
+
+    foreign = {}
+    if "data.env" not in overrides and names_code(str(data.get("env"))):
+        foreign["--data.env"] = [str(data["env"])]
+    if "data.wrappers" not in overrides:
+        listed = data.get("wrappers") or ()
+        paths = [str(path) for one in listed for path in (one if isinstance(one, dict) else [one])]
+        if unknown := [path for path in paths if not _is_known_wrapper(path)]:
+            foreign["--data.wrappers"] = unknown
+    if foreign:
+        raise ConfigError(
+            f"This checkpoint names code to import: {', '.join(x for xs in foreign.values() for x in xs)}. "
+            f"If you trust it, pass --trust_code, or name the code yourself with {' and '.join(foreign)}."
+        )
+
+
+def _is_known_wrapper(path: str) -> bool:
+    import gymnasium as gym
+
+    # Those modules also expose whatever they import, so the name alone is not enough.
+    found = KNOWN_WRAPPER.fullmatch(path) and not re.search(r"\.py[.:]", path) and import_object(path)
+    return isinstance(found, type) and issubclass(found, gym.Wrapper | gym.vector.VectorWrapper)
+
+
+def _live(source: "EnvSource") -> "EnvSource":
+    """The recipe for a copy in a window: the environment's own, or else one that shows its frames."""
+    import gymnasium as gym
+
+    env = dataclasses.replace(source, vectorization="in_process").make()
+    modes = env.metadata.get("render_modes", ()) if isinstance(env, gym.Env) else ()
+    env.close()
+    # Frames that were asked for in training may be the observations.
+    if "human" in modes and source.env_kwargs.get("render_mode") != "rgb_array":
+        return source.rendering("human")
+    if "rgb_array" not in modes:
+        raise ConfigError(f"{source.name} cannot be shown: its render_modes have no human or rgb_array.")
+    wrappers = [*source.wrappers, gym.wrappers.HumanRendering]
+    return dataclasses.replace(source.rendering("rgb_array"), wrappers=wrappers)
+
+
+def _play(
+    policy: "Policy", source: "EnvSource", episodes: int, alone: bool, how: tuple[int, bool, int]
+) -> list["Episode"]:
+    from lightning_rl.data.evaluation import MAX_COPIES, Evaluator
+
+    # Each process takes a second to start. The number is fixed, as it decides the episodes' seeds.
+    copies = 1 if alone else 4 if source.vectorization == "subprocess" else MAX_COPIES
+    evaluator = Evaluator(policy, source, min(episodes, copies))
+    try:
+        return evaluator.play(episodes, *how)
+    finally:
+        evaluator.close()
+
+
+def mean_interval(values: Sequence[float]) -> list[float] | None:
+    """Student's 95% interval of the mean; None for a single value."""
+    from scipy.special import stdtrit
+
+    if len(values) < 2:
+        return None
+    half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
+    return [statistics.fmean(values) - half, statistics.fmean(values) + half]
+
+
+def _label(result: dict[str, Any]) -> str:
+    changes = [f"{name.rpartition('.')[2]}_{value}" for name, value in sorted(result["overrides"].items())]
+    text = "_".join([result["checkpoint"], *["sampled"] * (not result["deterministic"]), *changes])
+    label = re.sub(r"[^A-Za-z0-9.-]+", "_", text).strip("_.")
+    return label if len(label) <= 60 else f"{label[:50]}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _describe(result: dict[str, Any]) -> str:
+    metrics, interval = result["metrics"], result["interval"]
+    changes = "".join(
+        f", {name} {value}" for name, value in result["overrides"].items() if name != "data.env"
+    )
+    ends = [f"{name[4:]} {n:g}" for name, n in metrics.items() if name.startswith("end/") and n]
+    lines = [
+        f"Mean return {result['mean']:,.2f}"
+        + (f" (95% interval {interval[0]:,.2f} to {interval[1]:,.2f})" if interval else "")
+        + f" over {result['episodes']:,} episode{'s' * (result['episodes'] > 1)}.",
+        f"  Policy:  {result['checkpoint']} checkpoint, step {result['env_steps']:,}, "
+        + ("deterministic" if result["deterministic"] else "sampled"),
+        f"  In:      {result['env']}{changes}",
+        f"  Returns: {metrics['return_min']:,.2f} to {metrics['return_max']:,.2f}, "
+        f"median {metrics['return_median']:,.2f}",
+        f"  Length:  {metrics['length']:,.1f} steps on average; ended by {', '.join(ends)}",
+    ]
+    if result["video"]:
+        lines.append(f"  Video:   {result['video']}")
+    return "\n".join(lines)

@@ -1,0 +1,116 @@
+"""`export`: write a policy as a file that runs without this package, or register it in MLflow."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli.evaluate import add_run_options, checkpoint_name
+from lightning_rl.errors import ConfigError, LightningRLError
+from lightning_rl.export.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.runs import store
+from lightning_rl.runs.folder import replacing
+
+if TYPE_CHECKING:
+    from lightning_rl.export.graph import PolicyGraph
+
+DEFAULT_OUTPUT = Path("policy.onnx")
+
+
+def _parse(args: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        f"{program()} export", "%(prog)s RUN [OPTIONS]", COMMANDS["export"], allow_abbrev=False
+    )
+    add_run_options(parser)
+    add = parser.add_argument
+    add("--output", type=Path, metavar="FILE", help=f"a .onnx or .pt2 file; default: {DEFAULT_OUTPUT}")
+    add("--register", metavar="NAME", help="add a version of this model to MLflow's registry")
+    add_result_options(parser)
+    options = parser.parse_args(args)
+    if options.register is None:
+        options.output = options.output or DEFAULT_OUTPUT
+    elif not re.fullmatch(r"\w[\w .-]*", options.register):
+        raise ConfigError(f"--register takes letters, digits, spaces and ._-, unlike {options.register!r}.")
+    elif options.enabled == "false":
+        raise ConfigError("--register needs MLflow, which --mlflow.enabled false turns off.")
+    if options.output is not None:
+        options.output = options.output.expanduser()
+        if options.output.suffix not in (".onnx", ".pt2") or options.output.is_dir():
+            raise ConfigError(f"--output must be a file ending in .onnx or .pt2, unlike {options.output}.")
+    return options
+
+
+def main(args: list[str]) -> None:
+    options = _parse(args)
+    results, which = Results(options, f"export {options.run}", options.run), checkpoint_name(options)
+    with chatter_to_stderr():
+        from lightning_rl.export.formats import export
+        from lightning_rl.export.graph import PolicyGraph
+        from lightning_rl.loading import build_policy, load_checkpoint
+
+        saved = load_checkpoint(options.run, options.checkpoint or "last", results.uri)
+        graph = PolicyGraph(build_policy(saved, options.trust_code))
+        suffixes = [options.output.suffix] if options.output else []
+        exported = {x: export(graph, x) for x in {*suffixes, *([".onnx"] if options.register else [])}}
+    about = {"checkpoint": which, "env_steps": saved["env_steps"], "env": saved["config"]["data"].get("env")}
+    result = about | graph.describe() | {"output": None, "model_uri": None}
+    result["max_error"] = max(file.max_error for file in exported.values())
+    files = {}
+    if options.output:
+        content = exported[options.output.suffix].content
+        _write(options.output, content)
+        result["output"] = str(options.output)
+        files[f"exports/step_{saved['env_steps']:09d}/{options.output.name}"] = content
+    try:
+        if options.register:
+            result["model_uri"] = _register(results, options, graph, exported[".onnx"].content, about)
+    except LightningRLError:
+        results.enabled = False  # One message about the store is enough.
+        raise
+    else:
+        print(json.dumps(result, indent=2) if options.json else _describe(result, results), flush=True)
+    finally:
+        if files:
+            results.publish(files)
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        with replacing(path) as file:
+            file.write(content)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _register(
+    results: Results, options: argparse.Namespace, graph: "PolicyGraph", content: bytes, tags: dict[str, Any]
+) -> str:
+    from lightning_rl.export.registry import register
+
+    try:
+        with results.connect() as (client, run_id):
+            return register(client, run_id, options.register, graph, content, tags)
+    except Exception as error:
+        written = f" {options.output} was written." if options.output else ""
+        where, reason = store.public(results.uri), store.describe_error(error)
+        raise LightningRLError(
+            f"Cannot register {options.register} in {where} ({reason}).{written}"
+        ) from error
+
+
+def _describe(result: dict[str, Any], results: Results) -> str:
+    lines = [
+        f"Exported the checkpoint of step {result['env_steps']:,}. "
+        f"It acts like the trained policy (largest error {result['max_error']:.1g})."
+    ]
+    for heading in ("inputs", "outputs"):
+        for index, port in enumerate(result[heading]):
+            label = "" if index else f"{heading.capitalize()}:"
+            lines.append(f"  {label:<9}{port['name']} {port['dtype']}[{', '.join(map(str, port['shape']))}]")
+    if result["output"]:
+        lines.append(f"  File:    {result['output']}")
+    if result["model_uri"]:
+        lines.append(f"  Model:   {result['model_uri']} in {store.public(results.uri)}")
+    return "\n".join(lines)
