@@ -119,9 +119,10 @@ def read_grid(entries: list[str]) -> dict[str, list[str]]:
         name, _, text = entry.removeprefix("--").partition("=")
         listed = f"[{text}]"
         try:
-            nodes = yaml.compose(listed, yaml.SafeLoader).value
+            tree: Any = yaml.compose(listed, yaml.SafeLoader)
+            nodes = tree.value if isinstance(tree, yaml.SequenceNode) else []
             values = [listed[node.start_mark.index : node.end_mark.index] for node in nodes]
-        except (yaml.YAMLError, AttributeError, RecursionError):
+        except (yaml.YAMLError, RecursionError):
             values = []
         if not (name and values):
             raise ConfigError(f"Cannot read --grid {entry}. Write it as in --grid model.lr=1e-3,3e-4.")

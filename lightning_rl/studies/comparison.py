@@ -56,10 +56,13 @@ class Improvement:
     better: str
     worse: str
     probability: Estimate
+    #: Of the group that has fewer, on the tasks that both ran.
+    runs: int
 
     @property
-    def clear(self) -> bool:
-        return self.probability.low > 0.5
+    def clear(self) -> bool | None:
+        """Whether the whole interval is above a half; None if there are too few runs to trust it."""
+        return self.probability.low > 0.5 if self.runs >= FEW_RUNS and self.probability.has_interval else None
 
 
 @dataclass
@@ -167,8 +170,9 @@ def _improvements(scores: dict[str, dict[str, list[float]]], labels: list[str]) 
     for a, b in itertools.combinations(labels, 2):
         if shared := [members for members in scores.values() if a in members and b in members]:
             p = statistics.probability_of_improvement([s[a] for s in shared], [s[b] for s in shared])
-            flipped = Improvement(b, a, Estimate(1 - p.value, 1 - p.high, 1 - p.low))
-            found.append(Improvement(a, b, p) if p.value >= 0.5 else flipped)
+            runs = min(sum(len(members[label]) for members in shared) for label in (a, b))
+            flipped = Improvement(b, a, Estimate(1 - p.value, 1 - p.high, 1 - p.low), runs)
+            found.append(Improvement(a, b, p, runs) if p.value >= 0.5 else flipped)
     return sorted(found, key=lambda improvement: -improvement.probability.value)
 
 

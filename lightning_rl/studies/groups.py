@@ -16,8 +16,9 @@ LABEL_OPTIONS = 3
 
 
 def method(run: Run) -> dict[str, Any]:
-    """How a run was trained, whatever its seed and its task."""
-    return {k: v for k, v in configs.essentials(run.options).items() if not configs.within(k, configs.TASK)}
+    """How a run was trained, whatever its seed, its task and that task's goal."""
+    apart = (*configs.TASK, "solved")
+    return {k: v for k, v in configs.essentials(run.options).items() if not configs.within(k, apart)}
 
 
 def group_runs(runs: Sequence[Run]) -> Groups:

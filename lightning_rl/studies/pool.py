@@ -1,6 +1,7 @@
 """One process per job, none of which outlives the pool."""
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import os
@@ -174,6 +175,7 @@ def _died(code: int) -> Outcome:
 
 def _serve(work: Callable[[Ask], Any], pipe: Any, log: Path | None, environment: dict[str, str]) -> None:
     """The body of a job's process."""
+    gc.freeze()  # A collection would walk everything that the server imported, and copy its memory.
     os.environ.clear()  # The server's is as old as the server.
     os.environ.update(environment)
     # A job's own workers must not inherit our way of starting, or they would join our server.

@@ -47,6 +47,7 @@ th { font-size: .85rem; color: #59636e; border-bottom: 2px solid #d1d9e0; }
 .n { text-align: right; }
 td.n { white-space: nowrap; }
 td i { display: inline-block; width: .7em; height: .7em; border-radius: 50%; margin-right: .5em; }
+.options th { overflow-wrap: anywhere; min-width: 4rem; }
 figure { margin: 1.4rem 0; }
 img { display: block; width: 100%; min-width: 36rem; }
 summary { cursor: pointer; font-weight: 600; margin: 1.4rem 0 .6rem; }
@@ -55,8 +56,7 @@ footer { margin-top: 2.5rem; }
 </head>
 <body>
 <h1>{{ title }}</h1>
-<p class="note">{{ runs.rows | length }} run(s) in {{ pens | length }} group(s), scored by their last
-{{ comparison.metric }}. Higher is better.</p>
+<p class="note">Each run is scored by its last {{ comparison.metric }}. Higher is better.</p>
 {% if comparison.warnings %}
 <ul class="warnings" aria-label="Warnings">
 {% for warning in comparison.warnings %}<li>{{ warning }}</li>{% endfor %}
@@ -81,10 +81,10 @@ footer { margin-top: 2.5rem; }
 {% if improvements.rows %}
 <h2>{{ improvements.title }}</h2>
 {{ show(improvements, keyed=true) }}
-<p class="note">The chance that a run of X ends above a run of Y on the same task; a tie counts half. The last
-column says whether the whole interval is above 0.5. With many pairs, some will be by chance.</p>
+<p class="note">The chance that a run of X ends above a run of Y on the same task; a tie counts half. X counts as
+better if the whole interval is above 0.5. Among many pairs, some will be by chance.</p>
 {% endif %}
-{% if options.rows %}<h2>{{ options.title }}</h2>{{ show(options) }}{% endif %}
+{% if options.rows %}<h2>{{ options.title }}</h2><div class="options">{{ show(options) }}</div>{% endif %}
 <details><summary>{{ runs.title }}</summary>{{ show(runs) }}</details>
 <footer class="note">The interquartile mean (IQM) averages the middle half of the runs. Intervals are from a
 percentile bootstrap, stratified by task, with {{ resamples }} resamples. Made by lightning_rl {{ version }}.

@@ -1,6 +1,7 @@
 """Reading what runs achieved, from their folders or from MLflow."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from lightning_rl.runs.journal import read_curve
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import read_manifest
 from lightning_rl.studies.launcher import COMPLETE
-from lightning_rl.studies.tracking import ROLE_TAG, brief, connect
+from lightning_rl.studies.tracking import ROLE_TAG
 
 METRIC = "eval/return"
 
@@ -80,26 +81,32 @@ def read_experiment(uri: str, name: str, metric: str = METRIC) -> list[Run]:
     if database is not None and not database.is_file():
         raise ConfigError(f"There is no MLflow store at {database}. Name one with --mlflow.tracking_uri.")
     try:
-        client = connect(uri)
-        experiment = client.get_experiment_by_name(name)
-        if experiment is None or experiment.lifecycle_stage == "deleted":
-            hint = suggest(name, (other.name for other in client.search_experiments()))
-            raise ConfigError(f"{store.public(uri)} has no experiment {name}.{hint}")
-        found, token = [], None
-        while token is None or token:
-            page = client.search_runs([experiment.experiment_id], order_by=["start_time"], page_token=token)
-            found += [
-                run for run in page if UID_TAG in run.data.tags and run.data.tags.get(ROLE_TAG) != "trial"
-            ]
-            token = page.token or ""
-        runs = [run for entry in found if (run := _download(client, entry.info.run_id, metric))]
+        with store.impatient():
+            client = store.open_client(uri)
+            downloads = [_download(client, run_id, metric) for run_id in _training_runs(client, name)]
     except LightningRLError:
         raise
     except Exception as error:
-        raise LightningRLError(f"Cannot read {name} from {store.public(uri)}: {brief(error)}") from error
-    if not runs:
+        reason = store.describe_error(error)
+        raise LightningRLError(f"Cannot read {name} from {store.public(uri)}: {reason}") from error
+    if not any(downloads):
         raise ConfigError(f"The experiment {name} has no training runs whose artifacts can be read.")
-    return runs
+    return [run for run in downloads if run]
+
+
+def _training_runs(client: Any, name: str) -> Iterator[str]:
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None or experiment.lifecycle_stage == "deleted":
+        hint = suggest(name, (other.name for other in client.search_experiments()))
+        raise ConfigError(f"{store.public(client.tracking_uri)} has no experiment {name}.{hint}")
+    token = None
+    while True:
+        page = client.search_runs([experiment.experiment_id], order_by=["start_time"], page_token=token)
+        for run in page:
+            if UID_TAG in run.data.tags and run.data.tags.get(ROLE_TAG) != "trial":
+                yield run.info.run_id
+        if not (token := page.token):
+            return
 
 
 def _download(client: Any, run_id: str, metric: str) -> Run | None:

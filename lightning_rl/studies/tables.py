@@ -48,11 +48,9 @@ def score_table(section: Section) -> Table:
 
 
 def improvement_table(improvements: list[Improvement]) -> Table:
-    rows = [
-        [pair.better, pair.worse, str(pair.probability), "yes" if pair.clear else "no"]
-        for pair in improvements
-    ]
-    return Table("Probability of improvement", ["X", "Y", "P(X > Y) [95% interval]", "Above 0.5"], rows, 2)
+    verdicts = {True: "yes", False: "no", None: "too few runs"}
+    rows = [[pair.better, pair.worse, str(pair.probability), verdicts[pair.clear]] for pair in improvements]
+    return Table("Probability of improvement", ["X", "Y", "P(X > Y) [95% interval]", "X is better"], rows, 2)
 
 
 def print_table(table: Table) -> None:

@@ -2,31 +2,18 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning_rl.errors import notices
-from lightning_rl.runs import courier, store
+from lightning_rl.runs import store
 from lightning_rl.studies.configs import show
 
 PARENT_TAG = "mlflow.parentRunId"
 #: `sweep`, `tune`, `compare` or `trial`. Ordinary runs have none.
 ROLE_TAG = "lightning_rl.role"
 MAX_TEXT_LENGTH = 5000
-
-
-def connect(uri: str) -> Any:
-    """A client that gives up on a dead server at once, where MLflow's default retries for minutes."""
-    for name, value in courier.ENVIRONMENT.items():
-        if name.startswith("MLFLOW_"):
-            os.environ.setdefault(name, value)
-    return store.open_client(uri)
-
-
-def brief(error: BaseException) -> str:
-    return " ".join(str(error).split())[:200]
 
 
 class StudyRun:
@@ -44,7 +31,7 @@ class StudyRun:
             return
         self._uri = store.resolve_uri(settings.get("tracking_uri"))
         with self._guard():
-            self._client = connect(self._uri)
+            self._client = store.open_client(self._uri)
             experiment = store.experiment_id(self._client, settings["experiment"])
             name = settings.get("run_name") or name
             found = run_id and self._client.search_runs([experiment], f"attributes.run_id = '{run_id}'")
@@ -102,9 +89,9 @@ class StudyRun:
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
         try:
-            yield
+            with store.impatient():
+                yield
         except Exception as error:
             self._client = None
-            notices.warning(
-                f"MLflow at {store.public(self._uri)} failed ({brief(error)}). The results are kept on disk."
-            )
+            where, why = store.public(self._uri), store.describe_error(error)
+            notices.warning(f"MLflow at {where} failed ({why}). The results are kept on disk.")

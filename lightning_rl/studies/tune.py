@@ -14,7 +14,7 @@ import yaml
 from optuna.trial import TrialState
 
 from lightning_rl.errors import ConfigError, LightningRLError, TrainingError
-from lightning_rl.runs.folder import RunFolder, flatten, write_text
+from lightning_rl.runs.folder import RunFolder, dump_yaml, flatten, write_text
 from lightning_rl.runs.journal import read_curve
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import StudyFolder
@@ -96,7 +96,8 @@ def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: S
 
 def _check(launcher: Launcher, recipe: Recipe, space: Space) -> dict[str, Any]:
     """Try the base config, then each choice and each end of each range. Returns the base, resolved."""
-    points = [{}] + [{name: value} for name, dimension in space.items() for value in dimension.extremes]
+    points: list[dict[str, Any]] = [{}]
+    points += [{name: value} for name, dimension in space.items() for value in dimension.extremes]
     resolved = launcher.resolve({configs.describe(point): [*recipe, point, {"seed": 0}] for point in points})
     for name, span in space.items():
         if isinstance(span, Range):
@@ -145,7 +146,10 @@ class _Trials:
     def run(self) -> None:
         unfinished = deque(trial.number for trial in self.study.trials if trial.state == TrialState.RUNNING)
         asked, pool = len(self.study.trials), self.launcher.pool
-        print(f"Search in {self.path}: {asked - len(unfinished)} of {self.search.trials} trials are done.")
+        done = asked - len(unfinished)
+        print(
+            f"Search in {self.path}: {done} of {max(self.search.trials, asked)} trials are done.", flush=True
+        )
         while unfinished or asked < self.search.trials or pool.running:
             while not pool.full and (unfinished or asked < self.search.trials):
                 self._start(unfinished.popleft() if unfinished else asked)
@@ -160,6 +164,8 @@ class _Trials:
                 n_startup_trials=self.search.startup_trials, seed=seed, constant_liar=True
             )
         if number < len(self.study.trials):
+            # A killed search's trial may still be saving, and that must not count as its failure.
+            self.folder(number).lock().release()
             study_id = self.storage.get_study_id_from_name(STUDY_NAME)
             trial_id = self.storage.get_trial_id_from_study_id_trial_number(study_id, number)
             trial = optuna.Trial(self.study, trial_id)
@@ -230,7 +236,7 @@ class _Trials:
         config = self.folder(best.number).read_config()
         config = {name: value for name, value in config.items() if name not in ("seed", "mlflow")}
         heading = " ".join(f"Trial {best.number}, the best of {len(trials)}: {_rounded(params)}".split())
-        write_text(preset, f"# {heading}\n{yaml.safe_dump(config, sort_keys=False, allow_unicode=True)}")
+        write_text(preset, f"# {heading}\n{dump_yaml(config)}")
         self.parent.log_file(preset)
         self.parent.tag({"best.trial": best.number} | {f"best.{k}": value for k, value in params.items()})
         return TuneResult(best.number, params, self.objective, self.study.best_value, preset)

@@ -1,0 +1,263 @@
+import csv
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from lightning_rl.cli import sweep as sweep_command
+from lightning_rl.cli.options import read_request
+from lightning_rl.errors import ConfigError, TrainingError
+from lightning_rl.runs import store
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.studies import configs
+from lightning_rl.studies.folder import StudyFolder
+from lightning_rl.studies.launcher import Launcher
+from lightning_rl.studies.pool import Pool
+from lightning_rl.studies.tracking import StudyRun
+from tests.helpers import ROOT, command, fit, same_weights
+
+TINY = (
+    "--model PPO --model.hidden [4] --model.epochs 1 --model.batch_size 8 --data.env tests.test_sweep.Dial "
+    "--data.num_envs 1 --data.rollout_steps 8 --steps 40 --eval.every 8 --eval.episodes 1"
+)
+OFFLINE = f"{TINY} --mlflow.enabled false"
+
+
+class Dial(gym.Env):
+    """Pays `pay` for each one-step episode. Files in the working folder make it misbehave."""
+
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, pay=1.0):
+        self.pay, self.steps = 0.0 if Path("unpaid").exists() else float(pay), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 1).astype(np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 20:
+            if Path(f"raise {self.pay:g}").exists():
+                raise RuntimeError("the dial broke")
+            if Path(f"crash {self.pay:g}").exists():
+                os.kill(os.getpid(), signal.SIGKILL)
+            if Path("stall").exists():
+                Path("stalled").write_text(str(os.getpid()))
+                time.sleep(1)
+        return self.reset()[0], self.pay, True, False, {}
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def interrupt(line):
+    """Run a command, and press Ctrl-C while a run is training."""
+    Path("stall").touch()
+
+    def press():
+        wait_for(Path("stalled").exists)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
+    threading.Thread(target=press, daemon=True).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            command(line)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    Path("stall").unlink()
+    assert has_ended(int(Path("stalled").read_text()))
+
+
+def rows(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def started(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if line.endswith(("starting", "resuming"))]
+
+
+def test_failures_do_not_stop_the_rest_and_a_rerun_does_only_what_is_missing(capsys):
+    line = f"sweep {OFFLINE} --seeds 1 --jobs 2 --grid data.env_kwargs.pay=1,2,3"
+    faults = [Path("raise 1"), Path("crash 2")]
+    for fault in faults:
+        fault.touch()
+    with pytest.raises(TrainingError, match="2 of 3 runs failed"):
+        command(line)
+    output = capsys.readouterr().out
+    assert "the dial broke" in output and "signal 9" in output
+    (table,) = Path("mlruns/sweeps").glob("*/runs.csv")
+    assert [row["status"] for row in rows(table)] == ["failed", "unfinished", "finished"]
+
+    for fault in faults:
+        fault.unlink()
+    command(line)
+    assert started(capsys) == [f"data.env_kwargs.pay={pay} seed=0: resuming" for pay in (1, 2)]
+    assert [row["eval/return"] for row in rows(table)] == ["1.0", "2.0", "3.0"]
+
+
+def test_ctrl_c_leaves_a_sweep_that_resumes_to_the_run_that_fit_makes(capsys):
+    line = f"sweep {OFFLINE} --seeds 1 --first_seed 4 --sweep_dir s"
+    interrupt(line)
+    child = RunFolder("s/seed_4")
+    assert child.read_summary()["status"] == "interrupted"
+    assert 0 < child.read_summary()["env_steps"] < 40
+
+    with pytest.raises(ConfigError, match=r"--model.epochs was 1 and is now 2"):
+        command(f"{line} --model.epochs 2")
+    capsys.readouterr()
+    command(f"{line} --seeds 2 --checkpoint.every 1000")
+    assert started(capsys) == ["seed=4: resuming", "seed=5: starting"]
+    assert same_weights(child, fit(f"{TINY} --seed 4"))
+    assert not same_weights(child, RunFolder("s/seed_5"))
+
+
+def test_mlflow_has_one_parent_with_its_children(tracking_uri):
+    line = f"sweep {TINY} --seeds 1 --sweep_dir s --mlflow.experiment e --mlflow.tags.team a"
+    command(line)
+    command(line)
+    client = store.open_client(tracking_uri)
+    runs = {run.info.run_name: run for run in client.search_runs([store.experiment_id(client, "e")])}
+    assert len(client.search_runs([store.experiment_id(client, "e")])) == 2
+    parent, child = runs["s"], runs["seed=0"]
+    assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
+    assert child.data.tags["team"] == parent.data.tags["team"] == "a"
+    assert (parent.info.status, parent.data.metrics["sweep/iqm"]) == ("FINISHED", 1.0)
+    assert [file.path for file in client.list_artifacts(parent.info.run_id)] == ["runs.csv"]
+
+
+def test_a_dead_store_costs_one_warning(caplog):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        settings = {"tracking_uri": f"http://127.0.0.1:{unused.getsockname()[1]}", "experiment": "e"}
+        with StudyRun(settings, "sweep", "s") as run:
+            run.log_metrics({"a": 1})
+    assert run.child_tags == {}
+    assert caplog.text.count("The results are kept on disk") == 1
+
+
+class ThreadCounter(Dial):
+    def step(self, action):
+        self.pay = torch.get_num_threads()
+        return super().step(action)
+
+
+def train_on_six_cores(*args):
+    torch.set_num_threads(6)
+    sweep_command._train([], *args)
+
+
+def test_jobs_share_the_cores(monkeypatch):
+    monkeypatch.setattr("lightning_rl.studies.launcher.usable_cores", lambda: 6)
+    # With OMP_NUM_THREADS set, as it is in tests, a run takes every thread that it is allowed.
+    line = f"{OFFLINE} --steps 8 --data.env tests.test_sweep.ThreadCounter"
+    with Pool(3, sweep_command.PRELOAD) as pool:
+        launcher = Launcher(pool, None, train_on_six_cores)
+        launcher.start(0, "run", [read_request(line.split()).config], RunFolder("run"), {})
+        launcher.next_ended()
+    assert RunFolder("run").read_summary()["metrics"]["train/return"] == 2
+
+
+ORPHANED = """
+import os, pathlib, signal, sys, time
+from lightning_rl.studies.pool import Pool
+
+def work(ask):
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(pathlib.Path("saved").touch()))
+    ask(os.getpid())
+    time.sleep(600)
+
+def die(pid):
+    pathlib.Path("pid").write_text(str(pid))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+if __name__ == "__main__":
+    with Pool(1) as pool:
+        pool.start(0, work, answer=die)
+        pool.wait()
+"""
+
+
+def test_a_job_saves_and_ends_when_its_parent_is_killed():
+    Path("parent.py").write_text(ORPHANED)
+    parent = subprocess.run([sys.executable, "parent.py"], env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert parent.returncode == -signal.SIGKILL
+    wait_for(lambda: has_ended(int(Path("pid").read_text())), 20)
+    assert Path("saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--grid model.lrr=1,2", "With model.lrr=1: PPO has no option --model.lrr. Did you mean --model.lr"),
+        ("--grid model.lr=1e-3,-1", "With model.lr=-1: --model.lr must be above 0"),
+        ("--data.env CartPool-v1", "CartPole-v1"),
+        ("--grid model.lr", "Cannot read --grid model.lr"),
+        ("--grid model.hidden=[1,2", "Cannot read --grid"),
+        ("--grid model.lr=1e-3,0.001", "lists a value twice"),
+        ("--grid steps=1 --grid steps=2", "names steps twice"),
+        ("--grid seed=1,2", "Use --seeds"),
+        ("--seed 3", "Use --seeds and --first_seed"),
+        ("--run_dir x", "Use --sweep_dir"),
+        ("--job 2", "Did you mean --jobs"),
+        ("--jobs 0", "--jobs must be at least 1"),
+        ("--seeds many", "invalid int value"),
+        ("--seeds 99999", "more than 10,000 runs"),
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_is_written(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        command(f"sweep {OFFLINE} {flags}")
+    assert not any(Path().iterdir())
+
+
+def test_a_folder_is_not_shared():
+    busy = pytest.raises(ConfigError, match="Another process is working")
+    with StudyFolder(Path("s"), "sweep") as study:
+        study.save()
+        with busy, StudyFolder(Path("s"), "sweep"):
+            pass
+    with pytest.raises(ConfigError, match="files that tune did not write"), StudyFolder(Path("s"), "tune"):
+        pass
+
+
+def test_grid_values_may_hold_commas():
+    grid = sweep_command.read_grid(["model.hidden=[64,64], [8]", "data.env=my_envs:Arm-v0,'a,b'"])
+    assert grid == {"data.env": ["my_envs:Arm-v0", "'a,b'"], "model.hidden": ["[64,64]", "[8]"]}
+
+
+def test_each_variant_gets_a_folder_of_its_own_inside_the_sweep():
+    labels = ["a=../x", "a=.._x", "a=X", "a=x", "a=" + "y" * 300, "a=" + "y" * 301]
+    names = {configs.folder_name(label).lower() for label in labels}
+    assert len(names) == len(labels)
+    assert all("/" not in name and len(name) < 100 for name in names)
+
+
+def test_the_default_folder_follows_only_the_options_that_matter():
+    config = {"model": {"class_path": "PPO"}, "data": {"env": "CartPole-v1"}, "steps": 10}
+    assert configs.default_name(config) == configs.default_name(config | {"threads": 2, "log": {"every": 1}})
+    assert configs.default_name(config) != configs.default_name(config | {"steps": 11})
