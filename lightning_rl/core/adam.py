@@ -45,12 +45,15 @@ class Adam:
         self.count.add_(1)
         if get_proxy_mode() is not None:
             # Being traced. The compiler cannot fuse into the kernel below, so it gets the formula.
-            rate, correction = self.lr / (1 - beta1**self.count), (1 - beta2**self.count).sqrt()
+            scale = torch.ones_like(self.lr) if divisor is None else 1 / divisor
+            scalars = [self.lr / (1 - beta1**self.count), (1 - beta2**self.count).rsqrt(), scale]
+            # Stacked, which makes it compute them once instead of once per weight.
+            rate, correction, scale = torch.stack(scalars)
             for param, grad, first, second in zip(self.params, grads, self.first, self.second, strict=True):
-                grad = grad if divisor is None else grad / divisor
+                grad = grad * scale
                 first.copy_(beta1 * first + (1 - beta1) * grad)
                 second.copy_(beta2 * second + (1 - beta2) * grad * grad)
-                param.sub_(rate * first / (second.sqrt() / correction + self.eps))
+                param.sub_(rate * first / (second.sqrt() * correction + self.eps))
             return
         torch._fused_adam_(
             self.params,

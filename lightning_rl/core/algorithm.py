@@ -198,6 +198,8 @@ class Algorithm(LightningModule):
                         batch.replay.update_priorities(priorities)
             self.policy.set_learning(False)
             self._check_finite(self.meter.settle())
+        # Makes `global_step` count rounds; Lightning's own ModelCheckpoint never saves while it stays at 0.
+        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         if self.clock.over:
             self.trainer.should_stop = True
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from lightning_rl.core.graph_passes import CPU_REWRITES, UndoWrites, lift_constants, lift_draws
 from lightning_rl.errors import notices
 
-# Below this many multiply-adds, a product is quicker as a fused loop than as a call into BLAS.
-SMALL_PRODUCT = 2**17
 OPTIONS = {
     "fallback_random": True,  # torch's own generator, so a seed means the same compiled and eager.
+    "alignment_asserts": False,
     "size_asserts": False,  # A graph is looked up by its inputs' shapes.
 }
 
@@ -51,25 +51,33 @@ class Compiled:
 
     def _compile(self, args: Any, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any]:
         leaves, structure = tree_flatten(args)
-        returned = []
+        returned, undo = [], UndoWrites()
 
         def flat(*inputs: Tensor) -> list[Tensor]:
             given = iter(inputs)
             arguments = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            result = self._function(*tree_unflatten(arguments, structure))
+            with undo:
+                result = self._function(*tree_unflatten(arguments, structure))
             returned.append(list(result) if isinstance(result, dict) else None)
             return list(result.values() if isinstance(result, dict) else result)
 
         cuda = tensors[0].is_cuda
-        rewrites = {} if cuda else {torch.ops.aten.addmm.default: _small_addmm}
-        module = make_fx(flat, rewrites, "fake", _allow_non_fake_inputs=True)(*tensors)
-        held, names = _lift_constants(module), returned[0]
+        try:
+            module = make_fx(flat, {} if cuda else CPU_REWRITES, "fake", _allow_non_fake_inputs=True)(
+                *tensors
+            )
+        finally:
+            undo.restore()
+        draws = lift_draws(module)
+        (module, held), names = lift_constants(module), returned[0]
+        with torch.random.fork_rng([tensors[0].device] if cuda else []):
+            examples = [*held, *(draw() for draw in draws), *tensors]
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It reports having no CUDA.
-        with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):  # Casts are in the trace.
-            kernel: Any = torch._inductor.compile(module, [*held, *tensors], self._options)
+        with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):  # Already traced.
+            kernel: Any = torch._inductor.compile(module, examples, self._options)
 
         def run(*inputs: Tensor) -> Any:
-            return kernel(*held, *inputs)
+            return kernel(*held, *[draw() for draw in draws], *inputs)
 
         if cuda:
             from tensordict.nn import CudaGraphModule
@@ -90,26 +98,3 @@ def _collect(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
             _collect(part, tensors, signature)
         else:
             signature.append(part)
-
-
-def _lift_constants(module: torch.fx.GraphModule) -> list[Tensor]:
-    """Make the tensors that a trace closed over its first inputs, or the compiler would freeze them."""
-    graph, inputs, held = module.graph, {}, []
-    first = next(iter(graph.nodes))
-    for node in graph.find_nodes(op="get_attr"):
-        tensor = getattr(module, node.target)
-        if id(tensor) not in inputs:
-            with graph.inserting_before(first):
-                inputs[id(tensor)] = graph.placeholder(f"held_{len(held)}")
-            held.append(tensor.detach())
-        node.replace_all_uses_with(inputs[id(tensor)])
-        graph.erase_node(node)
-    graph.set_codegen(torch.fx.graph.CodeGen())
-    module.recompile()
-    return held
-
-
-def _small_addmm(bias: Tensor, x: Tensor, weight: Tensor) -> Any:
-    if x.numel() * weight.shape[1] > SMALL_PRODUCT or x.dtype != torch.float32:
-        return NotImplemented
-    return (x.unsqueeze(1) * weight.t()).sum(-1) + bias

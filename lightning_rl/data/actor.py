@@ -24,7 +24,9 @@ class Actor:
         self._leaves, self._continuous = len(policy.spaces.action.leaves), policy.spaces.continuous > 0
         self._state_names = list(policy.initial_state(1))
         # Waking other threads for one step's elementwise work would only slow it.
-        self._usual: Callable[..., Any] = Compiled(self._act, "acting", **{"cpp.threads": 1}) if compiled else self._act
+        self._usual: Callable[..., Any] = (
+            Compiled(self._act, "acting", **{"cpp.threads": 1}) if compiled else self._act
+        )
 
     def _act(self, deterministic: bool, random: bool, first: Tensor, *inputs: Tensor) -> list[Tensor]:
         names = self.policy.spaces.fields

@@ -16,6 +16,7 @@ from lightning_rl.envs.reading import (
     mask_method,
     read_observation,
 )
+from lightning_rl.envs.seeding import SEEDS, derive_seed
 from lightning_rl.spaces import MASK, Spaces
 
 # Bounds the memory and the resume time of an episode that never ends.
@@ -49,6 +50,7 @@ class Adapter(gym.Env):
         self._actions: list[Any] | None = []
         self._arrays: tuple[np.ndarray, ...] = ()
         self._scalar_action = isinstance(env.action_space, gym.spaces.Discrete)
+        self._has_scalar_box = any(leaf.kind == "box" and not leaf.shape for leaf in spaces.action.leaves)
         lone = isinstance(env.observation_space, gym.spaces.Box) and not spaces.masked
         self._plain = next(iter(spaces.fields.values())) if lone else None
         #: `restore` reads this, since a vector environment can set an attribute per copy but not pass one.
@@ -56,12 +58,13 @@ class Adapter(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._seed, self._episode = (self._seed, self._episode + 1) if seed is None else (seed, 0)
-        env_seed, draw = np.random.SeedSequence([self._seed, self._episode]).generate_state(2).tolist()
+        env_seed = derive_seed(self._seed, self._episode)
         if self.time_limit:
-            self._limit = max(1, round(self.time_limit * (1 + self.jitter * (draw / 2**31 - 1))))
+            draw = 2 * derive_seed(env_seed) / SEEDS - 1
+            self._limit = max(1, round(self.time_limit * (1 + self.jitter * draw)))
         self._frames, self._return, self._actions = 0, 0.0, []
         try:
-            result = self.env.reset(seed=env_seed >> 1)
+            result = self.env.reset(seed=env_seed)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise EnvironmentFault("reset() must return (observation, info)")
             return self._read(*result), {}
@@ -69,6 +72,12 @@ class Adapter(gym.Env):
             raise fault_from(error) from error
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._has_scalar_box:  # Batching turned it into a numpy scalar, and a Box holds arrays.
+            layout = self.spaces.action
+            parts = zip(layout.leaves, layout.flatten(action), strict=True)
+            action = layout.unflatten(
+                [part if leaf.kind == "discrete" else np.asarray(part) for leaf, part in parts]
+            )
         if self._actions is not None:
             # Copied, since an environment may change its action in place.
             self._actions.append(action if self._scalar_action else copy.deepcopy(action))

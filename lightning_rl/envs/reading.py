@@ -1,6 +1,5 @@
 """Reading what an environment returns, strictly enough that nothing is silently misread."""
 
-import math
 import numbers
 import traceback
 from pathlib import Path
@@ -98,9 +97,8 @@ def check_values(spaces: Spaces, arrays: Arrays) -> None:
             check_all(
                 (array >= leaf.low) & (array <= leaf.high), array, label(leaf.path), " outside its space"
             )
-        elif array.dtype.kind == "f":
-            if not math.isfinite(np.add.reduce(array, None, np.float64)):  # Quicker than testing each.
-                check_all(np.isfinite(array), array, label(leaf.path))
+        elif array.dtype.kind == "f" and not np.isfinite(array).all():
+            check_all(np.isfinite(array), array, label(leaf.path))
 
 
 def check_all(good: np.ndarray, values: np.ndarray, what: str, why: str = "") -> None:

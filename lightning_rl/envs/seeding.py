@@ -1,8 +1,12 @@
 """Independent seeds from one."""
 
-import numpy as np
+import hashlib
+
+#: Every simulator accepts seeds below this, with room to add a copy's index.
+SEEDS = 2**30
 
 
 def derive_seed(*keys: int) -> int:
-    """A seed that every simulator accepts, with room to add a copy's index."""
-    return int(np.random.SeedSequence(keys).generate_state(1)[0]) >> 2
+    # Every episode needs one, and numpy's SeedSequence takes as long as two CartPole steps.
+    digest = hashlib.blake2b(b" ".join(b"%d" % key for key in keys), digest_size=4).digest()
+    return int.from_bytes(digest, "little") % SEEDS

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -102,7 +103,9 @@ class EnvSource:
             if env.batch_size:
                 return env
             env.close()
-            return (ParallelEnv if self.vectorization == "subprocess" else SerialEnv)(num_envs, self.make)
+            batch = (ParallelEnv if self.vectorization == "subprocess" else SerialEnv)(num_envs, self.make)
+            batch.start()  # Until then it counts as closed, and closing it raises.
+            return batch
         _, info = making.construct(self.name, lambda: env.reset(seed=0))
         spaces = find_spaces(
             env.single_observation_space, env.single_action_space, MASK in info, self.action_masks
@@ -116,8 +119,14 @@ class EnvSource:
             masked = mask_method(probe) is not None or (isinstance(info, dict) and MASK in info)
             return probe.observation_space, probe.action_space, masked
 
-        observation, action, masked = making.construct(self.name, inspect)
-        spaces = find_spaces(observation, action, masked, self.action_masks)
+        with ExitStack() as on_failure:
+            on_failure.callback(probe.close)
+            observation, action, masked = making.construct(self.name, inspect)
+            spaces = find_spaces(observation, action, masked, self.action_masks)
+            local = [probe]
+            for make in () if subprocess else makers[1:]:
+                local.append(on_failure.enter_context(closing(make())))
+            on_failure.pop_all()
         adapt = functools.partial(
             Adapter,
             spaces=spaces,
@@ -127,7 +136,7 @@ class EnvSource:
         )
         options: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
         if not subprocess:
-            copies = [functools.partial(_adapted, adapt, make) for make in [lambda: probe, *makers[1:]]]
+            copies = [functools.partial(adapt, env) for env in local]
             return LocalCopies(SyncVectorEnv(copies, **options), spaces)
         probe.close()
         copies = [functools.partial(_adapted, adapt, make) for make in makers]

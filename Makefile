@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run install test test-slow lint bench
+
+run: install
+	$(BIN)/python run.py $(ARGS)
+
+install: .venv/.base
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A stamp per set of packages, so that they are installed again only when their lists change.
+.venv/.base: setup.cfg constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e .
+	@touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: setup.cfg constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$*]"
+	@touch $@ .venv/.base

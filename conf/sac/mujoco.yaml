@@ -1,0 +1,9 @@
+# SAC with the paper's settings for MuJoCo. Needs the mujoco extra.
+steps: 1e6
+model:
+  class_path: SAC
+data:
+  env: HalfCheetah-v5
+  warmup_steps: 10_000
+eval:
+  every: 25_000

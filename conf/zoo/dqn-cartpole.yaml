@@ -1,0 +1,15 @@
+# DQN on CartPole, for its final score.
+steps: 30_720
+model:
+  class_path: DQN
+  init_args:
+    lr: 1e-3
+    lr_schedule: linear
+    batch_size: 128
+    n_step: 5
+    compile: true
+data:
+  env: CartPole-v1
+  num_envs: 4
+  rollout_steps: 16
+  buffer_size: 100_000

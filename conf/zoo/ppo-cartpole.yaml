@@ -1,0 +1,16 @@
+# PPO on CartPole, for its final score.
+steps: 49_152
+model:
+  class_path: PPO
+  init_args:
+    lr: 2e-3
+    lr_schedule: linear
+    gamma: 0.98
+    gae_lambda: 0.9
+    epochs: 8
+    batch_size: 256
+    compile: true
+data:
+  env: CartPole-v1
+  num_envs: 8
+  rollout_steps: 64

@@ -1,0 +1,18 @@
+# TD3 on Pendulum, for its final score.
+steps: 10_000
+model:
+  class_path: TD3
+  init_args:
+    lr: 2e-3
+    lr_schedule: linear
+    gamma: 0.98
+    tau: 0.02
+    n_step: 3
+    batch_size: 128
+    hidden: [64, 64]
+    compile: true
+data:
+  env: Pendulum-v1
+  rollout_steps: 10
+  warmup_steps: 1000
+  buffer_size: 100_000

@@ -1,0 +1,25 @@
+import pytest
+
+from lightning_rl.cli.config import presets, read_yaml
+from tests.helpers import fit
+
+SOLVABLE = [name for name, path in presets().items() if "solved" in read_yaml(path)]
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_starts_and_learns_from_a_round(name):
+    replay = read_yaml(presets()[name])["model"]["class_path"] in ("DQN", "SAC", "TD3")
+    small = "--data.warmup_steps 2 --data.buffer_size 50" if replay else ""
+    brief = "--eval.episodes 1 --eval.max_steps 2 --eval.video never --model.compile false"
+    run = fit(f"--config {name} --steps 8 --data.num_envs 1 --data.rollout_steps 8 {small} {brief}")
+    summary = run.read_summary()
+    assert summary["env_steps"] == 8 and summary["updates"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [101, 102, 103])
+@pytest.mark.parametrize("name", SOLVABLE)
+def test_presets_reach_their_threshold(name, seed):
+    summary = fit(f"--config {name} --seed {seed} --eval.video never").read_summary()
+    print(name, seed, summary["solved_at_step"], summary["wall_seconds"])
+    assert summary["status"] == "solved"

@@ -1,0 +1,293 @@
+"""Any space: generated ones must run, and a cue must be learned through each kind."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces as S
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient, evaluate_policy
+from lightning_rl.errors import ConfigError, TrainingError
+from lightning_rl.spaces import Layout, Spaces
+from tests.envs import Cue, Recall
+from tests.helpers import train
+
+shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
+starts = st.integers(-50, 50)
+BOUNDS = [(-1, 1), (0.1, 0.3), (-7, 1000), (2, 2), (-np.inf, np.inf), (5, np.inf), (-np.inf, -5)]
+
+
+@st.composite
+def boxes(draw):
+    shape, dtype = (
+        draw(shapes),
+        draw(st.sampled_from([np.float16, np.float32, np.float64, np.uint8, np.int32, bool])),
+    )
+    bounds = BOUNDS if np.dtype(dtype).kind == "f" else [(0, 1)] if dtype is bool else [(0, 255), (3, 9)]
+    size = int(np.prod(shape))
+    pairs = np.array(draw(st.lists(st.sampled_from(bounds), min_size=size, max_size=size)), dtype)
+    return S.Box(pairs[:, 0].reshape(shape), pairs[:, 1].reshape(shape), dtype=np.dtype(dtype).type)
+
+
+@st.composite
+def multi_discretes(draw):
+    shape = draw(shapes.filter(len))
+    rng = np.random.default_rng(draw(st.integers(0, 9)))
+    return S.MultiDiscrete(rng.integers(1, 5, shape), start=rng.integers(-9, 9, shape))
+
+
+images = st.builds(
+    lambda sides, channels, order: S.Box(
+        0, 255, [sides, (*sides, channels), (channels, *sides)][order], np.uint8
+    ),
+    st.tuples(st.integers(5, 70), st.integers(5, 70)),
+    st.integers(1, 4),
+    st.integers(0, 2),
+)
+discretes = st.builds(S.Discrete, st.integers(1, 5), start=starts)
+integers = discretes | multi_discretes() | shapes.filter(len).map(S.MultiBinary)
+keys = st.sampled_from(["next", "done", "a.b", "a_b", "a b", "", "é/∑", "training", "0", 7])
+
+
+def nested(leaves):
+    return st.recursive(
+        leaves,
+        lambda part: (
+            st.lists(part, min_size=1, max_size=3).map(S.Tuple)
+            | st.dictionaries(keys, part, min_size=1, max_size=3).map(
+                lambda parts: S.Dict(list(parts.items()))
+            )
+        ),
+        max_leaves=4,
+    )
+
+
+class Sampled(gym.Env):
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t += 1
+        return self.observation_space.sample(), np.float32(self.t), self.t == 3, False, {}
+
+
+@pytest.mark.filterwarnings("error:.*Casting input")
+@settings(
+    max_examples=30, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(nested(boxes() | integers | images), nested(boxes() | integers), st.integers(1, 2), st.booleans())
+def test_generated_spaces_train_and_get_only_valid_actions(observation, action, stack, recurrent):
+    spaces = Spaces(Layout(observation), Layout(action))
+    restored = Spaces.from_description(json.loads(json.dumps(spaces.describe())))
+    assert (restored.observation.space, restored.action.space) == (observation, action)
+    common = {"hidden": [4], "frame_stack": stack, "batch_size": 4}
+    models = [PPO(epochs=1, log_std_init=2, recurrent=recurrent, memory_size=4, **common)]
+    models += [kind(**common) for kind in (DQN, TD3 if recurrent else SAC) if kind.refusal(spaces) is None]
+    for model in models:
+        replay = {"warmup_steps": 8, "buffer_size": 20} if model.needs.replay else {}
+        train(model, lambda: Sampled(observation, action), 16, num_envs=2, rollout_steps=4, **replay)
+        assert model.clock.updates > 0
+        assert action.contains(model.policy.predict(observation.sample(), deterministic=False)[0])
+        batch = gym.vector.utils.batch_space(observation, 3).sample()
+        assert gym.vector.utils.batch_space(action, 3).contains(model.policy.predict(batch)[0])
+
+
+def spot(shape, axis, dtype=np.uint8, high=255):
+    """Two images that differ only in which half of one axis is lit."""
+    lit = np.zeros(shape, dtype)
+    np.moveaxis(lit, axis, 0)[: shape[axis] // 2] = high
+    return S.Box(0, high, shape, dtype), [lit, np.flip(lit, axis)]
+
+
+def goal(value):
+    return {"observation": np.zeros(2), "achieved_goal": np.zeros(1), "desired_goal": np.array([value])}
+
+
+UNIT = S.Box(-1, 1, (1,), np.float64)
+OBSERVATIONS = {
+    "matrix": (S.Box(-9, 9, (2, 3), np.int16), [np.eye(2, 3, dtype=np.int16), np.eye(2, 3, 1, np.int16)]),
+    "scalar": (S.Box(-1, 1, ()), [-0.5, 0.5]),
+    "offset": (S.Box(0, 2000, (1,)), [np.float32([1000]), np.float32([1001])]),
+    "channels_last": spot((12, 9, 3), 1),
+    "channels_first": spot((3, 20, 17), 0),
+    "grey": spot((8, 8), 0),
+    "float_image": spot((6, 6, 1), 0, np.float32, 1),
+    "discrete": (S.Discrete(3, start=-7), [-7, -5]),
+    "multi_discrete": (S.MultiDiscrete([2, 3], start=[5, -1]), [np.array([5, -1]), np.array([5, 1])]),
+    "multi_binary": (S.MultiBinary([2, 2]), [np.eye(2, dtype=np.int8), np.ones((2, 2), np.int8)]),
+    "nested": (
+        S.Dict(
+            {"next": S.Tuple([S.Discrete(2), S.Dict({"a.b": S.Discrete(2, start=3)})]), "note": S.Text(5)}
+        ),
+        [{"next": (0, {"a.b": value}), "note": "hello"} for value in (3, 4)],
+    ),
+    "goal": (
+        S.Dict(observation=S.Box(-1, 1, (2,)), achieved_goal=UNIT, desired_goal=UNIT),
+        [goal(-1.0), goal(1.0)],
+    ),
+}
+
+
+def learned(model, env, steps=384, **data):
+    train(model, env, steps, **({"num_envs": 8, "rollout_steps": 8} | data))
+    return np.mean([episode.total_reward for episode in evaluate_policy(model.policy, env, 20, seed=1)])
+
+
+def quick_ppo(**options):
+    return PPO(**({"lr": 3e-3, "epochs": 4, "hidden": [32]} | options))
+
+
+@pytest.mark.parametrize("kind", OBSERVATIONS)
+def test_a_cue_is_learned_through_each_kind_of_observation(kind):
+    assert learned(quick_ppo(), lambda: Cue(*OBSERVATIONS[kind])) == 1
+
+
+def test_replay_algorithms_learn_from_images():
+    data = {"warmup_steps": 64, "buffer_size": 500}
+    assert learned(DQN(batch_size=16, hidden=[32]), lambda: Cue(*spot((8, 8), 0)), **data) == 1
+    for kind, options in ((SAC, {"temperature": 0.05}), (TD3, {"exploration_noise": 0.5})):
+        env = lambda: Cue(*spot((8, 8), 0), UNIT, lambda action, cue: (action[0] > 0) == cue)  # noqa: E731
+        assert learned(kind(lr=1e-3, batch_size=16, hidden=[32], **options), env, 320, **data) == 1
+
+
+ACTIONS = {
+    "discrete": (S.Discrete(3, start=-1), lambda a, cue: a == 2 * cue - 1),
+    "multi_discrete": (
+        S.MultiDiscrete([2, 3], start=[4, -2]),
+        lambda a, cue: np.mean(a == [4 + cue, -2 * cue]),
+    ),
+    "multi_binary": (S.MultiBinary(2), lambda a, cue: np.mean(a == [cue, 1 - cue])),
+    "asymmetric": (S.Box(10, 30, (1,)), lambda a, cue: a[0] > 23 if cue else a[0] < 17),
+    "infinite": (S.Box(-np.inf, np.inf, (1,)), lambda a, cue: a[0] > 0.3 if cue else a[0] < -0.3),
+    "integer_box": (S.Box(0, 4, (1,), np.int32), lambda a, cue: a[0] > 2 if cue else a[0] < 2),
+    "mixed": (
+        S.Dict(gear=S.Discrete(2, start=1), pedal=S.Tuple([S.Box(0, 1, ())])),
+        lambda a, cue: np.mean([a["gear"] == 1 + cue, (a["pedal"][0] > 0.5) == cue]),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ACTIONS)
+def test_a_cue_is_learned_through_each_kind_of_action(kind):
+    space, score = ACTIONS[kind]
+    env = lambda: Cue(action_space=space, score=score)  # noqa: E731
+    assert learned(quick_ppo(), env, 640) == 1
+    if kind.startswith(("discrete", "multi")):
+        assert learned(DQN(lr=3e-3, hidden=[32]), env, warmup_steps=128, buffer_size=500) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "message"),
+    [
+        (DQN, "asymmetric", "needs discrete actions. Use SAC"),
+        (DQN, "mixed", "Use PPO"),
+        (SAC, "discrete", "needs continuous actions. Use PPO or DQN"),
+        (TD3, "infinite", "needs finite action bounds. Use PPO"),
+    ],
+)
+def test_an_algorithm_that_cannot_serve_a_space_names_one_that_can(model, kind, message):
+    with pytest.raises(ConfigError, match=message):
+        train(model(), lambda: Cue(action_space=ACTIONS[kind][0]), 10, buffer_size=10)
+
+
+def test_a_space_of_no_fixed_size_is_refused():
+    with pytest.raises(ConfigError, match=r"space\['items'\] is a Sequence"):
+        Layout(S.Dict(items=S.Sequence(S.Discrete(2))))
+
+
+class Masked(gym.Env):
+    """Pays the action's number for two steps. Two of four are allowed, and none once it is over."""
+
+    action_space = S.Discrete(4, start=1)
+
+    def __init__(self, way, stuck=False):
+        self.way, self.stuck = way, stuck
+        parts = {"action_mask": S.MultiBinary(4)} if way == "observation" else {}
+        self.observation_space = S.Dict(t=S.Discrete(3), **parts)
+        if way == "method":
+            self.action_masks = lambda: self.mask.tolist()
+
+    def show(self):
+        self.mask = self.np_random.permutation([1, 1, 0, 0]).astype(np.int8) * (self.t < 2 - self.stuck)
+        mask = {"action_mask": self.mask}
+        return {"t": self.t} | (mask if self.way == "observation" else {}), mask if self.way == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.show()
+
+    def step(self, action):
+        assert self.mask[action - 1]
+        best, self.t = action - 1 == self.mask.nonzero()[0].max(), self.t + 1
+        observation, info = self.show()
+        return observation, float(best), self.t == 2, False, info
+
+
+@pytest.mark.parametrize("way", ["observation", "info", "method"])
+def test_masks_are_obeyed_in_warm_up_training_and_prediction(way):
+    for model, data in ((quick_ppo(), {}), (DQN(lr=3e-3, hidden=[32], n_step=1), {"warmup_steps": 128})):
+        assert learned(model, lambda: Masked(way), 768, **data) == 2
+        mask = np.array([0, 1, 0, 0])
+        observation = {"t": 0, "action_mask": mask}
+        assert model.policy.predict(observation, action_masks=None if way == "observation" else mask)[0] == 2
+
+
+def test_a_mask_that_allows_nothing_is_a_fault():
+    with pytest.raises(TrainingError, match="allows nothing"):
+        train(PPO(), lambda: Masked("info", stuck=True), 10)
+
+
+def test_memory_solves_a_task_that_plain_ppo_cannot():
+    options = {"steps": 6000, "rollout_steps": 22}  # Episodes straddle rounds and sequences.
+    assert learned(quick_ppo(), Recall, **options) < 0.8
+    model = quick_ppo(recurrent=True, memory_size=16, sequence_length=8, batch_size=192, lr=0.01)
+    assert learned(model, Recall, **options) == 1
+    for cue in (0, 1):
+        state = None
+        for observation in [[1 - 2 * cue, 0], [2 * cue - 1, 0], [0, 0], [0, 0], [0, 0], [0, 1]]:
+            start = np.array([observation[0] != 0])
+            action, state = model.policy.predict(np.float32(observation), state, start)
+        assert action == cue
+
+
+@pytest.mark.parametrize("kind", [PPO, PolicyGradient, DQN])
+def test_stacked_frames_solve_a_task_that_one_frame_cannot(kind):
+    data = {"warmup_steps": 128, "buffer_size": 500} if kind is DQN else {}
+    scores = [
+        learned(kind(lr=5e-3, frame_stack=n, hidden=[32]), lambda: Recall(2), 1024, **data) for n in (2, 3)
+    ]
+    assert scores[0] < 0.8 and scores[1] == 1
+
+
+class Wide(nn.Module):
+    def __init__(self, shapes, width):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(shapes["observation"][0], width), nn.BatchNorm1d(width))
+
+    def forward(self, inputs):
+        return self.net(inputs["observation"])
+
+
+def test_an_encoder_by_class_path_is_trained_and_acts_in_evaluation_mode():
+    model = DQN(encoder="tests.test_spaces.Wide", encoder_kwargs={"width": 5}, target_every=10)
+    assert learned(model, Cue, 512, num_envs=1, warmup_steps=64, buffer_size=500) == 1
+    norm = model.policy.encoder.net[1]
+    assert (
+        model.policy.features == 5
+        and not torch.equal(norm.weight, torch.ones(5))
+        and norm.num_batches_tracked
+    )
+    with pytest.raises(ConfigError, match=r"The encoder tests.test_spaces.Wide must.*width"):
+        train(PPO(encoder=Wide), Cue, 8)
