@@ -58,12 +58,16 @@ def _download(run_id: str, checkpoint: Which, uri: str) -> dict[str, Any]:
         return read_checkpoint(Path(path))
 
 
+def foreign_code(description: dict[str, Any]) -> str | None:
+    """The class that rebuilding a described policy would import, if any."""
+    return description["options"].get("encoder") if description["class"] in BUILT_IN else description["class"]
+
+
 def build_policy(saved: dict[str, Any], trust_code: bool = False) -> Policy:
     """The policy inside a checkpoint's content."""
     description = saved["policy"]
     name, options = description["class"], description["options"]
-    foreign = options.get("encoder") if name in BUILT_IN else name
-    if foreign and not trust_code:
+    if (foreign := foreign_code(description)) and not trust_code:
         raise CheckpointError(
             f"This policy needs {foreign} to be imported. If you trust the file, pass trust_code=True "
             "(--trust_code on the command line)."

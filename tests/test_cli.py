@@ -140,7 +140,7 @@ def test_each_run_gets_a_new_folder_and_ends_with_what_to_try_next(capsys):
     folders = list(Path("mlruns").iterdir())
     ending = capsys.readouterr().out
     assert len(folders) == 2
-    assert all(f"evaluate {folder}" in ending for folder in folders)
+    assert all(f"evaluate {folder} --trust_code" in ending for folder in folders)
     assert "Run finished at step 32" in ending
 
 

@@ -117,9 +117,7 @@ def test_a_stock_trainer_trains_and_its_checkpoint_loads(ours):
     trainer, model = lightning.Trainer(callbacks=callbacks if ours else []), lightning_rl.PPO(epochs=1)
     trainer.fit(model, lightning_rl.EnvDataModule("CartPole-v1", num_envs=8, steps=1024))
     assert model.clock.env_steps == 1024
-    path = RunFolder(".").last
-    if not ours:
-        trainer.save_checkpoint(path)
+    path = RunFolder(".").last if ours else trainer.checkpoint_callback.best_model_path
     policy = load_policy(path)
     assert same_weights(policy, model.policy)
     assert same_weights(lightning_rl.PPO.load_from_checkpoint(path), model)

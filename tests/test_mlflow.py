@@ -45,11 +45,12 @@ def test_the_default_command_solves_cartpole_silently_and_fills_a_new_store():
     assert first.startswith("Training PPO on CartPole-v1")
     assert all("/100,000 steps" in line for line in progress)
     assert outcome.startswith("Run solved")
-    assert curves.split() == ["Curves:", "mlflow", "ui"]
 
     folder, client = RunFolder(where.split()[-1]), store.open_client(store.resolve_uri())
     summary = folder.read_summary()
     run = client.get_run(summary["mlflow_run_id"])
+    assert "mlflow ui, then open" in curves
+    assert curves.endswith(f"/experiments/{run.info.experiment_id}/runs/{run.info.run_id}/model-metrics")
     assert (run.info.status, run.data.tags["status"]) == ("FINISHED", "solved")
     assert (run.data.params["model"], run.data.params["solved.at"]) == ("PPO", "475.0")
     assert {"version.torch", "version.lightning_rl"} <= set(run.data.tags)

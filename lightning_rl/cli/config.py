@@ -72,7 +72,10 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise ConfigError(f"Cannot read {source}: it is nested more than {MAX_DEPTH} levels deep.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"Cannot read {source}{line}: {error.problem}.") from None
+        raw = text if isinstance(text, bytes) else text.encode(errors="replace")
+        odd = b"\t" in raw or "\N{NO-BREAK SPACE}".encode() in raw
+        hint = " Replace its tabs and no-break spaces with plain spaces." if odd else ""
+        raise ConfigError(f"Cannot read {source}{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError:
         raise ConfigError(f"Cannot read {source}: it is not UTF-8 text.") from None
     except ValueError as error:

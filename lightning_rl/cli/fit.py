@@ -17,7 +17,7 @@ from lightning_rl.cli.options import Request, model_name, read_request, split_fl
 from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
 from lightning_rl.runs import store
 from lightning_rl.runs.courier import Courier
-from lightning_rl.runs.folder import RunFolder, dump_yaml, flatten
+from lightning_rl.runs.folder import RunFolder, dump_yaml, flatten, read_json
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -113,7 +113,8 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
         print(_check_resume(cli, folder) if resuming else _announce(config, folder), flush=True)
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=folder.last if resuming else None)
     except SystemExit:
-        _conclude(cli, folder)
+        if hasattr(cli.model, "policy"):  # Else it stopped in setting up, and any summary is an earlier one.
+            _conclude(cli, folder)
         raise
     except LightningRLError as error:
         if folder.error.exists() and not isinstance(error, ConfigError):
@@ -151,11 +152,25 @@ def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
     return "\n  changing ".join([f"Resuming {folder.path} from step {saved['env_steps']:,}", *changes])
 
 
-def _viewer(uri: str) -> str:
+def _viewer(uri: str, folder: RunFolder) -> str:
+    """The run's own page, since the UI's front page opens on tracing and hides training runs."""
+    page = "/#/experiments/{experiment_id}/runs/{run_id}/model-metrics".format_map(
+        read_json(folder.delivered)
+    )
     if uri.startswith("http"):
-        return uri
+        return uri.rstrip("/") + page
     default = uri == store.resolve_uri(store.DEFAULT_URI)
-    return "mlflow ui" if default else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+    command = "mlflow ui" if default else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+    return f"{command}, then open http://127.0.0.1:5000{page}"
+
+
+def _needs_trust(cli: "FitCLI") -> bool:
+    """Whether evaluating the run imports code that its checkpoint names."""
+    from lightning_rl.envs.making import names_code
+    from lightning_rl.loading import foreign_code
+
+    source = cli.datamodule.source
+    return bool(names_code(source.name) or source.wrappers or foreign_code(cli.model.policy.describe()))
 
 
 def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
@@ -171,10 +186,10 @@ def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
         f"  Folder:  {folder.path}",
     ]
     if (tracking := cli.config_init.mlflow).delivered:
-        lines.append(f"  Curves:  {_viewer(store.public(tracking.uri))}")
+        lines.append(f"  Curves:  {_viewer(store.public(tracking.uri), folder)}")
     if summary["status"] == "interrupted":
         lines.append(f"  Resume:  {program()} --run_dir {where}")
     else:
-        lines.append(f"  Next:    {program()} evaluate {where}")
+        lines.append(f"  Next:    {program()} evaluate {where}{' --trust_code' * _needs_trust(cli)}")
     print("\n".join(lines), flush=True)
     return summary

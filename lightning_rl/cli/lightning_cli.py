@@ -21,6 +21,7 @@ from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_settings, refuse
 from lightning_rl.data.datamodule import EnvDataModule
 from lightning_rl.data.torchrl_envs import spaces_of
+from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.errors import ConfigError, LightningRLError, suggest
 from lightning_rl.imports import import_object, path_of
 from lightning_rl.runs import store
@@ -211,4 +212,4 @@ class FitCLI(LightningCLI):
         try:
             return "gpu" if spaces_of(envs, False).has_images else "cpu"
         finally:
-            envs.close()
+            envs.close(**({} if isinstance(envs, EnvBatch) else {"raise_if_closed": False}))

@@ -41,7 +41,8 @@ class Delivery:
         self.run_id: str = run.info.run_id
         if self.state.get("run_id") != self.run_id:
             self.state = {"run_id": self.run_id, "offset": 0, "files": {}}
-            write_json(folder.delivered, self.state)
+        self.state["experiment_id"] = run.info.experiment_id
+        write_json(folder.delivered, self.state)
         self._describe(run)
 
     def _find_run(self) -> Any:

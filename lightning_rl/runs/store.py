@@ -111,7 +111,7 @@ def experiment_id(client: "MlflowClient", name: str) -> str:
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             try:
-                # The tag opens the UI on training runs instead of its tracing view.
+                # The tag tells the UI that these are training runs, not traces.
                 kind = {"mlflow.experimentKind": "custom_model_development"}
                 return client.create_experiment(name, artifacts, kind)
             except MlflowException:
