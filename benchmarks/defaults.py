@@ -14,10 +14,10 @@ from benchmarks.workloads import DEFAULTS, SCORE_EPISODES, first_seeds
 CONTENDERS = ["ours", "sb3"]
 
 
-def score_ours(name: str, seed: int, run_dir: Path, store: str) -> Result:
+def score_ours(name: str, seed: int, run_dir: Path) -> Result:
     case = DEFAULTS[name]
     flags = ["--model", case.algorithm, "--data.env", case.env, "--steps", case.steps]
-    return trials.train_and_score(flags, case.env, seed, run_dir, store)
+    return trials.train_and_score(flags, case.env, seed, run_dir)
 
 
 def score_peer(name: str, seed: int, python: str) -> Result:
@@ -52,13 +52,12 @@ def main() -> None:
     def folder(contender: str, name: str, seed: int) -> Path:
         return work / contender / name / str(seed)
 
-    store = launch.create_store(work) if args.only != "sb3" else ""
     planned: dict[Path, Callable[[], Result]] = {}
     for name in args.cases:
         for seed in args.seeds:
             if args.only != "sb3":
                 run_dir = folder("ours", name, seed)
-                planned[run_dir] = partial(score_ours, name, seed, run_dir, store)
+                planned[run_dir] = partial(score_ours, name, seed, run_dir)
             if args.only != "ours":
                 planned[folder("sb3", name, seed)] = partial(score_peer, name, seed, args.peer_python)
     failed = trials.run_missing(planned, args.jobs, args.fresh)

@@ -37,13 +37,12 @@ def main() -> None:
     args = parser.parse_args()
 
     work = args.work.resolve()
-    store = launch.create_store(work)
     folders = {
         preset: {seed: work / preset / str(seed) for seed in args.seeds or first_seeds(ZOO[preset].seeds)}
         for preset in args.presets
     }
     planned = {
-        folder: partial(trials.train_and_score, ["--config", preset], ZOO[preset].env, seed, folder, store)
+        folder: partial(trials.train_and_score, ["--config", preset], ZOO[preset].env, seed, folder)
         for preset in folders
         for seed, folder in folders[preset].items()
     }

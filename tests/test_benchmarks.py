@@ -1,5 +1,6 @@
 """The benchmark harness's arithmetic and bookkeeping. Speed itself is never asserted."""
 
+import functools
 import json
 import math
 import sys
@@ -58,24 +59,21 @@ def test_table_leaves_missing_cells_empty():
     assert report.table([{"a": "1"}, {"a": "2", "b": "3"}]) == "| a | b |\n| --- | --- |\n| 1 |  |\n| 2 | 3 |"
 
 
-def test_scores_are_kept_and_failures_are_retried(tmp_path):
-    calls = []
+def noted_trial(log, name):
+    with log.open("a") as file:
+        print(name, file=file)
+    if name == "bad":
+        raise launch.RunFailed(name)
+    return {"returns": [1, 3]}
 
-    def good():
-        calls.append("good")
-        return {"returns": [1.0, 3.0]}
 
-    def bad():
-        calls.append("bad")
-        raise launch.RunFailed("no")
-
-    planned = {tmp_path / "bad": bad, tmp_path / "good": good}
-    for _ in range(2):
-        assert trials.run_missing(planned, jobs=1) == [tmp_path / "bad"]
-    assert calls == ["bad", "good", "bad"]
+def test_finished_trials_are_kept_and_one_failure_does_not_stop_the_rest(tmp_path):
+    log = tmp_path / "calls"
+    planned = {tmp_path / name: functools.partial(noted_trial, log, name) for name in ("bad", "good")}
+    for fresh in (False, False, True):
+        assert trials.run_missing(planned, jobs=1, fresh=fresh) == [tmp_path / "bad"]
+    assert log.read_text().split() == ["bad", "good", "bad", "bad", "good"]
     assert trials.kept(tmp_path / "good")["score"] == 2
-    trials.run_missing(planned, jobs=1, fresh=True)
-    assert calls.count("good") == 2
 
 
 def test_a_crash_is_reported_with_its_message():
