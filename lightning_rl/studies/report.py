@@ -84,7 +84,10 @@ footer { margin-top: 2.5rem; }
 <p class="note">The chance that a run of X ends above a run of Y on the same task; a tie counts half. X counts as
 better if the whole interval is above 0.5. Among many pairs, some will be by chance.</p>
 {% endif %}
-{% if options.rows %}<h2>{{ options.title }}</h2><div class="options">{{ show(options) }}</div>{% endif %}
+{% if options.rows %}
+<h2>{{ options.title }}</h2>
+<div class="options">{{ show(options) }}</div>
+{% endif %}
 <details><summary>{{ runs.title }}</summary>{{ show(runs) }}</details>
 <footer class="note">The interquartile mean (IQM) averages the middle half of the runs. Intervals are from a
 percentile bootstrap, stratified by task, with {{ resamples }} resamples. Made by lightning_rl {{ version }}.
