@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jinja2
 
-from lightning_rl import __version__
 from lightning_rl.runs.folder import write_text
 from lightning_rl.studies import configs, figures, statistics
 from lightning_rl.studies.comparison import Comparison
@@ -81,8 +80,8 @@ footer { margin-top: 2.5rem; }
 {% if improvements.rows %}
 <h2>{{ improvements.title }}</h2>
 {{ show(improvements, keyed=true) }}
-<p class="note">The chance that a run of X ends above a run of Y on the same task; a tie counts half. X counts as
-better if the whole interval is above 0.5. Among many pairs, some will be by chance.</p>
+<p class="note">The chance that a run of X ends above a run of Y on the same task; a tie counts half.
+X counts as better if the whole interval is above 0.5. Among many pairs, some will be by chance.</p>
 {% endif %}
 {% if options.rows %}
 <h2>{{ options.title }}</h2>
@@ -90,7 +89,7 @@ better if the whole interval is above 0.5. Among many pairs, some will be by cha
 {% endif %}
 <details><summary>{{ runs.title }}</summary>{{ show(runs) }}</details>
 <footer class="note">The interquartile mean (IQM) averages the middle half of the runs. Intervals are from a
-percentile bootstrap, stratified by task, with {{ resamples }} resamples. Made by lightning_rl {{ version }}.
+percentile bootstrap, stratified by task, with {{ resamples }} resamples.
 </footer>
 </body>
 </html>
@@ -113,7 +112,6 @@ def write_report(path: Path, comparison: Comparison, title: str) -> None:
         options=_options_table(comparison),
         runs=_runs_table(comparison),
         resamples=f"{statistics.RESAMPLES:,}",
-        version=__version__,
     )
     write_text(path, page.lstrip())
 
