@@ -55,4 +55,4 @@ class Docking(gym.Env):
         return frame
 
 
-gym.register("Docking-v0", Docking, max_episode_steps=60)
+gym.register("Docking-v0", f"{__name__}:Docking", max_episode_steps=60)

@@ -258,7 +258,7 @@ def _describe(report: dict[str, Any], flags: dict[str, Any]) -> str:
         row(
             "Random play:",
             f"return {random['mean']:,.2f} ({random['min']:,.2f} to {random['max']:,.2f}) over "
-            f"{random['episodes']} episodes of {random['length']:,.1f} steps on average",
+            f"{random['episodes']} episode{'s' * (random['episodes'] > 1)} of {random['length']:,.1f} steps",
         )
     row("Start-up:", f"{report['startup_seconds']:.2f} s for the first copy, with its imports")
     if report["speed"]:
