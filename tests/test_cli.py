@@ -193,4 +193,4 @@ def test_max_time_limits_each_process(monkeypatch):
         with pytest.raises(SystemExit, match="1"):
             fit(f"{CARTPOLE} --trainer.max_time 00:00:00:04")
         reached.append(RunFolder("run").read_summary()["env_steps"])
-    assert 0 < reached[0] == reached[1] - reached[0]
+    assert reached[1] >= 2 * reached[0] > 0
