@@ -113,7 +113,7 @@ class FitCLI(LightningCLI):
             if action.dest.startswith("trainer.") and action.dest.removeprefix("trainer.") in REFUSED_OPTIONS:
                 action.help = argparse.SUPPRESS
             if action.dest in UNTYPED:
-                action._typehint = UNTYPED[action.dest]
+                action._typehint = UNTYPED[action.dest]  # type: ignore[attr-defined]
 
     def _set_seed(self) -> None:
         """The datamodule seeds everything, so that Python users get the same runs."""
