@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from lightning_rl.version import __version__ as __version__
 
 # Names are imported on first use, so that `--help` and the MLflow process never load torch.
 _EXPORTS = {

@@ -1,9 +1,11 @@
 """Finding the user's code by name."""
 
+import gc
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +18,20 @@ def allow_local_imports(folder: str | None = None) -> None:
     folder = folder or os.getcwd()
     if folder not in sys.path:
         sys.path.append(folder)
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """For a program's heavy imports: they make no garbage, and looking for it takes a fifth of their time."""
+    first = "lightning" not in sys.modules and gc.isenabled()
+    if first:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+            gc.enable()
 
 
 def import_module(name: str) -> ModuleType:

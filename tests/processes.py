@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import resource
 import shlex
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -68,6 +69,9 @@ def _session(process):
 
 def _main(line, log, prepare, args):
     os.setsid()
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A sweep may have started the server ignoring it.
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

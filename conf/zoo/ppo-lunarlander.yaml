@@ -1,5 +1,5 @@
 # PPO on LunarLander, for its final score. Needs the box2d extra.
-steps: 294_912
+steps: 393_216
 model:
   class_path: PPO
   init_args:

@@ -7,7 +7,7 @@ model:
     lr_schedule: linear
     gamma: 0.9995
     tau: 0.02
-    n_step: 3
+    n_step: 8
     batch_size: 128
     temperature: 0.05
     noise_correlation: 0.9

@@ -1,11 +1,11 @@
 # SAC on Pendulum, for its final score.
-steps: 8000
+steps: 15_000
 model:
   class_path: SAC
   init_args:
     lr: 3e-3
     lr_schedule: linear
-    gamma: 0.98
+    gamma: 0.99
     tau: 0.02
     n_step: 3
     batch_size: 128

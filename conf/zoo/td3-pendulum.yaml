@@ -1,5 +1,5 @@
 # TD3 on Pendulum, for its final score.
-steps: 10_000
+steps: 15_000
 model:
   class_path: TD3
   init_args:

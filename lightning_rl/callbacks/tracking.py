@@ -9,12 +9,12 @@ import time
 import uuid
 from typing import Any
 
-from lightning_rl import __version__
 from lightning_rl.callbacks.record import RunRecord
 from lightning_rl.errors import ConfigError, notices, positive
 from lightning_rl.runs import store
 from lightning_rl.runs.courier import Courier
 from lightning_rl.runs.folder import flatten, read_json, write_json
+from lightning_rl.version import __version__
 
 LIBRARIES = ("torch", "lightning", "torchrl", "gymnasium", "mlflow", "numpy")
 

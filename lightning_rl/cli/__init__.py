@@ -1,5 +1,6 @@
 """The command line. A command is a module with `main(args)`, imported only when it runs."""
 
+import gc
 import importlib
 import logging
 import os
@@ -7,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_rl import __version__
 from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
 from lightning_rl.imports import allow_local_imports
+from lightning_rl.version import __version__
 
 COMMANDS = {
     "fit": "Train an agent, or resume a run (the default command).",
@@ -69,6 +70,8 @@ def main() -> None:
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # Spares the interpreter's exit a second's walk over torch's objects.
 
 
 class _Stderr:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_rl.cli import program
 from lightning_rl.cli.options import Request, model_name, read_request, split_flags
 from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
+from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
 from lightning_rl.runs.courier import Courier
 from lightning_rl.runs.folder import RunFolder, dump_yaml, flatten, read_json
@@ -87,7 +88,8 @@ def main(args: list[str]) -> None:
 
 
 def parse(request: Request) -> "FitCLI":
-    from lightning_rl.cli.lightning_cli import FitCLI
+    with lasting_imports():
+        from lightning_rl.cli.lightning_cli import FitCLI
 
     # Hardware banners and tips; the CPU is our deliberate choice for small networks.
     for name in ("lightning.pytorch", "lightning.fabric"):

@@ -41,7 +41,7 @@ class UndoWrites(TorchDispatchMode):
 
 def lift_draws(module: GraphModule) -> list[Callable[[], Tensor]]:
     """Make random draws inputs, in their order. Inside, each costs ten times more and splits the kernel."""
-    graph, draws = module.graph, []
+    graph, draws = module.graph, list[Callable[[], Tensor]]()
     first = next(iter(graph.nodes))
     for node in list(graph.nodes):
         if node.target in DRAWS:
@@ -55,10 +55,10 @@ def lift_draws(module: GraphModule) -> list[Callable[[], Tensor]]:
 
 def lift_constants(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:
     """Make the tensors that a trace closed over its first inputs, or the compiler would freeze them."""
-    graph, inputs, held = module.graph, {}, []
+    graph, inputs, held = module.graph, dict[int, Any](), list[Tensor]()
     first = next(iter(graph.nodes))
     for node in graph.find_nodes(op="get_attr"):
-        tensor = getattr(module, node.target)
+        tensor = getattr(module, str(node.target))
         if (key := id(tensor)) not in inputs:
             with graph.inserting_before(first):
                 inputs[key] = graph.placeholder(f"held_{len(held)}")

@@ -18,6 +18,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json, write_json
 from lightning_rl.runs.journal import read_entries
@@ -161,7 +162,9 @@ def serve() -> None:
     """The courier's process. It imports MLflow while the trainer imports torch, then learns its job."""
     if hasattr(os, "nice"):
         os.nice(5)
-    importlib.import_module("mlflow")
+    with lasting_imports():
+        for module in ("mlflow", "mlflow.store.tracking.sqlalchemy_store"):
+            importlib.import_module(module)
     if line := sys.stdin.buffer.raw.readline().strip():  # type: ignore[union-attr]
         job = json.loads(line)
         try:
