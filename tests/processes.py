@@ -69,9 +69,7 @@ def _session(process):
 
 def _main(line, log, prepare, args):
     os.setsid()
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A sweep may have started the server ignoring it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A sweep's server ignores it.
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

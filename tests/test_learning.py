@@ -72,7 +72,7 @@ def value_of(model):
     return model.critic(features).item()
 
 
-# With γ = 0.8, going on forever is worth 5. If one step in four is the last, the Markov value is 1 / (1 − 0.6).
+# With γ = 0.8, going on forever is worth 5. If one step in four is the last, it is 1 / (1 − 0.6).
 @pytest.mark.parametrize(("terminate", "expected"), [(False, 5.0), (True, 2.5)])
 @pytest.mark.parametrize("name", ["ppo", "pg", "dqn_plain", "sac", "td3"])
 def test_values_bootstrap_through_time_limits_but_not_terminations(name, terminate, expected):

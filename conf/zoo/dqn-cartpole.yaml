@@ -1,5 +1,5 @@
 # DQN on CartPole, for its final score.
-steps: 30_720
+steps: 49_920
 model:
   class_path: DQN
   init_args:
@@ -7,6 +7,7 @@ model:
     lr_schedule: linear
     batch_size: 128
     n_step: 5
+    normalize_observations: true
     compile: true
 data:
   env: CartPole-v1

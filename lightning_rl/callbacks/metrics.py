@@ -27,7 +27,7 @@ class TrainingMetrics(Callback):
     """Logs episode statistics, losses, the replay's state, speed, time per section and memory.
 
     Args:
-        every: Steps between reports. Default: a 200th of the budget.
+        every: Steps between reports. Default: a 200th of the budget, and at least 50.
         every_seconds: Seconds between reports.
     """
 
@@ -35,7 +35,7 @@ class TrainingMetrics(Callback):
         self.cadence = Cadence("log", every, every_seconds)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.cadence.default_to(trainer.datamodule.clock.budget // 200)
+        self.cadence.default_to(max(trainer.datamodule.clock.budget // 200, 50))
         self.cadence.done(0)
         self._episodes: list[Episode] = []
         self._totals = dict.fromkeys(
@@ -44,7 +44,7 @@ class TrainingMetrics(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         clock = pl_module.clock
-        self._learning_rounds = 0
+        self._learning_rounds, self._process = 0, psutil.Process()
         self._mark = (clock.seconds, clock.env_steps, clock.updates)
         self._round_end = self._mark[:2]
         self._startup: float | None = process_age()
@@ -87,7 +87,7 @@ class TrainingMetrics(Callback):
                 "train/updates": clock.updates,
                 "perf/steps_per_second": steps / seconds,
                 "perf/updates_per_second": updates / seconds,
-                "perf/memory_mb": psutil.Process().memory_info().rss / 2**20,
+                "perf/memory_mb": self._process.memory_info().rss / 2**20,
             }
             metrics |= {f"time/{section}": clock.sections[section] for section in SECTIONS}
             if self._startup is not None:

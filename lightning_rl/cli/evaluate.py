@@ -14,10 +14,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import COMMANDS, program
-from lightning_rl.cli.check_env import ENV_OPTIONS, ENV_OPTIONS_HELP, count, make_source, take_env_options
 from lightning_rl.cli.options import apply_layer
+from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.cli.shared_options import (
+    ENV_OPTIONS,
+    ENV_OPTIONS_HELP,
+    add_run_options,
+    checkpoint_name,
+    count,
+    make_source,
+    take_env_options,
+)
 from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
-from lightning_rl.export.results import Results, add_result_options, chatter_to_stderr
 from lightning_rl.imports import import_object
 from lightning_rl.runs.folder import flatten
 
@@ -30,22 +38,6 @@ EPISODES, WATCHED_EPISODES = 20, 3
 # A stream of seeds apart from training's, which chose `best.ckpt` and would flatter it.
 FRESH_SEEDS = 1000
 KNOWN_WRAPPER = re.compile(r"(gymnasium\.wrappers(\.\w+)*|lightning_rl\.envs\.wrappers)[.:]\w+")
-
-
-def add_run_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("run", metavar="RUN", help="a run folder, a checkpoint file or an MLflow run id")
-    add("--checkpoint", choices=("last", "best"), help="default: last")
-    add("--trust_code", action="store_true", help="allow importing the code that the checkpoint names")
-
-
-def checkpoint_name(options: argparse.Namespace) -> str:
-    path = Path(options.run).expanduser()
-    if not path.is_file():
-        return options.checkpoint or "last"
-    if options.checkpoint:
-        raise ConfigError(f"--checkpoint chooses within a run, and {path} is one checkpoint already.")
-    return path.stem
 
 
 def _parse(args: list[str]) -> argparse.Namespace:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import COMMANDS, program
-from lightning_rl.cli.evaluate import add_run_options, checkpoint_name
+from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.cli.shared_options import add_run_options, checkpoint_name
 from lightning_rl.errors import ConfigError, LightningRLError
-from lightning_rl.export.results import Results, add_result_options, chatter_to_stderr
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import replacing
 

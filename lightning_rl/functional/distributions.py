@@ -25,9 +25,8 @@ def group_choices(logits: Tensor, choices: list[int]) -> Tensor:
 
 def sample_choices(logits: Tensor) -> Tensor:
     """Indices drawn from softmax(logits), by the Gumbel-max trick."""
-    return (
-        logits - torch.rand(logits.shape, device=logits.device).clamp(min=1e-20).log().neg().log()
-    ).argmax(-1)
+    uniform = torch.rand(logits.shape, device=logits.device).clamp(min=1e-20)
+    return (logits - uniform.log().neg().log()).argmax(-1)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
