@@ -38,7 +38,10 @@ def main() -> None:
 
     work = args.work.resolve()
     folders = {
-        preset: {seed: work / preset / str(seed) for seed in args.seeds or first_seeds(ZOO[preset].seeds)}
+        preset: {
+            seed: work / preset / str(seed)
+            for seed in args.seeds or first_seeds(ZOO[preset].seeds, ZOO[preset].first_seed)
+        }
         for preset in args.presets
     }
     planned = {

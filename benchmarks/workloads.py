@@ -56,6 +56,7 @@ class ZooEntry:
     score: float
     steps: int
     seeds: int = 5
+    first_seed: int = FIRST_SEED
 
 
 # Both peers build the same networks from these settings, and take the same gradient steps on the same
@@ -168,7 +169,7 @@ SOLVED = {
 
 # Keyed by our preset. The Zoo's LunarLander and Hopper are older versions of the environments.
 ZOO = {
-    "zoo/ppo-cartpole": ZooEntry("CartPole-v1", 500, 100_000),
+    "zoo/ppo-cartpole": ZooEntry("CartPole-v1", 500, 100_000, first_seed=201),  # 101–105 shaped it.
     "zoo/ppo-acrobot": ZooEntry("Acrobot-v1", -74, 1_000_000),
     "zoo/ppo-lunarlander": ZooEntry("LunarLander-v3", 242, 1_000_000),
     "zoo/ppo-hopper": ZooEntry("Hopper-v5", 2_410, 1_000_000, seeds=3),
@@ -189,5 +190,5 @@ DEFAULTS = {
 }
 
 
-def first_seeds(count: int) -> list[int]:
-    return list(range(FIRST_SEED, FIRST_SEED + count))
+def first_seeds(count: int, first: int = FIRST_SEED) -> list[int]:
+    return list(range(first, first + count))

@@ -37,6 +37,7 @@ def lasting_imports() -> Iterator[None]:
 def import_module(name: str) -> ModuleType:
     """Import `package.module`, or a path that ends in `.py`."""
     allow_local_imports()
+    path = None
     if name.endswith(".py"):
         path = Path(name).resolve()
         if not path.is_file():
@@ -44,12 +45,16 @@ def import_module(name: str) -> ModuleType:
         allow_local_imports(str(path.parent))
         name = path.stem
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ModuleNotFoundError as error:
-        hint = suggest(name, (path.stem for path in Path().glob("*.py"))) if error.name == name else ""
+        hint = suggest(name, (file.stem for file in Path().glob("*.py"))) if error.name == name else ""
         raise ConfigError(f"Cannot import {name}: {error}.{hint}") from error
     except Exception as error:
         raise ConfigError(f"Importing {name} raised {type(error).__name__}: {error}") from error
+    found = getattr(module, "__file__", None)
+    if path is not None and (found is None or Path(found).resolve() != path):
+        raise ConfigError(f"Python finds another module named {name} ({found}) before {path}. Rename one.")
+    return module
 
 
 def import_object(path: str) -> Any:

@@ -152,6 +152,20 @@ class Spaces:
     def has_images(self) -> bool:
         return any(leaf.kind == "image" for leaf in self.inputs)
 
+    def summary(self) -> str:
+        return f"{self.observation.space} and {self.action.space}{' under a mask' * self.masked}"
+
+    def remarks(self) -> Iterator[str]:
+        """What a user may not expect of how these observations are read."""
+        if self.observation.skipped:
+            yield f"The agent does not see text, so it ignores {', '.join(self.observation.skipped)}."
+        for leaf in self.inputs:
+            if leaf.kind == "box" and leaf.dtype == np.uint8 and len(leaf.shape) == 4:
+                yield (
+                    f"{label(leaf.path)} has four axes, so it is read as a vector and not as an image. "
+                    "To stack frames, use --model.frame_stack instead of a wrapper."
+                )
+
     def describe(self) -> dict[str, Any]:
         """Plain data from which `from_description` rebuilds these spaces without unpickling."""
         return {
@@ -174,7 +188,7 @@ def _walk(space: spaces.Space, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Ke
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, child in children:
-            yield from _walk(child, (*path, key))
+            yield from _walk(child, (*path, _plain_key(key)))
     else:
         yield path, space
 
@@ -224,9 +238,18 @@ def _compact(array: np.ndarray) -> Any:
     return array.flat[0].item() if array.size and (array == array.flat[0]).all() else array.tolist()
 
 
+def _plain_key(key: Any) -> Key:
+    """A key that equals `key` and that a weights-only checkpoint can hold."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer):
+        return int(key)
+    raise ConfigError(f"The space's key {key!r} is neither text nor a whole number.")
+
+
 def _describe(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
-        keys = [key.item() if isinstance(key, np.generic) else key for key in space.spaces]
+        keys = list(map(_plain_key, space.spaces))
         return {"type": "Dict", "keys": keys, "parts": [_describe(part) for part in space.spaces.values()]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "parts": [_describe(part) for part in space.spaces]}

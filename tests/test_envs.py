@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from torchrl.envs import GymWrapper, PendulumEnv, StepCounter, TransformedEnv
 
-from lightning_rl import DQN, PPO, SAC, Checkpoints, TrainingMetrics, evaluate_policy
+from lightning_rl import DQN, PPO, SAC, Checkpoints, Evaluation, TrainingMetrics, evaluate_policy
 from lightning_rl.data.episodes import summarize
 from lightning_rl.data.torchrl_envs import open_collector, spaces_of
 from lightning_rl.envs import adapter
@@ -284,3 +284,58 @@ def test_a_fault_stops_the_run_by_name_and_keeps_the_last_good_checkpoint(fault,
     saved = torch.load("checkpoints/last.ckpt", weights_only=True)
     assert saved["env_steps"] == 20
     assert all(value.isfinite().all() for value in saved["state_dict"].values())
+
+
+def test_a_file_that_another_module_would_shadow_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "v2").mkdir()
+    for name in ("shadowed.py", "v2/shadowed.py"):
+        (tmp_path / name).write_text("from tests.envs import Match")
+    with pytest.raises(ConfigError, match="another module named shadowed"):
+        EnvSource("v2/shadowed.py:Match").open(1)
+
+
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_a_factory_that_returns_one_instance_is_refused(num_envs):
+    env = Match()
+    with pytest.raises(ConfigError, match="one environment twice"):
+        train(PPO(), lambda: env, 8, [Evaluation()], num_envs=num_envs)
+
+
+class Changed(Match):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ((np.zeros(1), 0.0, True, {}), r"step\(\) must return \(observation, reward, terminated"),
+        ((np.zeros(1), 0.0, True, False, {"action_mask": [1, 0]}), r"but reset\(\) gave none"),
+    ],
+)
+def test_a_step_that_breaks_the_contract_is_named(result, message):
+    with pytest.raises(TrainingError, match=message):
+        train(PPO(), lambda: Changed(lambda action: result), 8)
+
+
+def test_a_resume_with_other_spaces_is_refused():
+    train(PPO(epochs=1), Match, 8, [Checkpoints()], rollout_steps=1)
+    wider = lambda: gym.wrappers.RescaleObservation(Match(), -2, 2)  # noqa: E731
+    with pytest.raises(ConfigError, match=r"spaces have changed.*Box\(-1.0.*Box\(-2.0"):
+        train(PPO(), wider, 16, ckpt_path="checkpoints/last.ckpt")
+
+
+def test_a_checkpoint_from_a_gpu_resumes_without_one():
+    train(PPO(epochs=1), Match, 8, [Checkpoints()], rollout_steps=1)
+    saved = torch.load("checkpoints/last.ckpt", weights_only=True)
+    saved["EnvDataModule"]["rng"]["torch_cuda"] = [torch.zeros(16, dtype=torch.uint8)] * 4
+    torch.save(saved, "gpu.ckpt")
+    train(model := PPO(epochs=1), Match, 16.0, ckpt_path="gpu.ckpt", rollout_steps=1.0)
+    assert model.clock.updates == 2
+
+
+def test_what_would_surprise_gets_a_notice(caplog):
+    train(DQN(), "CartPole-v1", 16, wrappers=[gym.wrappers.NormalizeReward], buffer_size=1e2)
+    assert "NormalizeReward keeps statistics" in caplog.text and "makes no updates" in caplog.text

@@ -6,8 +6,9 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient, ReplayRatio
+from lightning_rl import DQN, PPO, SAC, TD3, Checkpoints, PolicyGradient, ReplayRatio, WarmStart
 from lightning_rl.errors import ConfigError
+from lightning_rl.networks.mlp import MLP, Critics
 from tests.envs import Counter, Match
 from tests.helpers import same_weights, train
 
@@ -185,3 +186,21 @@ def test_clipped_rewards_are_learned_from_and_raw_ones_logged():
 def test_a_bad_pairing_is_refused_at_the_start(options, message):
     with pytest.raises(ConfigError, match=message):
         train(PPO(), "CartPole-v1", 10, **options)
+
+
+def test_under_bf16_large_values_keep_their_differences():
+    networks = MLP([2, 16, 1], "relu"), Critics(2, 2, [16], "relu")
+    networks[0].layers[-1].bias.data.fill_(-700)
+    networks[1].biases[-1].data.fill_(-700)
+    x = torch.linspace(-1, 1, 200).reshape(100, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        values = networks[0](x), networks[1](x[:, :1], x[:, 1:])
+    assert all(len(value.unique()) > 20 for value in values)
+
+
+def test_a_warm_start_keeps_a_fixed_temperature():
+    data = {"warmup_steps": 2, "buffer_size": 9}
+    train(SAC(hidden=[4]), "Pendulum-v1", 4, [Checkpoints()], **data)
+    model = SAC(hidden=[4], auto_temperature=False, temperature=0.01)
+    train(model, "Pendulum-v1", 4, [WarmStart(".")], **data)
+    assert model.log_alpha.exp().item() == pytest.approx(0.01)

@@ -1,5 +1,6 @@
 """Any space: generated ones must run, and a cue must be learned through each kind."""
 
+import enum
 import json
 
 import gymnasium as gym
@@ -11,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient, evaluate_policy
+from lightning_rl import DQN, PPO, SAC, TD3, Checkpoints, PolicyGradient, evaluate_policy, load_policy
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.spaces import Layout, Spaces
 from tests.envs import Cue, Recall
@@ -291,3 +292,27 @@ def test_an_encoder_by_class_path_is_trained_and_acts_in_evaluation_mode():
     )
     with pytest.raises(ConfigError, match=r"The encoder tests.test_spaces.Wide must.*width"):
         train(PPO(encoder=Wide), Cue, 8)
+
+
+class Part(enum.StrEnum):
+    ARM = "arm"
+
+
+def test_enum_keys_are_saved_as_plain_ones_and_other_keys_refused():
+    space = S.Dict({Part.ARM: S.Discrete(2)})
+    train(PPO(epochs=1), lambda: Sampled(space, space), 8, [Checkpoints()], rollout_steps=1)
+    assert space.contains(load_policy(".").predict({Part.ARM: 1})[0])
+    with pytest.raises(ConfigError, match="neither text nor a whole number"):
+        Layout(S.Dict({(1, 2): S.Discrete(2)}))
+
+
+def test_the_default_buffer_shrinks_to_fit_images():
+    space = S.Box(0, 255, (96, 96, 3), np.uint8)
+    trainer = train(DQN(), lambda: Sampled(space, S.Discrete(2)), 1)
+    assert trainer.datamodule.replay.capacity == 2**31 // (96 * 96 * 3)
+
+
+def test_evaluation_refuses_a_discrete_space_with_another_start():
+    train(model := PPO(epochs=1), lambda: Sampled(S.Discrete(3), S.Discrete(2)), 8, rollout_steps=1)
+    with pytest.raises(ConfigError, match="start=50"):
+        evaluate_policy(model.policy, lambda: Sampled(S.Discrete(3, start=50), S.Discrete(2)))

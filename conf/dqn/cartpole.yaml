@@ -5,6 +5,8 @@ model:
   init_args:
     lr: 1e-3
     batch_size: 128
+    n_step: 5
+    normalize_observations: true
 data:
   env: CartPole-v1
   buffer_size: 100_000

@@ -4,7 +4,7 @@ model:
   class_path: PPO
   init_args:
     lr: 2e-3
-    gamma: 0.98
+    gamma: 0.99
     gae_lambda: 0.9
     epochs: 8
     batch_size: 256

@@ -70,7 +70,10 @@ class SAC(Algorithm):
         self.reward_scale, self.auto_reward_scale = reward_scale, auto_reward_scale
         self.hidden, self.activation = hidden, activation
         self.policy_options["noise_correlation"] = noise_correlation
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(temperature)), requires_grad=auto_temperature)
+        if auto_temperature:
+            self.log_alpha = nn.Parameter(torch.tensor(math.log(temperature)))
+        else:  # Not saved, or a warm start would overwrite the option.
+            self.register_buffer("log_alpha", torch.tensor(math.log(temperature)), persistent=False)
         self.register_buffer("reward_magnitude", torch.tensor(1.0))
 
     @classmethod

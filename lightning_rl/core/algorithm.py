@@ -243,6 +243,12 @@ class Algorithm(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not hasattr(self, "policy"):  # `load_from_checkpoint`, with no trainer.
             self.build(Spaces.from_description(checkpoint["policy"]["spaces"]))
+        saved, now = Spaces.from_description(checkpoint["policy"]["spaces"]), self.policy.spaces
+        if saved.describe() != now.describe():
+            raise ConfigError(
+                f"The environment's spaces have changed. The checkpoint has {saved.summary()}; now they are "
+                f"{now.summary()}. Start a new run, with --init_from to keep the weights that fit."
+            )
         self.meter.load_state_dict(checkpoint["meter"])
         # The clock says where the run stands. Lightning's own counters would call a stopped epoch done.
         checkpoint.pop("loops", None)

@@ -71,7 +71,7 @@ class Compiled:
         draws = lift_draws(module)
         (module, held), names = lift_constants(module), returned[0]
         with torch.random.fork_rng([tensors[0].device.index] if cuda else []):
-            examples = [*held, *(draw() for draw in draws), *tensors]
+            examples: list[Any] = [*held, *(draw() for draw in draws), *tensors]
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It reports having no CUDA.
         with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):  # Already traced.
             kernel: Any = torch._inductor.compile(module, examples, self._options)
@@ -83,7 +83,7 @@ class Compiled:
         if cuda:
             from tensordict.nn import CudaGraphModule
 
-            run = CudaGraphModule(launch, warmup=3, device=tensors[0].device)
+            run = CudaGraphModule(run, warmup=3, device=tensors[0].device)
         if names is None:
             return lambda inputs: run(*inputs)
         return lambda inputs: dict(zip(names, run(*inputs), strict=True))

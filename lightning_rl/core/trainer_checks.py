@@ -48,5 +48,7 @@ def check_settings(trainer: Any) -> None:
         raise ConfigError(f"--trainer.devices must be 1. {_ONE_LEARNER}")
     if not isinstance(trainer.strategy, SingleDeviceStrategy):
         raise ConfigError(f"--trainer.strategy must be auto. {_ONE_LEARNER}")
+    if trainer.strategy.root_device.type not in ("cpu", "cuda"):
+        raise ConfigError("--trainer.accelerator must be cpu or a CUDA GPU: the statistics need float64.")
     if trainer.precision not in ("32-true", "bf16-mixed"):
         raise ConfigError(f"--trainer.precision must be 32 or bf16-mixed, but is {trainer.precision}.")

@@ -19,7 +19,7 @@ from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.reading import Arrays
 from lightning_rl.networks.policy import Policy
 
-# What ends a round of whole episodes in an environment whose episodes do not end.
+# Steps, over all copies, that end a round of whole episodes in an environment that never ends.
 MAX_ROUND_STEPS = 100_000
 
 
@@ -81,7 +81,7 @@ class RolloutCollector(Collector):
         """
         envs, actor = self.env.envs, self.actor
         start_state, seen, firsts, actions, results = self.state, [], [], [], []
-        for t in range(steps or MAX_ROUND_STEPS):
+        for t in range(steps or MAX_ROUND_STEPS // envs.num_envs + 1):
             self.steps_taken = (t + 1) * envs.num_envs
             seen.append(envs.obs)
             firsts.append(envs.first)

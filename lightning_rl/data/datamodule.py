@@ -13,7 +13,7 @@ from torchrl.checkpoint import GlobalRNGState
 from lightning_rl.core.batches import Needs, Round
 from lightning_rl.core.clock import Clock
 from lightning_rl.data.collector import RolloutCollector
-from lightning_rl.data.randomness import seed_globals
+from lightning_rl.data.randomness import restore_globals, seed_globals
 from lightning_rl.data.replay import Replay
 from lightning_rl.data.torchrl_envs import open_collector, spaces_of
 from lightning_rl.envs.batch import EnvBatch
@@ -47,7 +47,7 @@ class EnvDataModule(LightningDataModule):
         rollout_steps: Steps of each copy per round.
         rollout_episodes: Instead, end a round when this many episodes have ended.
         warmup_steps: Random steps before replay updates begin.
-        buffer_size: The replay's capacity in steps.
+        buffer_size: The replay's capacity in steps. Default: a million, or as many as fit in 2 GiB.
         buffer_device: Keep the replay in main memory, or on the model's device.
         action_repeat: Frames per step; their rewards are summed.
         time_limit: Frames per episode, in place of the registered limit.
@@ -82,7 +82,8 @@ class EnvDataModule(LightningDataModule):
         # Not `save_hyperparameters`, which would put a factory in the checkpoint as a pickle.
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        self.options = plain(options)
+        counts = ("num_envs", "seed", "rollout_steps", "rollout_episodes", "warmup_steps", "buffer_size")
+        self.options = plain(options) | {name: _whole(name, options[name]) for name in counts}
         at_least(1, "", steps=steps)
         between(0, 2**32 - 1, "", seed=seed)
         at_least(1, "data", num_envs=num_envs, buffer_size=buffer_size)
@@ -103,7 +104,7 @@ class EnvDataModule(LightningDataModule):
             action_masks,
         )
         self.clock = Clock(int(steps))
-        self.rollout_episodes, self.reward_clip = rollout_episodes or 0, reward_clip
+        self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
         self.replay: Replay | None = None
         self.collector: RolloutCollector | None = None
         self._envs: Any = None
@@ -127,18 +128,22 @@ class EnvDataModule(LightningDataModule):
             raise ConfigError(
                 f"--data.num_envs is {options['num_envs']}, but {self.source.name} has {self.num_envs}."
             )
-        if skipped := self.spaces.observation.skipped:
-            notices.warning(f"The agent does not see text, so it ignores {', '.join(skipped)}.")
+        for remark in self.spaces.remarks():
+            notices.warning(remark)
         default_steps = 0 if self.rollout_episodes else math.ceil(needs.round_steps / self.num_envs)
         self.rollout_steps: int = options["rollout_steps"] or default_steps
         self.warmup_steps, self.replay = 0, None
         if needs.replay is not None:
             warmup, device = options["warmup_steps"], self.trainer.strategy.root_device
             self.warmup_steps = needs.replay.warmup_steps if warmup is None else warmup
+            if self.warmup_steps >= self.clock.budget:
+                notices.warning(
+                    f"The warm-up takes {self.warmup_steps:,} steps, so this run makes no updates."
+                )
             self.replay = Replay(
                 self.spaces,
                 needs.replay,
-                options["buffer_size"] or needs.replay.buffer_size,
+                options["buffer_size"],
                 self.num_envs,
                 algorithm.frame_stack,
                 derive_seed(self.seed, REPLAY),
@@ -192,7 +197,7 @@ class EnvDataModule(LightningDataModule):
         assert self.collector is not None
         if self._saved_rng is not None:
             # Last of all, since restoring simulators and starting callbacks may draw numbers.
-            GlobalRNGState().load_state_dict(self._saved_rng)
+            restore_globals(self._saved_rng)
             self._saved_rng = None
         clock, before = self.clock, self.clock.env_steps
         with clock.timing("collect"):
@@ -234,6 +239,13 @@ class EnvDataModule(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("exception")  # Lightning skips it after an error.
+
+
+def _whole(name: str, value: float | None) -> int | None:
+    """From Python, counts are often written as `1e4`."""
+    if value is not None and not float(value).is_integer():
+        raise ConfigError(f"--data.{name} must be a whole number, but is {value}.")
+    return None if value is None else int(value)
 
 
 class Rounds:

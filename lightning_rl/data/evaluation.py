@@ -26,7 +26,9 @@ CUT = "cut"
 
 def _signature(spaces: Spaces) -> Any:
     """What a policy depends on. Observation bounds may differ between an environment's variants."""
-    inputs = [(x.path, x.shape, x.kind, x.kind == "discrete" and x.counts) for x in spaces.inputs]
+    inputs = [
+        (x.path, x.shape, x.kind, x.kind == "discrete" and (x.low.tolist(), x.counts)) for x in spaces.inputs
+    ]
     return inputs, spaces.describe()["action"], spaces.masked
 
 
@@ -43,9 +45,7 @@ class Evaluator:
         if _signature(spaces) != _signature(policy.spaces):
             self.close()
             raise ConfigError(
-                f"The policy takes {policy.spaces.observation.space} and gives {policy.spaces.action.space}"
-                f"{' under a mask' * policy.spaces.masked}, but {source.name} has {spaces.observation.space} "
-                f"and {spaces.action.space}."
+                f"The policy takes {policy.spaces.summary()}, but {source.name} has {spaces.summary()}."
             )
 
     def play(

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,14 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def restore_globals(state: dict[str, Any]) -> None:
+    """Load a `GlobalRNGState`, which may come from a machine with other accelerators."""
+    usable = {key: state[key] for key in ("python", "numpy", "torch_cpu")}
+    if "torch_cuda" in state and torch.cuda.is_available():
+        usable["torch_cuda"] = state["torch_cuda"][: torch.cuda.device_count()]
+    GlobalRNGState().load_state_dict(usable)
 
 
 @contextmanager

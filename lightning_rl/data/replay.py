@@ -21,6 +21,8 @@ from lightning_rl.spaces import Spaces
 # Columns of a stored row; the flat action follows. One tensor is several times cheaper than a TensorDict.
 REWARD, TERMINATED, TRUNCATED, VALID, ACTION = range(5)
 BYTES_PER_DRAW = 2**20
+# What observations may take when the user sets no capacity.
+DEFAULT_BYTES = 2 * 2**30
 MIN_PRIORITY = 1e-6
 
 
@@ -35,7 +37,7 @@ class Replay:
         self,
         spaces: Spaces,
         needs: ReplayNeeds,
-        capacity: int,
+        capacity: int | None,
         num_envs: int,
         stack: int = 1,
         seed: int = 0,
@@ -45,10 +47,11 @@ class Replay:
         self.needs, self.num_envs = needs, num_envs
         self.device = device or torch.device("cpu")
         self.batch_device = batch_device or self.device
-        self.rows = math.ceil(capacity / num_envs)
-        self.capacity = self.rows * num_envs
         width = ACTION + spaces.action_size
         frame_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in spaces.fields.values())
+        capacity = capacity or min(needs.buffer_size, max(DEFAULT_BYTES // frame_bytes, 1))
+        self.rows = math.ceil(capacity / num_envs)
+        self.capacity = self.rows * num_envs
         check_fits(self.capacity, frame_bytes + 4 * width + (72 if needs.priority else 8), self.device)
         self.frames = FrameStore(spaces, self.rows, num_envs, stack, self.device)
         self.table = torch.empty(self.capacity, width, device=self.device)
@@ -113,13 +116,19 @@ class Replay:
             else:
                 yield from map(Transitions, *(_split(part, size) for part in batch[:-1]))
 
+    def _sample(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
+        if self.needs.priority or self.device.type == "cpu":
+            return self.sampler.sample(self.storage, count)
+        # The uniform sampler draws on the storage's device, and the index arithmetic is in numpy.
+        return torch.randint(len(self), (count,), generator=self.generator), {}
+
     def _draw(self, count: int) -> tuple[Tensor, Tensor | None]:
-        index, info = self.sampler.sample(self.storage, count)
+        index, info = self._sample(count)
         index, weight = index.cpu(), info.get("priority_weight")
         while self._has_invalid and (invalid := (self.table[index, VALID] == 0).cpu()).any():
             if not self.table[: len(self), VALID].any():
                 raise ConfigError("--data.buffer_size is too small: the buffer holds only reset steps.")
-            again, info = self.sampler.sample(self.storage, int(invalid.sum()))
+            again, info = self._sample(int(invalid.sum()))
             index[invalid] = again.cpu()
             if weight is not None:
                 weight[invalid] = info["priority_weight"]

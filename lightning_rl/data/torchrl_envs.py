@@ -125,7 +125,7 @@ class StockCollector(RolloutCollector):
         self.frames_per_batch, state = steps or 1, move(self.state, torch.device("cpu"))
         try:
             chunks = [self.rollout().clone()]
-            while episodes and len(chunks) < MAX_ROUND_STEPS:
+            while episodes and self.steps_taken < MAX_ROUND_STEPS:
                 episodes -= min(episodes, int(chunks[-1]["next", "done"].sum()))
                 if episodes:
                     chunks.append(self.rollout().clone())

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from typing import Any
 
 import gymnasium as gym
@@ -17,10 +18,13 @@ from lightning_rl.envs.reading import (
     read_observation,
 )
 from lightning_rl.envs.seeding import SEEDS, derive_seed
+from lightning_rl.errors import ConfigError
 from lightning_rl.spaces import MASK, Spaces
 
 # Bounds the memory and the resume time of an episode that never ends.
 MAX_RECORDED_STEPS = 100_000
+LATE_MASK = "step() gives an action mask, but reset() gave none. Give both, or pass --data.action_masks false"
+_IN_USE: "weakref.WeakValueDictionary[int, Adapter]" = weakref.WeakValueDictionary()
 
 
 class Adapter(gym.Env):
@@ -36,8 +40,13 @@ class Adapter(gym.Env):
         action_repeat: int = 1,
         time_limit: int | None = None,
         time_limit_jitter: float = 0.0,
+        action_masks: bool = True,
     ) -> None:
+        if _IN_USE.get(id(env.unwrapped)) is not None:
+            raise ConfigError("The factory returned one environment twice. It must make a new one each time.")
+        _IN_USE[id(env.unwrapped)] = self
         self.env, self.spaces = env, spaces
+        self._refuse_late_mask = action_masks and not spaces.masked and bool(spaces.choices)
         self.action_repeat, self.time_limit, self.jitter = action_repeat, time_limit, time_limit_jitter
         self.metadata, self.render_mode = dict(env.metadata), env.render_mode
         self.action_space = env.action_space
@@ -87,17 +96,26 @@ class Adapter(gym.Env):
         kept: dict[str, Any] = {}
         try:
             for _ in range(self.action_repeat):
-                observation, reward, terminated, truncated, info = self.env.step(action)
+                result = self.env.step(action)
+                if len(result) != 5:
+                    raise EnvironmentFault(
+                        "step() must return (observation, reward, terminated, truncated, info)"
+                    )
+                observation, reward, terminated, truncated, info = result
                 total += reward if type(reward) is float else np.asarray(reward, float).item()
                 self._frames += 1
                 truncated = truncated or self._frames >= self._limit
                 if info:
                     _keep_reports(info, kept)
+                    if self._refuse_late_mask and MASK in info:
+                        raise EnvironmentFault(LATE_MASK)
                 if terminated or truncated:
                     break
             if not math.isfinite(total):
                 raise EnvironmentFault(f"its reward is {total}")
             self._return += total
+            if self.spaces.masked and terminated and info.get(MASK) is None:
+                info = {MASK: np.ones(sum(self.spaces.choices), bool)}  # No action follows, so none is owed.
             return self._read(observation, info), total, bool(terminated), bool(truncated), kept
         except Exception as error:
             raise fault_from(error) from error
@@ -152,6 +170,7 @@ class Adapter(gym.Env):
         return self.env.render()
 
     def close(self) -> None:
+        _IN_USE.pop(id(self.env.unwrapped), None)
         self.env.close()
 
 

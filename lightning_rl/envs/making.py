@@ -1,5 +1,6 @@
 """From a name to one environment."""
 
+import functools
 import importlib
 import inspect
 import warnings
@@ -9,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
-from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, suggest
+from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, notices, suggest
 from lightning_rl.imports import import_module, import_object
 
 # Id prefixes whose package registers them on import, and the extra that installs it.
@@ -84,6 +85,21 @@ def construct(what: str, build: Callable[[], Any]) -> Any:
                     raise missing_extra(what, extra) from error
         reason = str(error).split(" was raised from the environment creator")[0]
         raise ConfigError(f"Cannot make {what}: {type(error).__name__}: {reason}") from error
+
+
+def warn_of_running_statistics(env: Any) -> None:
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        if (name := type(env).__name__) in ("NormalizeObservation", "NormalizeReward"):
+            _warn_once(
+                f"{name} keeps statistics that are neither saved nor shared with evaluation, so scores will "
+                "mislead. Use --model.normalize_observations and --model.normalize_rewards instead."
+            )
+        env = env.env
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    notices.warning(message)
 
 
 def apply_wrappers(env: Any, wrappers: Sequence[Any]) -> Any:

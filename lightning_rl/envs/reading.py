@@ -34,7 +34,13 @@ def is_scalar(value: Any) -> bool:
 
 
 def mask_method(env: gym.Env) -> Any:
-    return env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+    """A function that gives the environment's `action_masks`, be that a method or an attribute."""
+
+    def read() -> Any:
+        found = env.get_wrapper_attr("action_masks")
+        return found() if callable(found) else found
+
+    return read if env.has_wrapper_attr("action_masks") else None
 
 
 def find_spaces(observation: gym.Space, action: gym.Space, offers_mask: bool, use_masks: bool) -> Spaces:

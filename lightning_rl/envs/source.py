@@ -81,6 +81,7 @@ class EnvSource:
     def open(self, num_envs: int) -> "EnvBatch | EnvBase":
         """A batch of environments. One that the user built as a batch keeps its own size."""
         env = self.make(num_envs)
+        making.warn_of_running_statistics(env)
         if isinstance(env, gym.Env):
             return self._copies(env, [self.make] * num_envs, self.vectorization == "subprocess")
         if type(env) in (SyncVectorEnv, AsyncVectorEnv):
@@ -133,6 +134,7 @@ class EnvSource:
             action_repeat=self.action_repeat,
             time_limit=self.time_limit,
             time_limit_jitter=self.time_limit_jitter,
+            action_masks=self.action_masks,
         )
         options: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
         if not subprocess:

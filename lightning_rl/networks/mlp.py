@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -40,9 +40,22 @@ class MLP(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        for depth, layer in enumerate(self.layers):
-            x = F.linear(self.activation(x) if depth else x, layer.weight, layer.bias)  # type: ignore[arg-type]
-        return x.float()  # Under bf16 autocast, losses and actions stay in full precision.
+        layers: list[Any] = list(self.layers)
+        for layer in layers[:-1]:
+            x = self.activation(F.linear(x, layer.weight, layer.bias))
+        return _in_float32(F.linear, x, layers[-1].weight, layers[-1].bias)
+
+
+def _in_float32(layer: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """For output layers: in bf16, values near 700 are 4 apart, which would erase TD errors."""
+    if not torch.is_autocast_enabled(x.device.type):
+        return layer(x, weight, bias)
+    with torch.autocast(x.device.type, enabled=False):
+        return layer(x.float(), weight, bias)
+
+
+def _batched_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.baddbmm(bias, x, weight)
 
 
 class Critics(nn.Module):
@@ -61,11 +74,12 @@ class Critics(nn.Module):
     def forward(self, features: Tensor, action: Tensor, only: int | None = None) -> Tensor:
         """Values as [critic, batch], from all critics or from the first `only`."""
         x = torch.cat([features, action], -1).expand(only or self.count, -1, -1)
-        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            if only:
-                weight, bias = weight[:only], bias[:only]
-            x = torch.baddbmm(bias, self.activation(x) if depth else x, weight)
-        return x.squeeze(-1).float()
+        layers = list(zip(self.weights, self.biases, strict=True))
+        if only:
+            layers = [(weight[:only], bias[:only]) for weight, bias in layers]
+        for weight, bias in layers[:-1]:
+            x = self.activation(_batched_linear(x, weight, bias))
+        return _in_float32(_batched_linear, x, *layers[-1]).squeeze(-1)
 
 
 def frozen_copy(module: M) -> M:
