@@ -31,7 +31,7 @@ def row(preset: str, results: Mapping[int, Result | None]) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--presets", nargs="+", choices=ZOO, default=list(ZOO))
-    parser.add_argument("--seeds", nargs="+", type=int, help="default: five from 101, three for Hopper")
+    parser.add_argument("--seeds", nargs="+", type=int, help="default: five unseen ones, three for Hopper")
     parser.add_argument("--curves", type=Path, help="default: docs/images/curves.png after a full run")
     trials.add_arguments(parser, launch.WORK / "scores")
     args = parser.parse_args()

@@ -168,16 +168,17 @@ SOLVED = {
 }
 
 # Keyed by our preset. The Zoo's LunarLander and Hopper are older versions of the environments.
+# A preset that was changed after its scores on seeds 101–105 were seen is reported on others.
 ZOO = {
-    "zoo/ppo-cartpole": ZooEntry("CartPole-v1", 500, 100_000, first_seed=201),  # 101–105 shaped it.
+    "zoo/ppo-cartpole": ZooEntry("CartPole-v1", 500, 100_000, first_seed=201),
     "zoo/ppo-acrobot": ZooEntry("Acrobot-v1", -74, 1_000_000),
     "zoo/ppo-lunarlander": ZooEntry("LunarLander-v3", 242, 1_000_000),
     "zoo/ppo-hopper": ZooEntry("Hopper-v5", 2_410, 1_000_000, seeds=3),
     "zoo/dqn-cartpole": ZooEntry("CartPole-v1", 500, 50_000),
     "zoo/dqn-mountaincar": ZooEntry("MountainCar-v0", -101, 120_000),
-    "zoo/sac-pendulum": ZooEntry("Pendulum-v1", -157, 20_000),
+    "zoo/sac-pendulum": ZooEntry("Pendulum-v1", -157, 20_000, first_seed=201),
     "zoo/sac-mountaincar": ZooEntry("MountainCarContinuous-v0", 94.7, 50_000),
-    "zoo/td3-pendulum": ZooEntry("Pendulum-v1", -152, 20_000),
+    "zoo/td3-pendulum": ZooEntry("Pendulum-v1", -152, 20_000, first_seed=201),
 }
 
 # Pairs of algorithm and environment that no preset covers.

@@ -1,15 +1,14 @@
 # TD3 on Pendulum, for its final score.
-steps: 15_000
+steps: 20_000
 model:
   class_path: TD3
   init_args:
     lr: 2e-3
     lr_schedule: linear
     gamma: 0.98
-    tau: 0.02
-    n_step: 3
+    tau: 0.01
     batch_size: 128
-    hidden: [64, 64]
+    hidden: [128, 128]
     compile: true
 data:
   env: Pendulum-v1
