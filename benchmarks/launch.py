@@ -62,7 +62,7 @@ class MemoryWatch(threading.Thread):
         return False
 
 
-def measure(command: Sequence[object]) -> Finished:
+def measure(command: Sequence[object], limit: float | None = None) -> Finished:
     arguments = [str(part) for part in command]
     # Files, not pipes: a pipe stays open until the last descendant exits.
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
@@ -70,7 +70,13 @@ def measure(command: Sequence[object]) -> Finished:
         process = subprocess.Popen(arguments, cwd=ROOT, stdout=stdout, stderr=stderr)
         watch = MemoryWatch(process.pid)
         watch.start()
-        process.wait()
+        try:
+            process.wait(limit)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+            watch.stop.set()
+            raise
         seconds = time.perf_counter() - start
         watch.stop.set()
         watch.join()
@@ -107,9 +113,11 @@ def run_ours(
     return finished, summary
 
 
-def run_peer(python: str, arguments: Sequence[object], seed: int) -> tuple[Finished, dict[str, Any]]:
+def run_peer(
+    python: str, arguments: Sequence[object], seed: int, limit: float | None = None
+) -> tuple[Finished, dict[str, Any]]:
     """Train with `benchmarks.peers`; returns the measurement and what the peer printed."""
-    finished = measure([python, "-m", "benchmarks.peers", *arguments, "--seed", seed])
+    finished = measure([python, "-m", "benchmarks.peers", *arguments, "--seed", seed], limit)
     return finished, finished.last_json_line()
 
 

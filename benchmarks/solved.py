@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -24,9 +25,12 @@ def race_ours(preset: str, seed: int, folder: Path, store: str) -> Run:
     return {"solved_at_step": step, "env_steps": summary["env_steps"], "seconds": finished.seconds}
 
 
-def race_peer(preset: str, seed: int, python: str, threads: int | None) -> Run:
+def race_peer(preset: str, seed: int, python: str, threads: int | None, limit: float | None) -> Run:
     arguments = ["sb3", "solved", preset, "--threads", threads or SOLVED[preset].threads]
-    finished, result = launch.run_peer(python, arguments, seed)
+    try:
+        finished, result = launch.run_peer(python, arguments, seed, limit)
+    except subprocess.TimeoutExpired:
+        return {"solved_at_step": None, "seconds": limit}
     return result | {"seconds": finished.seconds}
 
 
@@ -60,6 +64,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--peer-threads", type=int, help="default: the faster count on two cores")
+    parser.add_argument("--peer-limit", type=float, help="seconds after which the peer counts as unsolved")
     args = parser.parse_args()
 
     contenders = [contender for contender in CONTENDERS if contender in args.contenders]
@@ -75,7 +80,7 @@ def main() -> None:
                     if contender == "ours":
                         run = race_ours(preset, seed, folder, store)
                     else:
-                        run = race_peer(preset, seed, args.peer_python, args.peer_threads)
+                        run = race_peer(preset, seed, args.peer_python, args.peer_threads, args.peer_limit)
                     runs[preset][contender].append({"seed": seed, **run})
                     report.progress(f"{preset} {contender} seed {seed}: {run}")
     note = (

@@ -3,9 +3,9 @@ steps: 1e6
 model:
   class_path: PPO
   init_args:
-    lr: 1e-3
+    lr: 6e-4
     lr_schedule: linear
-    gamma: 0.995
+    gamma: 0.99
     epochs: 10
     batch_size: 256
     log_std_init: -0.7
