@@ -95,7 +95,7 @@ def test_priorities_set_how_often_rows_are_drawn_and_weights_undo_it():
     wanted = torch.tensor([1.0, 1.0, 4.0, 4.0, 16.0, 16.0])
     next(replay.batches(1, 0.0))
     assert set(replay._drawn.tolist()) == set(range(6))
-    replay.update_priorities(wanted[replay._drawn])
+    replay.write_back(wanted[replay._drawn])
     counts = torch.zeros(6)
     for batch in replay.batches(300, 0.0):
         counts += replay._drawn.bincount(minlength=6)
@@ -114,7 +114,7 @@ def test_a_restored_buffer_goes_on_exactly(steps, priority):
         for batch in buffer.batches(3, 0.5):
             yield batch
             if priority:
-                buffer.update_priorities(batch.reward)
+                buffer.write_back(batch.reward)
 
     if steps:
         list(go_on(replay, collector.collect(steps)))

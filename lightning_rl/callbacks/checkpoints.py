@@ -60,7 +60,7 @@ class Checkpoints(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         self._keep_best(trainer, pl_module)
-        if not trainer.should_stop and self.cadence.due(pl_module.clock.env_steps):
+        if self.cadence.due(pl_module.clock) and not pl_module.clock.over:
             self._save(trainer, pl_module)
         trainer.should_stop |= self._signals.received is not None
 

@@ -1,9 +1,11 @@
 """Periodic evaluation."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, Trainer
 
+from lightning_rl.core.batches import Rollout
 from lightning_rl.core.clock import Cadence
 from lightning_rl.data.datamodule import EVALUATION
 from lightning_rl.data.episodes import summarize
@@ -44,6 +46,8 @@ class Evaluation(Callback):
         #: The step and mean return of the latest evaluation.
         self.step: int | None = None
         self.score = 0.0
+        #: Called with the experience of each evaluation, in rollouts that begin and end with episodes.
+        self.recorders: list[Callable[[Rollout], None]] = []
         self._evaluator: Evaluator | None = None
         self._told_of_cut = self._trained = False
 
@@ -63,7 +67,7 @@ class Evaluation(Callback):
     def poll(self, algorithm: Any) -> float | None:
         """Evaluate if it is time, and return this step's score if it has one. Other callbacks may ask too."""
         clock = algorithm.clock
-        if self.cadence.enabled and (self.cadence.due(clock.env_steps) or clock.over):
+        if self.cadence.enabled and (self.cadence.due(clock) or clock.over):
             self.evaluate(algorithm)
             self.cadence.done(clock.env_steps)
         return self.score if self.step == clock.env_steps else None
@@ -79,9 +83,12 @@ class Evaluation(Callback):
                 copies = data.num_envs if data.source.vectorization == "subprocess" else MAX_COPIES
                 self._evaluator = Evaluator(algorithm.policy, data.source, min(self.episodes, copies))
             self._evaluator.policy.load_state_dict(algorithm.policy.state_dict())
+            keep = (
+                (lambda rollout: [record(rollout) for record in self.recorders]) if self.recorders else None
+            )
             try:
                 played = self._evaluator.play(
-                    self.episodes, self._seed(algorithm), self.deterministic, self.max_steps
+                    self.episodes, self._seed(algorithm), self.deterministic, self.max_steps, None, keep
                 )
             except TrainingError as error:
                 where = f"Evaluation in {data.source.name} failed at step {clock.env_steps:,}"

@@ -62,7 +62,7 @@ class TrainingMetrics(Callback):
             totals["steady_seconds"] += now - self._round_end[0]
         self._learning_rounds += batch.replay is None or batch.updates > 0
         self._round_end = (now, clock.env_steps)
-        if self.cadence.due(clock.env_steps):
+        if self.cadence.due(clock):
             self._report(pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:

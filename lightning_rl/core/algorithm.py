@@ -94,8 +94,8 @@ class Algorithm(LightningModule):
         """Create `self.policy` and the other networks."""
         raise NotImplementedError
 
-    def update(self, batch: Any) -> Tensor | None:
-        """Learn from a `Rollout`, or from `Transitions` with replay. May return new priorities."""
+    def update(self, batch: Any) -> Any:
+        """Learn from a `Rollout`, or from a replay's batch. Any result is written back to that replay."""
         raise NotImplementedError
 
     def anneal(self, progress: float) -> None:
@@ -124,12 +124,16 @@ class Algorithm(LightningModule):
         return results
 
     def minimize(self, loss: Tensor, optimizer: Adam | torch.optim.Optimizer) -> Tensor:
-        """The one place where a gradient is taken, clipped and applied. Returns the loss, detached."""
+        """The one place where a gradient is taken, averaged over ranks, clipped and applied.
+
+        Returns the loss, detached.
+        """
         if isinstance(optimizer, Adam):
             params = optimizer.params
         else:
             params = [param for group in optimizer.param_groups for param in group["params"]]
         grads = torch.autograd.grad(loss, params, allow_unused=True, materialize_grads=True)
+        grads = tuple(self.clock.ranks.mean_each(grads))
         excess = None
         if self.max_grad_norm is not None:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
@@ -192,10 +196,9 @@ class Algorithm(LightningModule):
                 self._observe(rollout)
             else:
                 self._observe(rollout)
-                for transitions in batch.replay.batches(batch.updates, progress):
-                    priorities = self.update(transitions)
-                    if priorities is not None:
-                        batch.replay.update_priorities(priorities)
+                for drawn in batch.replay.batches(batch.updates, progress):
+                    if (result := self.update(drawn)) is not None:
+                        batch.replay.write_back(result)
             self.policy.set_learning(False)
             self._check_finite(self.meter.settle())
         # Makes `global_step` count rounds; Lightning's own ModelCheckpoint never saves while it stays at 0.

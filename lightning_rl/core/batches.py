@@ -1,7 +1,7 @@
 """What passes between a datamodule and an algorithm."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -43,6 +43,8 @@ class Rollout:
     valid: Tensor
     state: State
     episodes: list[Episode] = field(default_factory=list)
+    #: The parts of the policy's state that `Policy.recorded` names, after each step.
+    recorded: State = field(default_factory=dict)
 
     @property
     def done(self) -> Tensor:
@@ -56,6 +58,23 @@ class Rollout:
         if self.reward.device == device:
             return self
         return Rollout(*(move(getattr(self, part.name), device) for part in fields(self)))
+
+    @staticmethod
+    def chain(parts: Sequence["Rollout"]) -> "Rollout":
+        """Successive rollouts of the same environments as one."""
+        return replace(_join(parts, 0), state=parts[0].state)
+
+
+def _join(parts: Sequence[Rollout], axis: int) -> Rollout:
+    def join(values: list[Any]) -> Any:
+        if isinstance(values[0], dict):
+            return {name: join([value[name] for value in values]) for name in values[0]}
+        if isinstance(values[0], list):
+            return [item for value in values for item in value]
+        return None if values[0] is None else torch.cat(values, axis)
+
+    names = [part.name for part in fields(Rollout) if part.name != "state"]
+    return Rollout(state={}, **{name: join([getattr(part, name) for part in parts]) for name in names})
 
 
 class Transitions(NamedTuple):
@@ -88,6 +107,8 @@ class ReplayNeeds:
     buffer_size: int = 1_000_000
     warmup_steps: int = 100
     updates_per_step: float = 1.0
+    #: Replay sequences of this many steps, in place of single transitions.
+    length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -101,10 +122,10 @@ class Needs:
 
 
 class BatchSource(Protocol):
-    def batches(self, count: int, progress: float) -> Iterator[Transitions]: ...
+    def batches(self, count: int, progress: float) -> Iterator[Any]: ...
 
-    def update_priorities(self, priorities: Tensor) -> None:
-        """Set the priorities of the batch that was drawn last."""
+    def write_back(self, result: Any) -> None:
+        """Keep what `update` returned for the batch that was drawn last: priorities, or latent states."""
 
 
 class Round:

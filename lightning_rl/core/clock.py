@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning_rl.core.ranks import ALONE, Ranks
 from lightning_rl.errors import at_least, positive
 
 
 class Clock:
     """A run's one set of counters. Lightning's `global_step` counts neither environment steps nor updates."""
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, ranks: Ranks = ALONE) -> None:
         self.budget = budget
+        #: The learners that these counters are common to.
+        self.ranks = ranks
         self.env_steps = 0
         self.updates = 0
         self.solved_at_step: int | None = None
@@ -87,10 +90,12 @@ class Cadence:
     def enabled(self) -> bool:
         return bool(self.every or self.every_seconds)
 
-    def due(self, step: int) -> bool:
-        if self.every and step // self.every > self.last_step // self.every:
+    def due(self, clock: Clock) -> bool:
+        """The same on every rank."""
+        if self.every and clock.env_steps // self.every > self.last_step // self.every:
             return True
-        return self.every_seconds is not None and time.monotonic() - self._last_time >= self.every_seconds
+        seconds = self.every_seconds
+        return seconds is not None and clock.ranks.any(time.monotonic() - self._last_time >= seconds)
 
     def done(self, step: int) -> None:
         self.last_step, self._last_time = step, time.monotonic()

@@ -11,7 +11,7 @@ from torchrl.collectors import Collector
 from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
-from lightning_rl.core.batches import Rollout, move
+from lightning_rl.core.batches import Rollout, State, move
 from lightning_rl.data.actor import Actor
 from lightning_rl.data.episodes import EpisodeTracker
 from lightning_rl.data.serialization import to_arrays, to_tensors
@@ -81,6 +81,7 @@ class RolloutCollector(Collector):
         """
         envs, actor = self.env.envs, self.actor
         start_state, seen, firsts, actions, results = self.state, [], [], [], []
+        states = []
         for t in range(steps or MAX_ROUND_STEPS // envs.num_envs + 1):
             self.steps_taken = (t + 1) * envs.num_envs
             seen.append(envs.obs)
@@ -89,13 +90,20 @@ class RolloutCollector(Collector):
                 envs.obs, self.state, envs.first, deterministic, t < random_steps
             )
             actions.append(flat)
+            if self.agent.recorded:
+                states.append(self._recorded())
             step = envs.step(action)
             results.append(step)
             if episodes:
                 episodes -= min(episodes, int(((step.terminated | step.truncated) & step.valid).sum()))
                 if not episodes:
                     break
-        return self._assemble(seen, firsts, actions, results, start_state)
+        rollout = self._assemble(seen, firsts, actions, results, start_state)
+        rollout.recorded = stack_states(states)
+        return rollout
+
+    def _recorded(self) -> State:
+        return {name: self.state[name].cpu() for name in self.agent.recorded}
 
     def _assemble(
         self,
@@ -160,6 +168,10 @@ class RolloutCollector(Collector):
 
     def _load_envs(self, saved: dict[str, Any]) -> np.ndarray:
         return self.env.envs.load_state_dict(saved)
+
+
+def stack_states(states: list[State]) -> State:
+    return {name: torch.stack([state[name] for state in states]) for name in states[0]} if states else {}
 
 
 def _stack(arrays: list[np.ndarray]) -> torch.Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.core.batches import Episode
+from lightning_rl.core.batches import Episode, Rollout
 from lightning_rl.data.randomness import own_randomness
 from lightning_rl.data.torchrl_envs import open_collector, spaces_of
 from lightning_rl.envs.batch import EnvBatch
@@ -55,31 +55,44 @@ class Evaluator:
         deterministic: bool = True,
         max_steps: int = MAX_EPISODE_STEPS,
         on_step: Callable[[], None] | None = None,
+        keep: Callable[[Rollout], Any] | None = None,
     ) -> list[Episode]:
         """Play one episode in each copy, as often as needed: the first episodes to end would be short ones.
 
-        `on_step` is called before each step of the first copy.
+        `on_step` is called before each step of the first copy, and `keep` with each wave's experience.
         """
         played: list[Episode] = []
         with own_randomness(seed):
             while len(played) < episodes:
                 self.collector.begin(derive_seed(seed, len(played)))
                 copies = min(self.collector.n_env, episodes - len(played))
-                played += self._play_one_each(copies, deterministic, max_steps, on_step)
+                played += self._play_one_each(copies, deterministic, max_steps, on_step, keep)
         return played
 
     def _play_one_each(
-        self, copies: int, deterministic: bool, max_steps: int, on_step: Callable[[], None] | None
+        self,
+        copies: int,
+        deterministic: bool,
+        max_steps: int,
+        on_step: Callable[[], None] | None,
+        keep: Callable[[Rollout], Any] | None,
     ) -> list[Episode]:
         ended: dict[int, Episode] = {}
-        steps = 0
+        steps, stretches = 0, []
         while steps < max_steps and not ended.keys() >= set(range(copies)):
             if on_step is not None and 0 not in ended:
                 on_step()
             stretch = 1 if on_step else min(STEPS_AT_ONCE, max_steps - steps)
-            for episode in self.collector.collect(stretch, deterministic=deterministic).episodes:
+            rollout = self.collector.collect(stretch, deterministic=deterministic)
+            if keep is not None:
+                stretches.append(rollout)
+            for episode in rollout.episodes:
                 ended.setdefault(episode.env, episode)
             steps += stretch
+        if keep is not None:
+            wave = Rollout.chain(stretches)
+            wave.truncated[-1] |= ~wave.terminated[-1]
+            keep(wave)
         return [ended.get(env) or self.collector.tracker.finish(env, CUT) for env in range(copies)]
 
     def render(self) -> Any:

@@ -156,7 +156,7 @@ class Replay:
         obs, next_obs = self.frames.observation(time, env), self.frames.next_observation(last, env)
         return Transitions(obs, rows[:, ACTION:].contiguous(), reward, discount, next_obs)
 
-    def update_priorities(self, priorities: Tensor) -> None:
+    def write_back(self, priorities: Tensor) -> None:
         # A NaN would wreck the tree before the loss check can name it.
         self.sampler.update_priority(self._drawn, priorities.cpu().nan_to_num(1.0, 1.0))
 

@@ -10,9 +10,9 @@ from torchrl import data as specs
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 
-from lightning_rl.core.batches import Observation, Rollout, move
+from lightning_rl.core.batches import Observation, Rollout, State, move
 from lightning_rl.data.actor import Actor
-from lightning_rl.data.collector import MAX_ROUND_STEPS, Host, RolloutCollector
+from lightning_rl.data.collector import MAX_ROUND_STEPS, Host, RolloutCollector, stack_states
 from lightning_rl.data.episodes import EpisodeTracker
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.reading import (
@@ -74,6 +74,7 @@ class StockCollector(RolloutCollector):
     def __init__(self, env: EnvBase, policy: Policy, **kwargs: Any) -> None:
         self.agent, self.actor, self._keys = policy, Actor(policy), _observation_keys(env)
         self._deterministic, self._random_steps = False, 0
+        self._states: list[State] = []
         self._action_spec = env.full_action_spec[env.action_key]
         if "is_init" not in env.full_done_spec and "is_init" not in env.observation_spec:
             env = TransformedEnv(env, InitTracker(), auto_unwrap=False)
@@ -108,6 +109,7 @@ class StockCollector(RolloutCollector):
             obs, self.state, first, self._deterministic, self._random_steps > 0
         )
         self._random_steps -= 1
+        self._states.append(self._recorded())
         action = torch.from_numpy(leaf)
         if type(spec) is specs.OneHot:
             action = torch.nn.functional.one_hot(action, spec.shape[-1])
@@ -123,6 +125,7 @@ class StockCollector(RolloutCollector):
     ) -> Rollout:
         self._deterministic, self._random_steps, self.steps_taken = deterministic, random_steps, 0
         self.frames_per_batch, state = steps or 1, move(self.state, torch.device("cpu"))
+        self._states = []
         try:
             chunks = [self.rollout().clone()]
             while episodes and self.steps_taken < MAX_ROUND_STEPS:
@@ -153,6 +156,7 @@ class StockCollector(RolloutCollector):
             valid=valid,
             state=state,
             episodes=self.tracker.add(reward.T, terminated.numpy(), truncated.numpy(), valid.numpy(), {}, {}),
+            recorded=stack_states(self._states),
         )
 
     def _save_envs(self) -> dict[str, Any]:

@@ -30,6 +30,9 @@ class Policy(nn.Module):
     `load_policy` rebuilds it.
     """
 
+    #: The parts of the state that a rollout keeps for every step.
+    recorded: tuple[str, ...] = ()
+
     def __init__(
         self,
         spaces: Spaces,
