@@ -6,7 +6,9 @@ model:
     lr: 1e-3
     lr_schedule: linear
     batch_size: 128
-    n_step: 5
+    gamma: 0.997
+    n_step: 10
+    epsilon_end: 0.2
     normalize_observations: true
     compile: true
 data:
