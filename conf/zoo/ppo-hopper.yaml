@@ -1,14 +1,13 @@
 # PPO on Hopper, for its final score. Needs the mujoco extra.
-steps: 499_712
+steps: 999_424
 model:
   class_path: PPO
   init_args:
-    lr: 1e-3
+    lr: 6e-4
     lr_schedule: linear
-    gamma: 0.995
     epochs: 10
     batch_size: 256
-    log_std_init: -0.7
+    log_std_init: -0.5
     compile: true
 data:
   env: Hopper-v5
