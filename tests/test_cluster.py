@@ -83,6 +83,13 @@ def survivors(processes, seconds=60):
     return processes
 
 
+def only_loopback(processes):
+    sockets = [found for process in processes for found in process.net_connections()]
+    assert sum(found.status == psutil.CONN_LISTEN for found in sockets) >= 4  # Else we missed Ray's.
+    hosts = {end.ip.removeprefix("::ffff:") for found in sockets for end in (found.laddr, found.raddr) if end}
+    return all(ipaddress.ip_address(host).is_loopback for host in hosts)
+
+
 @contextlib.contextmanager
 def running_driver():
     """Yield a process that has a private instance with a busy worker, and all the processes under it."""
@@ -107,10 +114,7 @@ def running_driver():
 def test_a_private_instance_is_quiet_on_loopback_outlasts_signals_and_ends_with_its_block():
     with running_driver() as (driver, family):
         assert sum(process.name().startswith(("ray::Worker", "ray::IDLE")) for process in family) == 1
-        sockets = [s for process in [psutil.Process(driver.pid), *family] for s in process.net_connections()]
-        assert sum(s.status == psutil.CONN_LISTEN for s in sockets) >= 4
-        hosts = {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
-        assert all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts
+        assert only_loopback([psutil.Process(driver.pid), *family])
         assert driver.communicate("\n") == ("", "")
         assert driver.returncode == 0
         assert not survivors(family, 5)

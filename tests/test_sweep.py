@@ -172,7 +172,7 @@ def train_on_six_cores(*args):
 
 
 def test_jobs_share_the_cores(monkeypatch):
-    monkeypatch.setattr("lightning_rl.studies.launcher.usable_cores", lambda: 6)
+    monkeypatch.setattr("lightning_rl.studies.pool.usable_cores", lambda: 6)
     # With OMP_NUM_THREADS set, as it is in tests, a run takes every thread that it is allowed.
     line = f"{OFFLINE} --steps 8 --data.env tests.test_sweep.ThreadCounter"
     with Pool(3, sweep_command.PRELOAD) as pool:

@@ -21,7 +21,8 @@ from lightning_rl.errors import ConfigError, LightningRLError, TrainingError, at
 from lightning_rl.runs.folder import flatten
 from lightning_rl.studies import configs
 from lightning_rl.studies.launcher import Launcher, Recipe
-from lightning_rl.studies.pool import Ask, Pool, usable_cores
+from lightning_rl.studies.pool import Ask, BasePool, Pool
+from lightning_rl.studies.ray_pool import RayPool
 
 # The libraries too, since the fork server cannot find this package if it is neither installed nor here.
 PRELOAD = ("lightning", "torchrl.collectors", "torch._dynamo", "lightning_rl.cli.lightning_cli")
@@ -47,6 +48,24 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
 
+    def add_engine_options(self) -> None:
+        """Those that `make_pool` reads."""
+        add = self.add_argument
+        add(
+            "--jobs",
+            type=int,
+            default=1,
+            metavar="N",
+            help="runs at a time; they share the cores (default: 1)",
+        )
+        add("--engine", choices=("local", "ray"), default="local", help="where runs train (default: local)")
+        add(
+            "--ray_address",
+            metavar="HOST:PORT",
+            help="a Ray cluster to join, or auto (default: a private instance on 127.0.0.1)",
+        )
+        add("--ray_dashboard", action="store_true", help="serve the private Ray instance's dashboard")
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
@@ -69,7 +88,7 @@ def main(args: list[str]) -> None:
     add = parser.add_argument
     add("--seeds", type=int, default=5, metavar="N", help="runs of each variant (default: 5)")
     add("--first_seed", type=int, default=0, metavar="N", help="seeds count up from here (default: 0)")
-    add("--jobs", type=int, default=1, metavar="N", help="runs at a time; they share the cores (default: 1)")
+    parser.add_engine_options()
     add(
         "--grid",
         action="append",
@@ -94,7 +113,7 @@ def main(args: list[str]) -> None:
     name = configs.default_name(base.config, base.extra, list(grid))
     path = (options.sweep_dir or Path("mlruns", "sweeps", name)).expanduser()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
-    with launching(min(options.jobs, len(points) * len(seeds)), base.extra) as launcher:
+    with launching(make_pool(options, len(points) * len(seeds)), base.extra) as launcher:
         from lightning_rl.studies.sweep import Variant, sweep
         from lightning_rl.studies.tables import Table, print_table
 
@@ -137,13 +156,22 @@ def read_grid(entries: list[str]) -> dict[str, list[str]]:
     return dict(sorted(grid.items()))
 
 
+def make_pool(options: argparse.Namespace, runs: int) -> BasePool:
+    size = min(options.jobs, runs)
+    if options.engine == "ray":
+        return RayPool(size, PRELOAD, options.ray_address, options.ray_dashboard)
+    if options.ray_address is not None or options.ray_dashboard:
+        raise ConfigError(f"--ray_{'dashboard' if options.ray_dashboard else 'address'} needs --engine ray.")
+    return Pool(size, PRELOAD)
+
+
 @contextlib.contextmanager
-def launching(jobs: int, extra: list[str]) -> Iterator[Launcher]:
+def launching(pool: BasePool, extra: list[str]) -> Iterator[Launcher]:
     """A launcher of `fit`. Enter it before importing much, so that its imports overlap ours."""
     # NumPy sizes its thread pool on import, so this cannot wait for the job.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(usable_cores() // jobs, 1)))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(pool.threads))
     try:
-        with Pool(jobs, PRELOAD) as pool:
+        with pool:
             yield Launcher(pool, partial(_check, extra), partial(_train, extra))
     except (KeyboardInterrupt, SystemExit):
         print("\nInterrupted. The same command resumes.", file=sys.stderr)

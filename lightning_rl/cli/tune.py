@@ -8,7 +8,7 @@ from pathlib import Path
 from lightning_rl.cli import program
 from lightning_rl.cli.config import read_yaml
 from lightning_rl.cli.options import read_request
-from lightning_rl.cli.sweep import MAX_RUNS, Parser, launching
+from lightning_rl.cli.sweep import MAX_RUNS, Parser, launching, make_pool
 from lightning_rl.errors import TrainingError, at_least, between, missing_extra
 from lightning_rl.studies import configs
 from lightning_rl.studies.space import read_space
@@ -33,7 +33,7 @@ def main(args: list[str]) -> None:
     add = parser.add_argument
     add("--space", type=Path, required=True, metavar="FILE", help="the options to search, in YAML")
     add("--trials", type=int, required=True, metavar="N", help="in all, pruned and failed ones included")
-    add("--jobs", type=int, default=1, metavar="N", help="runs at a time; they share the cores (default: 1)")
+    parser.add_engine_options()
     add(
         "--confirm_seeds",
         type=int,
@@ -68,7 +68,7 @@ def main(args: list[str]) -> None:
     dimensions = {name: asdict(dimension) for name, dimension in space.items()}
     name = configs.default_name(request.config, request.extra, dimensions, options.objective, options.seed)
     path = (options.tune_dir or Path("mlruns", "searches", name)).expanduser()
-    with launching(min(options.jobs, max(options.trials, options.confirm_seeds)), request.extra) as launcher:
+    with launching(make_pool(options, max(options.trials, options.confirm_seeds)), request.extra) as launcher:
         from lightning_rl.studies.tune import Search, tune
 
         search = Search(

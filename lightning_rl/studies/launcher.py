@@ -1,6 +1,6 @@
 """Starting training runs in a pool, and saying how they go."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from lightning_rl.errors import notices
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_entries
-from lightning_rl.studies.pool import Ask, Outcome, Pool, usable_cores
+from lightning_rl.studies.pool import Ask, BasePool, Outcome
 
 REPORT_SECONDS = 30.0
 COMPLETE = ("solved", "finished")
@@ -35,7 +35,7 @@ class Launcher:
             evaluation's (step, budget, score), and stops on a true answer.
     """
 
-    def __init__(self, pool: Pool, check: Callable[..., Any], train: Callable[..., Any]) -> None:
+    def __init__(self, pool: BasePool, check: Callable[..., Any], train: Callable[..., Any]) -> None:
         self.pool, self._check, self._train = pool, check, train
         self._folders: dict[Any, tuple[str, RunFolder]] = {}
         self._warned = False
@@ -43,17 +43,11 @@ class Launcher:
     def resolve(self, recipes: Mapping[str, Recipe]) -> dict[str, dict[str, Any]]:
         """Check every option before anything trains, so that a typo gets one message."""
         configs = self.pool.call(partial(self._check, dict(recipes)))
-        self._warn_of_crowding(list(configs.values()))
-        return configs
-
-    def _warn_of_crowding(self, configs: Sequence[dict[str, Any]]) -> None:
-        threads, cores = max(config.get("threads") or 1 for config in configs), usable_cores()
-        if self.pool.size * threads > cores and not self._warned:
+        warning = self.pool.make_room(max(config.get("threads") or 1 for config in configs.values()))
+        if warning and not self._warned:
             self._warned = True
-            notices.warning(
-                f"--jobs {self.pool.size} with {threads} thread(s) each is more than the {cores} usable "
-                "core(s), so the runs will slow each other down."
-            )
+            notices.warning(warning)
+        return configs
 
     def start(
         self,
@@ -66,10 +60,9 @@ class Launcher:
     ) -> None:
         """Train or resume in `folder`, with this job's share of the cores."""
         place = {"run_dir": str(folder.path), "mlflow": {"run_name": name, "tags": dict(tags)}}
-        threads = max(usable_cores() // self.pool.size, 1)
         print(f"{name}: {'resuming' if folder.last.exists() else 'starting'}", flush=True)
         self._folders[key] = (name, folder)
-        work = partial(self._train, [*recipe, place], threads, watch is not None)
+        work = partial(self._train, [*recipe, place], self.pool.threads, watch is not None)
         self.pool.start(key, work, log_path(folder), watch)
 
     def next_ended(self) -> tuple[Any, Outcome]:

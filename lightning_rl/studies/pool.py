@@ -1,5 +1,6 @@
 """One process per job, none of which outlives the pool."""
 
+import abc
 import contextlib
 import gc
 import math
@@ -14,12 +15,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing import connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from lightning_rl.errors import LightningRLError
 
 #: How long a stopped job has to save its checkpoint.
 GRACE_SECONDS = 60.0
+#: The longest sleep. Ray's cancellation raises KeyboardInterrupt, but does not wake a sleeping process.
+NAP_SECONDS = 0.1
 
 #: A job's way to put a question to its parent. The answer is None if the parent is stopping.
 Ask = Callable[[Any], Any]
@@ -52,7 +55,7 @@ class _Job:
     outcome: Outcome | None = None
 
 
-class Pool:
+class BasePool(abc.ABC):
     """Runs up to `size` jobs. Leaving its `with` block asks those still running to stop, and waits.
 
     A fresh process per job means that a crash or a leak costs one run. They are forked from a server that
@@ -61,26 +64,21 @@ class Pool:
 
     def __init__(self, size: int, preload: Sequence[str] = ()) -> None:
         self.size = size
-        self._jobs: list[_Job] = []
+        #: A job's share of the cores.
+        self.threads = max(usable_cores() // size, 1)
+        self._jobs: list[Any] = []
         self._preload = list(preload)
-        forks = "forkserver" in multiprocessing.get_all_start_methods()
-        self._context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-        self._cleanup = contextlib.ExitStack()
 
-    def __enter__(self) -> "Pool":
-        if self._context.get_start_method() == "forkserver":
-            from multiprocessing import forkserver
-
-            self._context.set_forkserver_preload(self._preload)
-            # Inherited, so that Ctrl-C during the imports prints no traceback.
-            with _handling(signal.SIGINT, signal.SIG_IGN):
-                forkserver.ensure_running()
-        self._cleanup.enter_context(_handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)))
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(handling(signal.SIGTERM, lambda number, _: sys.exit(128 + number)))
+            self._open(stack)
+            stack.callback(self.stop)
+            self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._cleanup:
-            self.stop()
+        self._cleanup.close()
 
     @property
     def running(self) -> list[Any]:
@@ -90,30 +88,14 @@ class Pool:
     def full(self) -> bool:
         return len(self._jobs) >= self.size
 
-    def start(
-        self, key: Any, work: Callable[[Ask], Any], log: Path | None = None, answer: Ask | None = None
-    ) -> None:
-        """Run `work(ask)`, appending its output to `log`. `answer` runs here and replies to `ask`."""
-        ours, theirs = self._context.Pipe()
-        process = self._context.Process(target=_serve, args=(work, theirs, log, dict(os.environ)))
-        process.start()
-        self._jobs.append(_Job(key, process, ours, answer))
-        theirs.close()
-
-    def wait(self, seconds: float = math.inf) -> tuple[Any, Outcome] | None:
-        """The key and outcome of the next job to end, or None if none does in time."""
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            pipes = [job.pipe for job in self._jobs if not job.pipe.closed]
-            connection.wait([*pipes, *(job.process.sentinel for job in self._jobs)], min(left, 60))
-            for job in self._jobs:
-                code = job.process.exitcode  # Before reading, so that its last message is not missed.
-                _read(job)
-                if code is not None:
-                    self._jobs.remove(job)
-                    job.pipe.close()
-                    return job.key, job.outcome or _died(code)
-        return None
+    def make_room(self, threads: int) -> str | None:
+        """Expect jobs that insist on this many threads. Returns a warning if they do not fit."""
+        if self.size * threads <= (cores := usable_cores()):
+            return None
+        return (
+            f"--jobs {self.size} with {threads} thread(s) each is more than the {cores} usable "
+            "core(s), so the runs will slow each other down."
+        )
 
     def call(self, work: Callable[[Ask], Any]) -> Any:
         """Run one job in an idle pool and return its result, or raise its error."""
@@ -124,8 +106,63 @@ class Pool:
             raise ended[1].error
         return ended[1].value
 
+    @abc.abstractmethod
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        """Start what the jobs need. `stack` unwinds once they have stopped."""
+
+    @abc.abstractmethod
+    def start(
+        self, key: Any, work: Callable[[Ask], Any], log: Path | None = None, answer: Ask | None = None
+    ) -> None:
+        """Run `work(ask)`, appending its output to `log`. `answer` runs here and replies to `ask`."""
+
+    @abc.abstractmethod
+    def wait(self, seconds: float = math.inf) -> tuple[Any, Outcome] | None:
+        """The key and outcome of the next job to end, or None if none does in time."""
+
+    @abc.abstractmethod
     def stop(self) -> None:
         """End every job. They get time to save, unless a second signal cuts the wait short."""
+
+
+class Pool(BasePool):
+    """Jobs on this machine."""
+
+    def _open(self, stack: contextlib.ExitStack) -> None:
+        forks = "forkserver" in multiprocessing.get_all_start_methods()
+        self._context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
+        if forks:
+            from multiprocessing import forkserver
+
+            self._context.set_forkserver_preload(self._preload)
+            # Inherited, so that Ctrl-C during the imports prints no traceback.
+            with handling(signal.SIGINT, signal.SIG_IGN):
+                forkserver.ensure_running()
+
+    def start(
+        self, key: Any, work: Callable[[Ask], Any], log: Path | None = None, answer: Ask | None = None
+    ) -> None:
+        ours, theirs = self._context.Pipe()
+        process = self._context.Process(target=_serve, args=(work, theirs, log, dict(os.environ)))
+        process.start()
+        self._jobs.append(_Job(key, process, ours, answer))
+        theirs.close()
+
+    def wait(self, seconds: float = math.inf) -> tuple[Any, Outcome] | None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            pipes = [job.pipe for job in self._jobs if not job.pipe.closed]
+            connection.wait([*pipes, *(job.process.sentinel for job in self._jobs)], min(left, NAP_SECONDS))
+            for job in self._jobs:
+                code = job.process.exitcode  # Before reading, so that its last message is not missed.
+                _read(job)
+                if code is not None:
+                    self._jobs.remove(job)
+                    job.pipe.close()
+                    return job.key, job.outcome or _died(code)
+        return None
+
+    def stop(self) -> None:
         jobs, self._jobs = self._jobs, []
         try:
             for job in jobs:
@@ -133,7 +170,8 @@ class Pool:
                 job.pipe.close()
             deadline = time.monotonic() + GRACE_SECONDS
             for job in jobs:
-                job.process.join(max(deadline - time.monotonic(), 0))
+                while job.process.is_alive() and time.monotonic() < deadline:
+                    job.process.join(NAP_SECONDS)
         finally:
             for job in jobs:
                 if job.process.is_alive():
@@ -142,7 +180,7 @@ class Pool:
 
 
 @contextlib.contextmanager
-def _handling(number: int, handler: Any) -> Iterator[None]:
+def handling(number: int, handler: Any) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return

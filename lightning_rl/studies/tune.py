@@ -210,7 +210,7 @@ class _Trials:
             self.parent.log_metrics({"tune/value": value, "tune/best": self.study.best_value}, trial.number)
             news = f"scored {value:,.2f} (best {self.study.best_value:,.2f})"
         elif outcome.stopped:
-            raise LightningRLError(f"Trial {trial.number} was stopped by a signal. The same command resumes.")
+            raise LightningRLError(f"Trial {trial.number}: {outcome.error} The same command resumes.")
         else:
             self.study.tell(trial, state=TrialState.FAIL)
             news = f"failed. {outcome.error or 'It stopped early.'} See {log_path(folder)}"
