@@ -42,6 +42,7 @@ def test_a_sweep_on_a_private_instance_makes_the_same_runs_as_a_local_one(tracki
     assert client.get_run(run.data.tags["mlflow.parentRunId"]).info.run_name == "s"
 
 
+@pytest.mark.slow
 def test_a_search_on_a_cluster_saves_on_ctrl_c_resumes_and_prunes(address, capsys):
     Path("space.yaml").write_text("data.env_kwargs.pay: {low: 1.0, high: 2}")
     # With this seed, the first trial pays more than the second.

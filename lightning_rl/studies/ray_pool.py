@@ -83,7 +83,7 @@ class RayPool(BasePool):
         if log is not None:  # A machine that cannot see it does not share our files.
             log.parent.mkdir(parents=True, exist_ok=True)
             log.touch()
-        variables = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
+        variables = {var: value for var, value in os.environ.items() if var.startswith(FORWARDED)}
         # A job without a log trains nothing, so it need not wait for a CPU.
         cpus = 0 if log is None else 1 if self._address is None else self.threads
         task = self._remote.options(name=str(log.parent) if log else "check", num_cpus=cpus)
