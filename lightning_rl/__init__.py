@@ -23,6 +23,8 @@ _EXPORTS = {
     "core.algorithm": ["Algorithm"],
     "data.datamodule": ["EnvDataModule"],
     "data.evaluation": ["evaluate_policy"],
+    "data.runners": ["Runners"],
+    "envs.tasks": ["Task"],
     "loading": ["load_policy"],
     "networks.policy": ["Policy"],
 }
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
     from lightning_rl.core.algorithm import Algorithm as Algorithm
     from lightning_rl.data.datamodule import EnvDataModule as EnvDataModule
     from lightning_rl.data.evaluation import evaluate_policy as evaluate_policy
+    from lightning_rl.data.runners import Runners as Runners
+    from lightning_rl.envs.tasks import Task as Task
     from lightning_rl.loading import load_policy as load_policy
     from lightning_rl.networks.policy import Policy as Policy
 

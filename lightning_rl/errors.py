@@ -24,6 +24,10 @@ class TrainingError(LightningRLError):
     """A fault in a running environment or learner."""
 
 
+class RunnerLost(TrainingError):
+    """Runners kept dying or hanging. The learner is between rounds, so the run can be saved."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the closest of `known`, with a leading space; empty if none is close."""
     by_lower = {name.lower(): name for name in known}

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 
@@ -30,3 +31,15 @@ def tracking_uri(empty_store, tmp_path):
     """The default store of the test's folder, copied from a template since creating one takes seconds."""
     shutil.copy(empty_store, tmp_path / "mlflow.db")
     return f"sqlite:///{tmp_path / 'mlflow.db'}"
+
+
+@pytest.fixture
+def quick_workers():
+    """Runners are forked from the server that has the imports done, which saves seconds each."""
+    from tests import processes
+
+    processes.start(int).join()
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("forkserver", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)

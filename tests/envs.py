@@ -1,5 +1,8 @@
 """Tiny environments with a known answer."""
 
+import os
+import time
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -132,3 +135,22 @@ class Cue(gym.Env):
     def step(self, action):
         assert self.action_space.contains(action)
         return self.shown[0], self.score(action, self.cue), True, False, {}
+
+
+class Tagged(Counter):
+    """A `Counter` that reports the process it runs in and its `level`, and fails when told to."""
+
+    def __init__(self, level=0, fail_at=None, stall_file=None):
+        super().__init__()
+        self.level, self.fail_at, self.stall_file, self.steps = level, fail_at, stall_file, 0
+        self.offsets = np.ones(2)
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == self.fail_at:
+            raise ZeroDivisionError("no luck")
+        if self.stall_file and os.path.exists(self.stall_file):
+            os.rename(self.stall_file, f"{self.stall_file}.taken")
+            time.sleep(3600)
+        info = {"log/pid": os.getpid(), "log/level": self.level, "log/offset": self.offsets[0]}
+        return *super().step(action)[:4], info

@@ -5,6 +5,7 @@ import lightning
 import torch
 
 from lightning_rl import EnvDataModule, cli
+from lightning_rl.core.batches import Rollout
 from lightning_rl.runs.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -41,3 +42,26 @@ def weights(source):
 def same_weights(a, b):
     a, b = weights(a), weights(b)
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+class Watch(lightning.Callback):
+    """Keeps every round. `actions` maps a round's number to a function of the trainer to call after it."""
+
+    def __init__(self, actions=None):
+        self.rounds, self.actions = [], actions or {}
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+        self.rounds.append(batch)
+        self.actions.get(len(self.rounds), lambda trainer: None)(trainer)
+
+    @property
+    def episodes(self):
+        return [episode for batch in self.rounds for episode in batch.episodes]
+
+    @property
+    def rollout(self):
+        return Rollout.chain([batch.rollout for batch in self.rounds])
+
+    def pid(self, env):
+        """Of the process in which a `Tagged` environment last ended an episode."""
+        return int([episode for episode in self.episodes if episode.env == env][-1].logs["pid_max"])

@@ -7,6 +7,7 @@ import shlex
 import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -132,3 +133,8 @@ def fill_disk_in_round(round_number, limit):
 def pause_in_round(round_number, pipe):
     """Say so through the pipe, then wait for an answer."""
     _before_call(EnvDataModule, "next_round", round_number, lambda: (pipe.send("paused"), pipe.recv()))
+
+
+def meanwhile_in_round(round_number, action):
+    """Call `action` on another thread, once a round has begun."""
+    _before_call(EnvDataModule, "next_round", round_number, threading.Thread(target=action).start)

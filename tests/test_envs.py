@@ -330,7 +330,7 @@ def test_a_resume_with_other_spaces_is_refused():
 def test_a_checkpoint_from_a_gpu_resumes_without_one():
     train(PPO(epochs=1), Match, 8, [Checkpoints()], rollout_steps=1)
     saved = torch.load("checkpoints/last.ckpt", weights_only=True)
-    saved["EnvDataModule"]["rng"]["torch_cuda"] = [torch.zeros(16, dtype=torch.uint8)] * 4
+    saved["EnvDataModule"]["ranks"][0]["rng"]["torch_cuda"] = [torch.zeros(16, dtype=torch.uint8)] * 4
     torch.save(saved, "gpu.ckpt")
     train(model := PPO(epochs=1), Match, 16.0, ckpt_path="gpu.ckpt", rollout_steps=1.0)
     assert model.clock.updates == 2

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_rl.core.adam import Adam
@@ -11,7 +10,7 @@ from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, Observation, Rollout
 from lightning_rl.errors import at_least, between, positive
 from lightning_rl.functional.losses import standardize, weighted_mean
-from lightning_rl.functional.returns import gae
+from lightning_rl.networks.advantages import judge
 from lightning_rl.networks.mlp import MLP, Activation, check_layers
 from lightning_rl.networks.normalizers import RewardScaler
 from lightning_rl.networks.stochastic import StochasticPolicy
@@ -57,7 +56,7 @@ class PolicyGradient(Algorithm):
         at_least(0, "model", entropy_coef=entropy_coef)
         between(0, 1, "model", gamma=gamma)
         check_layers(hidden, activation)
-        self.needs = Needs(num_envs=8, round_steps=1024)
+        self.needs = Needs(num_envs=8, round_steps=1024, corrects_lag=True)
         self.lr, self.value_lr, self.value_steps = lr, value_lr, value_steps
         self.gamma, self.entropy_coef = gamma, entropy_coef
         self.normalize_advantages = normalize_advantages
@@ -74,24 +73,19 @@ class PolicyGradient(Algorithm):
         return [self.policy_optimizer, self.value_optimizer]
 
     def update(self, batch: Rollout) -> None:
-        with torch.no_grad():
-            seen = self.policy.review(batch)
-            reward = batch.reward
-            if self.reward_scaler is not None:
-                self.reward_scaler.observe(reward, batch.first)
-                reward = self.reward_scaler(reward)
-            value, next_value = self.critic(seen.features)[..., 0], self.critic(seen.next_features)[..., 0]
-            # With λ = 1 this is return − V, the return being completed by V where an episode was cut.
-            advantage = gae(reward, value, next_value, batch.terminated, batch.done, self.gamma, 1.0)
-        obs = {name: part.flatten(0, 1) for name, part in seen.obs.items()}
-        weight = batch.valid.flatten().float()
-        self.learn(self.policy_step, obs, batch.action.flatten(0, 1), advantage.flatten(), weight)
-        for _ in range(self.value_steps):
-            self.learn(self.value_step, seen.features.flatten(0, 1), (advantage + value).flatten(), weight)
-
-    def policy_step(self, obs: Observation, action: Tensor, advantage: Tensor, weight: Tensor) -> Metrics:
+        # With λ = 1 the advantage is return − V, the return being completed by V where an episode was cut.
+        judged = judge(batch, self.policy, self.critic, self.reward_scaler, self.gamma, 1.0, self.clock.ranks)
+        obs = {name: part.flatten(0, 1) for name, part in judged.seen.obs.items()}
+        advantage, weight = judged.advantage.flatten(), batch.valid.flatten().float()
         if self.normalize_advantages:
             advantage = standardize(advantage, weight)
+        if judged.importance is not None:
+            advantage = advantage * judged.importance.flatten()
+        self.learn(self.policy_step, obs, batch.action.flatten(0, 1), advantage, weight)
+        for _ in range(self.value_steps):
+            self.learn(self.value_step, judged.seen.features.flatten(0, 1), judged.target.flatten(), weight)
+
+    def policy_step(self, obs: Observation, action: Tensor, advantage: Tensor, weight: Tensor) -> Metrics:
         pi = self.policy.distribution(self.policy.encode(obs), obs)
         loss = weighted_mean(-pi.log_prob(action) * advantage, weight)
         entropy = weighted_mean(pi.entropy(), weight)

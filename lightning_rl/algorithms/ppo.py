@@ -13,8 +13,8 @@ from lightning_rl.core.batches import Needs, Rollout
 from lightning_rl.errors import ConfigError, at_least, between, one_of, positive
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
-from lightning_rl.functional.returns import gae
 from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
+from lightning_rl.networks.advantages import judge
 from lightning_rl.networks.mlp import MLP, Activation, check_layers
 from lightning_rl.networks.normalizers import RewardScaler
 from lightning_rl.networks.stochastic import StochasticPolicy
@@ -96,7 +96,7 @@ class PPO(Algorithm):
         check_layers(hidden, activation)
         if clip is None and clip_schedule != "constant":
             raise ConfigError("--model.clip_schedule needs a --model.clip.")
-        self.needs = Needs(num_envs=8, round_steps=1024)
+        self.needs = Needs(num_envs=8, round_steps=1024, corrects_lag=True)
         self.lr, self.gamma, self.gae_lambda = lr, gamma, gae_lambda
         self.epochs, self.batch_size = epochs, batch_size
         self.clip, self.clip_schedule = clip, clip_schedule
@@ -127,45 +127,42 @@ class PPO(Algorithm):
 
     def update(self, batch: Rollout) -> None:
         data = self.prepare(batch)
-        kls = []
+        kls, ranks = [], self.clock.ranks
         for minibatch in self.minibatches(data):
             kls.append(self.learn(self.step, minibatch)["loss/kl"])
-            if self.kl_stop is not None and kls[-1] > self.kl_stop:
+            if self.kl_stop is not None and ranks.mean(kls[-1]) > self.kl_stop:
                 break
         if self.kl_target is not None:
-            last_epoch = torch.stack(kls[-max(len(kls) // self.epochs, 1) :]).mean().item()
+            last_epoch = ranks.mean(torch.stack(kls[-max(len(kls) // self.epochs, 1) :]).mean()).item()
             self.kl_weight.fill_(losses.adapt_kl_penalty(self.kl_weight.item(), last_epoch, self.kl_target))
             self.meter.add({"train/kl_weight": self.kl_weight.item()})
 
-    @torch.no_grad()
     def prepare(self, rollout: Rollout) -> Batch:
-        """Advantages, value targets and the acting policy's probabilities, as [time, environment, ...]."""
-        seen = self.policy.review(rollout)
-        reward = rollout.reward
-        if self.reward_scaler is not None:
-            self.reward_scaler.observe(reward, rollout.first)
-            reward = self.reward_scaler(reward)
-        value, next_value = (
-            self.critic(seen.features).squeeze(-1),
-            self.critic(seen.next_features).squeeze(-1),
+        """Advantages, value targets and the present policy's probabilities, as [time, environment, ...]."""
+        judged = judge(
+            rollout,
+            self.policy,
+            self.critic,
+            self.reward_scaler,
+            self.gamma,
+            self.gae_lambda,
+            self.clock.ranks,
         )
-        advantage = gae(
-            reward, value, next_value, rollout.terminated, rollout.done, self.gamma, self.gae_lambda
-        )
-        acting = self.policy.distribution(seen.features, seen.obs)
         data: Batch = {
-            "obs": seen.obs,
+            "obs": judged.seen.obs,
             "action": rollout.action,
-            "log_prob": acting.log_prob(rollout.action),
-            "advantage": advantage,
-            "target": advantage + value,
+            "log_prob": judged.log_prob,
+            "advantage": judged.advantage,
+            "target": judged.target,
             "weight": rollout.valid.float(),
         }
+        if judged.importance is not None:
+            data["importance"] = judged.importance
         if self.kl_target is not None:
-            data["params"] = acting.params
+            data["params"] = judged.distribution.params
         if self.memory_size:
-            data |= {"memory": seen.memory, "first": rollout.first}
-        self.meter.add({"train/explained_variance": losses.explained_variance(value, data["target"])})
+            data |= {"memory": judged.seen.memory, "first": rollout.first}
+        self.meter.add({"train/explained_variance": losses.explained_variance(judged.value, judged.target)})
         return data
 
     def minibatches(self, data: Batch) -> Iterator[Batch]:
@@ -198,6 +195,9 @@ class PPO(Algorithm):
         log_ratio = pi.log_prob(batch["action"]) - batch["log_prob"]
         ratio = log_ratio.exp()
         policy_loss = losses.clipped_surrogate(ratio, advantage, self.clip_now)
+        if "importance" in batch:
+            # The clip is around the present policy, whichever acted (Hilton et al., arXiv 2110.00641).
+            policy_loss = policy_loss * batch["importance"]
         value_loss = (self.critic(features).squeeze(-1) - batch["target"]).square()
         loss = policy_loss + self.value_coef * value_loss
         with torch.set_grad_enabled(self.entropy_coef > 0):

@@ -131,7 +131,7 @@ class SAC(Algorithm):
     def scale(self, reward: Tensor) -> Tensor:
         if not self.auto_reward_scale:
             return self.reward_scale * reward
-        moved = 0.999 * self.reward_magnitude + 0.001 * reward.abs().max()
+        moved = 0.999 * self.reward_magnitude + 0.001 * self.clock.ranks.mean(reward.abs().max())
         # Floored, or a long run of zero rewards would blow up the first real one.
         self.reward_magnitude.copy_(moved.clamp(min=MIN_REWARD_MAGNITUDE))
         return self.reward_scale * reward / self.reward_magnitude

@@ -11,7 +11,7 @@ from lightning_rl.callbacks.evaluation import find_evaluation
 from lightning_rl.callbacks.signals import Interrupted, StopSignals
 from lightning_rl.core.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.core.clock import Cadence
-from lightning_rl.errors import CheckpointError, ConfigError
+from lightning_rl.errors import CheckpointError, ConfigError, RunnerLost
 from lightning_rl.runs.folder import RunFolder
 
 DEFAULT_SECONDS = 120.0
@@ -36,7 +36,8 @@ class Checkpoints(Checkpoint):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self.folder = RunFolder(trainer.default_root_dir)
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        self._signals.hold()
+        self._signals.hold(announce=trainer.is_global_zero)
+        self._began = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._best = -math.inf
@@ -56,32 +57,39 @@ class Checkpoints(Checkpoint):
         if trainer.ckpt_path is None:
             self._keep_best(trainer, pl_module)
             self._save(trainer, pl_module)
-        trainer.should_stop |= self._signals.received is not None
+        self._began = True
+        self._heed_signals(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         self._keep_best(trainer, pl_module)
         if self.cadence.due(pl_module.clock) and not pl_module.clock.over:
             self._save(trainer, pl_module)
-        trainer.should_stop |= self._signals.received is not None
+        self._heed_signals(trainer, pl_module)
+
+    def _heed_signals(self, trainer: Trainer, algorithm: Any) -> None:
+        """A signal to one rank stops all."""
+        if number := next(filter(None, algorithm.clock.ranks.gather(self._signals.received)), None):
+            self._signals.received, trainer.should_stop = number, True
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._save(trainer, pl_module)
 
-    def _keep_best(self, trainer: Trainer, algorithm: Any) -> None:
+    def _keep_best(self, trainer: Any, algorithm: Any) -> None:
         evaluation, clock = find_evaluation(trainer), algorithm.clock
-        if evaluation is None or evaluation.step != clock.env_steps:
-            return
-        if evaluation.score >= self._best or clock.solved_at_step is not None:
-            self._best = evaluation.score
-            with clock.timing("save"):
-                trainer.save_checkpoint(
-                    self.folder.best, weights_only=True, storage_options={"eval_return": self._best}
-                )
+        for result in evaluation.results if evaluation else ():
+            if result.score >= self._best or clock.solved_at_step == result.step:
+                self._best = result.score
+                entries: dict[str, Any] = {"eval_return": result.score, "env_steps": result.step}
+                if result.state is not None:
+                    entries["state_dict"] = result.state
+                with clock.timing("save"), trainer.datamodule.left_out():
+                    trainer.save_checkpoint(self.folder.best, weights_only=True, storage_options=entries)
 
-    def _save(self, trainer: Trainer, algorithm: Any) -> None:
+    def _save(self, trainer: Any, algorithm: Any) -> None:
         with algorithm.clock.timing("save"):
             # A copy for MLflow, without the replay. It goes first: a run is over once `last.ckpt` says so.
-            trainer.save_checkpoint(self.folder.policy, weights_only=True)
+            with trainer.datamodule.left_out():
+                trainer.save_checkpoint(self.folder.policy, weights_only=True)
             trainer.save_checkpoint(self.folder.last, weights_only=False)
         self.cadence.done(algorithm.clock.env_steps)
 
@@ -93,8 +101,13 @@ class Checkpoints(Checkpoint):
         self._signals.release(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        self._signals.release(trainer)
+        try:
+            if isinstance(exception, RunnerLost) and self._began:
+                self._save(trainer, pl_module)
+        finally:
+            self._signals.release(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if self._signals.received is not None and not pl_module.clock.over:
-            raise Interrupted(128 + self._signals.received)
+            # Lightning's launcher would answer another rank's exit code by killing rank 0.
+            raise Interrupted(128 + self._signals.received if trainer.is_global_zero else 0)

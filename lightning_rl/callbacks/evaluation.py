@@ -1,20 +1,30 @@
 """Periodic evaluation."""
 
+import copy
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lightning.pytorch import Callback, Trainer
+from torch import Tensor
 
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.clock import Cadence
 from lightning_rl.data.datamodule import EVALUATION
 from lightning_rl.data.episodes import summarize
-from lightning_rl.data.evaluation import CUT, MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, record_video
-from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.data.evaluation import CUT, MAX_COPIES, MAX_EPISODE_STEPS, record_video
+from lightning_rl.data.player import Player, Trial
+from lightning_rl.data.serialization import weights_of
 from lightning_rl.errors import LightningRLError, TrainingError, at_least, notices, one_of
 from lightning_rl.runs.folder import RunFolder
 
 VIDEO_STEPS = 1000
+
+
+class Result(NamedTuple):
+    step: int
+    score: float
+    #: The algorithm's state at that step, if it may have moved on since.
+    state: dict[str, Tensor] | None
 
 
 class Evaluation(Callback):
@@ -27,6 +37,8 @@ class Evaluation(Callback):
         deterministic: Take the most likely action instead of sampling.
         max_steps: Cut an episode that lasts longer.
         video: Save a GIF of one episode at the end of the run, or at every evaluation.
+        background: Play in another process while training goes on. A result is logged at the step of the
+            weights that it used, and the next evaluation waits for it.
     """
 
     def __init__(
@@ -37,81 +49,118 @@ class Evaluation(Callback):
         deterministic: bool = True,
         max_steps: int = MAX_EPISODE_STEPS,
         video: Literal["never", "end", "always"] = "never",
+        background: bool = False,
     ) -> None:
         at_least(1, "eval", episodes=episodes, max_steps=max_steps)
         one_of(("never", "end", "always"), "eval", video=video)
         self.cadence = Cadence("eval", every, every_seconds)
         self.episodes, self.deterministic = episodes, deterministic
-        self.max_steps, self.video = max_steps, video
+        self.max_steps, self.video, self.background = max_steps, video, background
         #: The step and mean return of the latest evaluation.
         self.step: int | None = None
         self.score = 0.0
         #: Called with the experience of each evaluation, in rollouts that begin and end with episodes.
         self.recorders: list[Callable[[Rollout], None]] = []
-        self._evaluator: Evaluator | None = None
+        #: The evaluations that ended in this round.
+        self.results: list[Result] = []
+        self._player: Player | None = None
+        #: The step, policy's weights and algorithm's state of the evaluation under way.
+        self._pending: tuple[int, list[Tensor], dict[str, Tensor] | None] | None = None
         self._told_of_cut = self._trained = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.cadence.default_to(trainer.datamodule.clock.budget // 10)
         self.cadence.done(0)
-        self.step, self._trained = None, False
+        self.step, self._trained, self._pending, self.results = None, False, None, []
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._trained = True
-        if self.cadence.enabled and pl_module.clock.env_steps == 0:
-            self.evaluate(pl_module)
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._trained, data = True, trainer.datamodule
+        # A process per episode would cost more to start than it saves.
+        copies = data.num_envs if data.source.vectorization == "subprocess" else MAX_COPIES
+        self._player = Player(pl_module.policy, data.source, max(min(self._share(pl_module), copies), 1))
+        if self.background and self.cadence.enabled:
+            self._player.move_to_worker(data.supply.stock, data.runners.timeout)
+        if self._pending is not None:
+            self._player.begin(self._trial(pl_module, *self._pending[:2]))
+        elif self.cadence.enabled and pl_module.clock.env_steps == 0:
+            self._begin(pl_module)
+            self._finish(pl_module, wait=not self.background)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
+        self.results = []
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         self.poll(pl_module)
 
-    def poll(self, algorithm: Any) -> float | None:
-        """Evaluate if it is time, and return this step's score if it has one. Other callbacks may ask too."""
+    def poll(self, algorithm: Any) -> None:
+        """Take in an evaluation that has ended, and begin one if it is time. Other callbacks may ask too."""
         clock = algorithm.clock
-        if self.cadence.enabled and (self.cadence.due(clock) or clock.over):
-            self.evaluate(algorithm)
+        self._finish(algorithm, wait=clock.over)
+        if self.cadence.enabled and self._pending is None and (self.cadence.due(clock) or clock.over):
+            self._begin(algorithm)
+            self._finish(algorithm, wait=clock.over or not self.background)
             self.cadence.done(clock.env_steps)
-        return self.score if self.step == clock.env_steps else None
 
     def evaluate(self, algorithm: Any) -> float:
         """The mean return of the present policy; played at most once per step."""
-        clock, data = algorithm.clock, algorithm.trainer.datamodule
+        self._finish(algorithm, wait=True)
+        self._begin(algorithm)
+        self._finish(algorithm, wait=True)
+        return self.score
+
+    def _share(self, algorithm: Any) -> int:
+        ranks = algorithm.clock.ranks
+        return len(range(ranks.rank, self.episodes, ranks.size))
+
+    def _trial(self, algorithm: Any, step: int, weights: list[Tensor]) -> Trial:
+        seed, share = algorithm.trainer.datamodule.own_seed(EVALUATION, step), self._share(algorithm)
+        return Trial(weights, share, seed, self.deterministic, self.max_steps, bool(self.recorders))
+
+    def _begin(self, algorithm: Any) -> None:
+        assert self._player is not None
+        clock = algorithm.clock
         if self.step == clock.env_steps:
-            return self.score
+            return
         with clock.timing("evaluate"):
-            if self._evaluator is None:
-                # A process per episode would cost more to start than it saves.
-                copies = data.num_envs if data.source.vectorization == "subprocess" else MAX_COPIES
-                self._evaluator = Evaluator(algorithm.policy, data.source, min(self.episodes, copies))
-            self._evaluator.policy.load_state_dict(algorithm.policy.state_dict())
-            keep = (
-                (lambda rollout: [record(rollout) for record in self.recorders]) if self.recorders else None
-            )
-            try:
-                played = self._evaluator.play(
-                    self.episodes, self._seed(algorithm), self.deterministic, self.max_steps, None, keep
-                )
-            except TrainingError as error:
-                where = f"Evaluation in {data.source.name} failed at step {clock.env_steps:,}"
-                raise TrainingError(f"{where}: {error}.") from error
+            trial = self._trial(algorithm, clock.env_steps, weights_of(algorithm.policy))
+            state = copy.deepcopy(algorithm.state_dict()) if self.background else None
+            self._pending = (clock.env_steps, trial.weights, state)
+            self._player.begin(trial)
             if self.video == "always":
                 self._record(algorithm)
+
+    def _finish(self, algorithm: Any, wait: bool) -> None:
+        assert self._player is not None
+        clock = algorithm.clock
+        if self._pending is None or (not wait and clock.ranks.any(self._player.busy)):
+            return
+        (step, _, state), self._pending = self._pending, None
+        with clock.timing("evaluate"):
+            try:
+                mine, experience = self._player.finish()
+            except TrainingError as error:
+                where = f"Evaluation in {algorithm.trainer.datamodule.source.name} failed at step {step:,}"
+                raise TrainingError(f"{where}: {error}.") from error
+            played = [episode for share in clock.ranks.gather(mine) for episode in share]
+            for rollout in experience:
+                for record in self.recorders:
+                    record(rollout)
         if not self._told_of_cut and any(episode.end_reason == CUT for episode in played):
             notices.warning(f"Evaluation episodes are cut at {self.max_steps:,} steps (--eval.max_steps).")
             self._told_of_cut = True
         metrics = summarize(played, "eval")
-        self.step, self.score = clock.env_steps, metrics["eval/return"]
-        algorithm.report(metrics)
-        return self.score
-
-    def _seed(self, algorithm: Any) -> int:
-        return derive_seed(algorithm.trainer.datamodule.seed, EVALUATION, algorithm.clock.env_steps)
+        self.step, self.score = step, metrics["eval/return"]
+        self.results.append(Result(step, self.score, state))
+        algorithm.report(metrics, step)
 
     def _record(self, algorithm: Any) -> None:
-        folder, source = RunFolder(algorithm.trainer.default_root_dir), algorithm.trainer.datamodule.source
+        if algorithm.clock.ranks.rank:
+            return
+        folder, data = RunFolder(algorithm.trainer.default_root_dir), algorithm.trainer.datamodule
         path = folder.artifacts / "videos" / f"step_{algorithm.clock.env_steps:09d}.gif"
-        steps = min(self.max_steps, VIDEO_STEPS)
+        seed, steps = data.own_seed(EVALUATION, algorithm.clock.env_steps), min(self.max_steps, VIDEO_STEPS)
         try:
-            record_video(algorithm.policy, source, path, 1, self._seed(algorithm), self.deterministic, steps)
+            record_video(algorithm.policy, data.source, path, 1, seed, self.deterministic, steps)
         except Exception as error:  # A renderer's trouble should not cost the run.
             reason = error if isinstance(error, LightningRLError) else repr(error)
             notices.warning(f"No videos will be recorded. {reason}")
@@ -123,19 +172,27 @@ class Evaluation(Callback):
             self._record(pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        evaluator, self._evaluator = self._evaluator, None
-        if evaluator is not None:
-            evaluator.close()
+        player, self._player = self._player, None
+        if player is not None:
+            player.close()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.step, "score": self.score, "last_step": self.cadence.last_step}
+        return {
+            "step": self.step,
+            "score": self.score,
+            "last_step": self.cadence.last_step,
+            "pending": self._pending,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self.score = state_dict["step"], state_dict["score"]
         self.cadence.done(state_dict["last_step"])
+        self._pending = copy.deepcopy(
+            state_dict["pending"]
+        )  # A checkpoint's tensors are mapped from its file.
 
 
 def find_evaluation(trainer: Any) -> Evaluation | None:

@@ -52,9 +52,9 @@ class TrainingMetrics(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
     ) -> None:
-        clock, totals, rollout = pl_module.clock, self._totals, batch.rollout
-        self._episodes += rollout.episodes
-        totals["reward"] += float(rollout.reward.sum())
+        clock, totals = pl_module.clock, self._totals
+        self._episodes += batch.episodes
+        totals["reward"] += batch.total_reward
         totals["earning_steps"] += batch.earning_steps
         now = clock.seconds
         if self._learning_rounds >= SETTLING_ROUNDS:
@@ -89,7 +89,9 @@ class TrainingMetrics(Callback):
                 "perf/updates_per_second": updates / seconds,
                 "perf/memory_mb": self._process.memory_info().rss / 2**20,
             }
-            metrics |= {f"time/{section}": clock.sections[section] for section in SECTIONS}
+            metrics |= {
+                f"time/{section}": clock.sections[section] for section in (*SECTIONS, *clock.sections)
+            }
             if self._startup is not None:
                 metrics["time/startup"], self._startup = self._startup, None
             if data.replay is not None:

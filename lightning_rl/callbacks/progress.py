@@ -48,7 +48,7 @@ class Progress(ProgressBar):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
     ) -> None:
-        self._returns.extend(episode.total_reward for episode in batch.rollout.episodes)
+        self._returns.extend(episode.total_reward for episode in batch.episodes)
         if time.monotonic() - self._marks[-1][0] >= (REDRAW_SECONDS if self._bar else LINE_SECONDS):
             self._show(pl_module.clock)
 

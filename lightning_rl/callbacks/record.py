@@ -14,7 +14,7 @@ from lightning_rl.runs.journal import Journal, read_entries
 
 
 class RunRecord(Callback):
-    """Writes `config.yaml`, `metrics.jsonl` and `summary.json`, and keeps other processes out."""
+    """Writes `config.yaml`, `metrics.jsonl` and `summary.json`, and keeps other runs out. On rank 0 only."""
 
     def __init__(self) -> None:
         self._journal: Journal | None = None
@@ -22,9 +22,11 @@ class RunRecord(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self.folder = RunFolder(trainer.default_root_dir)
-        self._lock = self.folder.lock()
+        self._lock = self.folder.lock() if trainer.is_global_zero else None
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
         self._resumed = trainer.ckpt_path is not None
         if not self._resumed and any(entry["step"] for entry, _ in read_entries(self.folder.metrics)):
             raise ConfigError(
@@ -35,7 +37,8 @@ class RunRecord(Callback):
         pl_module.listeners.append(self._write)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._open(pl_module)
+        if trainer.is_global_zero:
+            self._open(pl_module)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -73,12 +76,13 @@ class RunRecord(Callback):
     def on_close(self) -> None:
         """For subclasses: the summary is written."""
 
-    def _write(self, metrics: Mapping[str, float]) -> None:
-        clock = self._algorithm.clock
+    def _write(self, metrics: Mapping[str, float], step: int) -> None:
         with self._writing():
-            self._open(self._algorithm).write(metrics, clock.env_steps, clock.seconds)
+            self._open(self._algorithm).write(metrics, step, self._algorithm.clock.seconds)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if not trainer.is_global_zero:
+            return
         status = pl_module.clock.status
         # A run that was already over trains nothing, but a kill or a new option can leave its record behind.
         if self.folder.read_summary().get("status") != status or self._config_changed(pl_module):

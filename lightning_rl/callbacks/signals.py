@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_rl.envs.workers import STOP_SIGNALS
+from lightning_rl.processes import STOP_SIGNALS
 
 
 class Interrupted(SystemExit):
@@ -22,8 +22,8 @@ class StopSignals:
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
 
-    def hold(self) -> None:
-        self.received = None
+    def hold(self, announce: bool) -> None:
+        self.received, self._announce = None, announce
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
 
@@ -31,7 +31,7 @@ class StopSignals:
         if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
-        if number == signal.SIGINT:  # Not `print`, which the signal may have interrupted.
+        if number == signal.SIGINT and self._announce:  # Not `print`, which the signal may have interrupted.
             os.write(2, b"\nSaving at the end of this round. Press Ctrl-C again to stop at once.\n")
 
     def override_lightning(self, trainer: Trainer) -> None:

@@ -47,14 +47,16 @@ class SolvedAt(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
     ) -> None:
-        episodes = batch.rollout.episodes
+        episodes = batch.episodes
         self._returns.extend(episode.total_reward for episode in episodes)
         self._wait -= len(episodes)
         if self.at is None or self._evaluation is None:
             return
         score = None
         if self.by == "evaluation":
-            score = self._evaluation.poll(pl_module)
+            self._evaluation.poll(pl_module)
+            if any(result.score >= self.at for result in self._evaluation.results):
+                score = self._evaluation.evaluate(pl_module)  # Again, if the weights that passed were older.
         elif (
             self._wait <= 0
             and len(self._returns) == self.window

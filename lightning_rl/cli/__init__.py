@@ -5,7 +5,7 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
@@ -60,11 +60,16 @@ def run(args: Sequence[str]) -> None:
 
 
 def main() -> None:
+    guarded(lambda: run(sys.argv[1:]))
+
+
+def guarded(work: Callable[[], None]) -> None:
+    """A program's body: our errors become a message and an exit code."""
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     notices.addHandler(logging.StreamHandler(_Stderr()))
     notices.propagate = False
     try:
-        run(sys.argv[1:])
+        work()
     except LightningRLError as error:
         print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

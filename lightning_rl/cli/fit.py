@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import secrets
 import shlex
@@ -45,13 +46,17 @@ Train an agent. The same command with the same --run_dir resumes it.
   --data.env_kwargs.KEY VALUE   an argument of the environment
   --data.wrappers '[PATH]'      wrappers, innermost first
   --data.vectorization MODE     in_process, subprocess, native or envpool
+  --runners.count N             collect in this many processes; --runners.max_lag 1 lets them work ahead
+  --runners.engine ray          run them on Ray; --runners.ray_address joins a cluster
   --ratio.updates_per_step X    replay updates per environment step
   --eval.every N                steps between evaluations, 0 for none; or --eval.every_seconds
   --eval.episodes N             episodes per evaluation
   --eval.video WHEN             never, end or always
+  --eval.background true        evaluate beside training
   --solved.at X                 stop at this mean return
   --checkpoint.every N          steps between checkpoints; or --checkpoint.every_seconds
   --mlflow.experiment NAME      and --mlflow.tracking_uri; default: MLFLOW_TRACKING_URI, else ./mlflow.db
+  --trainer.devices N           learner ranks; and --trainer.num_nodes
   --trainer.accelerator gpu     and Lightning's other Trainer options
 
   --help-all                    every option
@@ -83,7 +88,7 @@ def main(args: list[str]) -> None:
         summary = fit(request)
     finally:
         Courier.dismiss_spare()
-    if summary["status"] == "interrupted":
+    if summary.get("status") == "interrupted":
         sys.exit(1)
 
 
@@ -102,13 +107,15 @@ def parse(request: Request) -> "FitCLI":
 
 
 def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any]:
-    """Train or resume as asked, print how it ended, and return the summary."""
+    """Train or resume as asked, print how it ended, and return the summary. Ranks but 0 return none."""
     cli = parse(request)
     config = cli.resolved()
     folder = RunFolder(Path(cli.config.run_dir or _new_folder(config)).expanduser())
     cli.build(str(folder.path))
     cli.trainer.callbacks[-1:-1] = callbacks  # type: ignore[attr-defined]
     cli.model.run_config = config
+    if _rank(cli):
+        return _follow(cli, folder)
     existed, lock = folder.path.exists(), folder.lock()
     try:
         resuming = folder.last.exists()
@@ -130,6 +137,28 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
                 (folder.path / ".lock").unlink(missing_ok=True)
                 folder.path.rmdir()
     return _conclude(cli, folder)
+
+
+def _rank(cli: "FitCLI") -> int:
+    """Known before `fit`, which sets it only once all ranks have met."""
+    trainer = cli.trainer
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    if cluster is None or trainer.num_devices * trainer.num_nodes == 1:
+        return 0
+    if not cli.config.run_dir and (cluster.creates_processes_externally or trainer.num_nodes > 1):
+        raise ConfigError("Ranks that are started apart need a --run_dir that all of them can reach.")
+    if trainer.num_nodes > 1 and not (cluster.creates_processes_externally or "MASTER_PORT" in os.environ):
+        raise ConfigError("--trainer.num_nodes needs MASTER_ADDR, MASTER_PORT and NODE_RANK on each machine.")
+    return cluster.node_rank() * trainer.num_devices + cluster.local_rank()
+
+
+def _follow(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
+    """Train as a rank other than 0, which holds the folder."""
+    Courier.dismiss_spare()
+    if resuming := folder.last.exists():
+        _check_resume(cli, folder)
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=folder.last if resuming else None)
+    return {}
 
 
 def _new_folder(config: dict[str, Any]) -> Path:

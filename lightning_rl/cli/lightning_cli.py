@@ -11,15 +11,18 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_rl import algorithms, callbacks
 from lightning_rl.cli import program
+from lightning_rl.cli.learners import RankLauncher
 from lightning_rl.cli.messages import has_parts, members, reword, wrong_type
 from lightning_rl.cli.options import Request
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_settings, refuse
 from lightning_rl.data.datamodule import EnvDataModule
+from lightning_rl.data.runners import Runners
 from lightning_rl.data.torchrl_envs import spaces_of
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.errors import ConfigError, LightningRLError, suggest
@@ -106,6 +109,8 @@ class FitCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key, callback in CALLBACKS.items():
             parser.add_lightning_class_args(callback, key)
+        parser.add_class_arguments(Runners, "runners")
+        parser.link_arguments("runners", "data.runners", apply_on="instantiate")
         parser.link_arguments("seed", "data.seed")
         parser.link_arguments("steps", "data.steps")
         parser.set_defaults({"data.wrappers": []})
@@ -194,6 +199,8 @@ class FitCLI(LightningCLI):
                 default_root_dir=run_dir, max_epochs=-1, accelerator=self._accelerator()
             )
             check_settings(self.trainer)
+            if isinstance(strategy := self.trainer.strategy, DDPStrategy):
+                strategy._launcher = RankLauncher(strategy, self.request)
         except LightningRLError:
             raise
         except Exception as error:

@@ -15,7 +15,16 @@ DEFAULT_MODEL = "PPO"
 MODELS = {"ppo": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3", "pg": "PolicyGradient"}
 MODELS |= {name.lower(): name for name in MODELS.values()}
 #: Options whose flag is taken as typed, even if it looks like a number.
-TEXT = {"run_dir", "init_from", "init_weights", "model", "data.env", "mlflow.experiment", "mlflow.run_name"}
+TEXT = {
+    "run_dir",
+    "init_from",
+    "init_weights",
+    "model",
+    "data.env",
+    "runners.ray_address",
+    "mlflow.experiment",
+    "mlflow.run_name",
+}
 #: Options that hold whatever the user puts in them.
 FREE_FORM = ("data.env_kwargs", "model.encoder_kwargs", "mlflow.tags")
 #: Data options that only make sense with the algorithm that they were written for.
@@ -32,6 +41,7 @@ CLASS_ARGUMENTS = ("trainer.callbacks.", "trainer.logger.")
 #: The headings besides `model`, and an option of each.
 SECTIONS = {
     "data": "env",
+    "runners": "count",
     "ratio": "updates_per_step",
     "eval": "every",
     "solved": "at",

@@ -215,9 +215,9 @@ def _train(extra: list[str], recipe: Recipe, threads: int, watched: bool, ask: A
     from lightning_rl.runs.courier import Courier
 
     def watch(trainer: Any, algorithm: Any) -> None:
-        def listen(metrics: dict[str, float]) -> None:
+        def listen(metrics: dict[str, float], step: int) -> None:
             clock = algorithm.clock
-            if "eval/return" in metrics and ask((clock.env_steps, clock.budget, metrics["eval/return"])):
+            if "eval/return" in metrics and ask((step, clock.budget, metrics["eval/return"])):
                 trainer.should_stop = True
 
         algorithm.listeners.append(listen)

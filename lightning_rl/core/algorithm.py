@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from lightning_rl.core.adam import Adam
@@ -77,8 +79,8 @@ class Algorithm(LightningModule):
             "encoder_kwargs": encoder_kwargs,
         }
         self.meter = Meter()
-        #: Called with everything that `report` is given.
-        self.listeners: list[Callable[[Mapping[str, float]], None]] = []
+        #: Called with everything that `report` is given, and its step.
+        self.listeners: list[Callable[[Mapping[str, float], int], None]] = []
         #: The run's options, kept in its checkpoints.
         self.run_config: dict[str, Any] | None = None
         self._compiled_steps: dict[str, Compiled] = {}
@@ -146,14 +148,15 @@ class Algorithm(LightningModule):
             optimizer.step()
         return loss.detach()
 
-    def report(self, metrics: Mapping[str, float]) -> None:
-        """Log values at the current environment step. `self.log` is slow and rounds large steps."""
+    def report(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Log values at a step, by default the present one. `self.log` is slow and rounds large steps."""
+        step = self.clock.env_steps if step is None else step
         metrics = {name: float(value) for name, value in metrics.items()}
         self.clock.latest.update(metrics)
         for listener in self.listeners:
-            listener(metrics)
+            listener(metrics, step)
         for logger in self.trainer.loggers:
-            logger.log_metrics(metrics, step=self.clock.env_steps)
+            logger.log_metrics(metrics, step=step)
 
     # The loop.
 
@@ -172,8 +175,14 @@ class Algorithm(LightningModule):
         elif self.policy.spaces.describe() != data.spaces.describe():
             raise ConfigError(f"This {type(self).__name__} was built for an environment with other spaces.")
         self._compiled_steps.clear()
+        if isinstance(self.trainer.strategy, DDPStrategy):
+            # torch's wrapper expects one `backward` per `forward`. `minimize` averages the gradients instead.
+            self.trainer.strategy.configure_ddp = lambda: None  # type: ignore[method-assign]
 
     def on_fit_start(self) -> None:
+        if self.clock.ranks.size > 1:  # Networks that were built before `fit` were not seeded by it.
+            for part in (*self.parameters(), *self.buffers()):
+                torch.distributed.broadcast(part.detach(), 0)
         groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
         self._settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
 
@@ -186,7 +195,7 @@ class Algorithm(LightningModule):
 
     def training_step(self, batch: Round, batch_idx: int) -> None:
         rollout = batch.rollout
-        progress = min((self.clock.env_steps - rollout.steps) / self.clock.budget, 1.0)
+        progress = min((self.clock.env_steps - batch.steps) / self.clock.budget, 1.0)
         with self.clock.timing("update"):
             self.anneal(progress)
             self.policy.set_learning(True)
@@ -200,14 +209,26 @@ class Algorithm(LightningModule):
                     if (result := self.update(drawn)) is not None:
                         batch.replay.write_back(result)
             self.policy.set_learning(False)
+            self._share_buffers()
             self._check_finite(self.meter.settle())
         # Makes `global_step` count rounds; Lightning's own ModelCheckpoint never saves while it stays at 0.
         self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         if self.clock.over:
             self.trainer.should_stop = True
 
+    def on_train_batch_end(self, *args: Any) -> None:
+        self.trainer.should_stop = self.clock.ranks.any(self.trainer.should_stop)
+
     def _observe(self, rollout: Rollout) -> None:
-        self.policy.preprocess.observe(rollout.obs)
+        self.policy.preprocess.observe(rollout.obs, self.clock.ranks)
+
+    def _share_buffers(self) -> None:
+        """A user's encoder may keep statistics, as batch norm does. So may its copies, in target networks."""
+        if self.clock.ranks.size > 1 and self.policy_options["encoder"]:
+            encoders = [part for part in self.modules() if type(part) is type(self.policy.encoder)]
+            buffers = [part for encoder in encoders for part in encoder.buffers() if part.is_floating_point()]
+            for buffer, mean in zip(buffers, self.clock.ranks.mean_each(buffers), strict=True):
+                buffer.copy_(mean)
 
     def _check_finite(self, sums: dict[str, float]) -> None:
         for name, value in sums.items():
@@ -227,6 +248,7 @@ class Algorithm(LightningModule):
             "steps": self.clock.budget,
             "model": {"class_path": path_of(type(self)), "init_args": plain(dict(self.hparams))},
             "data": {name: value for name, value in data.options.items() if name not in ("seed", "steps")},
+            "runners": asdict(data.runners),
         }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -238,6 +260,11 @@ class Algorithm(LightningModule):
         checkpoint["policy"] = self.policy.describe()
         checkpoint["config"] = self.describe_run()
         checkpoint["meter"] = self.meter.state_dict()
+        # Modules keep what belongs to a rank's own environments as extra state.
+        extra = {
+            name: part for name, part in checkpoint["state_dict"].items() if name.endswith("_extra_state")
+        }
+        checkpoint["extra_states"] = self.clock.ranks.gather_at_first(extra)[1:]
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(dict(self.hparams))
         if "optimizer_states" not in checkpoint:
             # Lightning adds the datamodule, and so the replay, even when asked for weights only.
@@ -253,5 +280,7 @@ class Algorithm(LightningModule):
                 f"{now.summary()}. Start a new run, with --init_from to keep the weights that fit."
             )
         self.meter.load_state_dict(checkpoint["meter"])
+        if 0 < self.global_rank <= len(checkpoint["extra_states"]):
+            checkpoint["state_dict"].update(checkpoint["extra_states"][self.global_rank - 1])
         # The clock says where the run stands. Lightning's own counters would call a stopped epoch done.
         checkpoint.pop("loops", None)

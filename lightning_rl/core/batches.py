@@ -1,7 +1,9 @@
 """What passes between a datamodule and an algorithm."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -23,6 +25,8 @@ class Episode:
     end_reason: str
     reward_rate: float
     logs: dict[str, float]
+    #: Its place among the datamodule's tasks; None if it began before any were set.
+    task: int | None = None
 
 
 @dataclass
@@ -45,6 +49,10 @@ class Rollout:
     episodes: list[Episode] = field(default_factory=list)
     #: The parts of the policy's state that `Policy.recorded` names, after each step.
     recorded: State = field(default_factory=dict)
+    #: Each step's `Episode.task`, or −1; None until tasks are set.
+    task: Tensor | None = None
+    #: The actions' log probabilities under the policy that took them, if that was an older one.
+    log_prob: Tensor | None = None
 
     @property
     def done(self) -> Tensor:
@@ -63,6 +71,27 @@ class Rollout:
     def chain(parts: Sequence["Rollout"]) -> "Rollout":
         """Successive rollouts of the same environments as one."""
         return replace(_join(parts, 0), state=parts[0].state)
+
+    @staticmethod
+    def beside(parts: Sequence["Rollout"]) -> "Rollout":
+        """Rollouts of one length from different environments as one."""
+        joined, offsets = _join(parts, 1), accumulate((part.reward.shape[1] for part in parts), initial=0)
+        joined.state = {name: torch.cat([part.state[name] for part in parts]) for name in parts[0].state}
+        joined.episodes = [
+            replace(episode, env=episode.env + offset)
+            for part, offset in zip(parts, offsets, strict=False)
+            for episode in part.episodes
+        ]
+        return joined
+
+    def describe(self) -> dict[str, Any]:
+        """As tensors and plain data, for a checkpoint."""
+        return vars(self) | {"episodes": [asdict(episode) for episode in self.episodes]}
+
+    @staticmethod
+    def from_description(description: dict[str, Any]) -> "Rollout":
+        description = copy.deepcopy(description)  # A checkpoint's tensors are mapped from its file.
+        return Rollout(**description | {"episodes": [Episode(**part) for part in description["episodes"]]})
 
 
 def _join(parts: Sequence[Rollout], axis: int) -> Rollout:
@@ -119,6 +148,8 @@ class Needs:
     #: Steps per round over all environments, unless `--data.rollout_steps` is given.
     round_steps: int
     replay: ReplayNeeds | None = None
+    #: Whether an update with no replay corrects for `Rollout.log_prob`, so that runners may work ahead.
+    corrects_lag: bool = False
 
 
 class BatchSource(Protocol):
@@ -134,10 +165,12 @@ class Round:
     Not a dataclass, since Lightning would copy one field by field each round.
     """
 
-    def __init__(self, rollout: Rollout, replay: BatchSource | None, earning_steps: int) -> None:
-        self.rollout = rollout
-        self.replay = replay
+    def __init__(self, rollout: Rollout, replay: BatchSource | None) -> None:
+        #: These two are this rank's own. The rest is about all ranks together.
+        self.rollout, self.replay = rollout, replay
+        self.steps, self.total_reward = 0, 0.0
+        self.episodes: list[Episode] = []
         #: The steps of this round that come after the warm-up.
-        self.earning_steps = earning_steps
+        self.earning_steps = 0
         #: Replay updates to make; `ReplayRatio` grants them.
         self.updates = 0

@@ -24,10 +24,9 @@ class Ranks:
             return value
         from torch.distributed import _functional_collectives as collectives
 
-        return (
-            collectives.wait_tensor(collectives.all_reduce(value.detach(), "sum", dist.group.WORLD))
-            / self.size
-        )
+        assert dist.group.WORLD is not None
+        total = collectives.all_reduce(value.detach(), "sum", dist.group.WORLD)
+        return collectives.wait_tensor(total) / self.size
 
     def mean_each(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
         """`mean` of each, in one exchange."""

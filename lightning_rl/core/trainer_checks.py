@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_rl.errors import ConfigError
 
 _BUDGET = "Set the budget with --steps."
 _EVALUATION = "Evaluation is set by --eval.every and --eval.episodes."
-_ONE_LEARNER = "A run has one learner on one device."
 
 #: The CLI refuses all of these. `check_trainer` refuses those that would silently change a run from Python.
 REFUSED_OPTIONS = {
@@ -17,7 +16,8 @@ REFUSED_OPTIONS = {
     **dict.fromkeys(["limit_val_batches", "limit_test_batches", "limit_predict_batches"], _EVALUATION),
     **dict.fromkeys(["val_check_interval", "check_val_every_n_epoch", "num_sanity_val_steps"], _EVALUATION),
     **dict.fromkeys(["gradient_clip_val", "gradient_clip_algorithm"], "Use --model.max_grad_norm."),
-    **dict.fromkeys(["num_nodes", "sync_batchnorm", "use_distributed_sampler"], _ONE_LEARNER),
+    "sync_batchnorm": "An encoder's statistics are averaged over ranks after each round.",
+    "use_distributed_sampler": "Each rank has environments of its own.",
     "inference_mode": _EVALUATION,
     "accumulate_grad_batches": "Use a larger --model.batch_size.",
     "log_every_n_steps": "Use --log.every.",
@@ -44,10 +44,10 @@ def check_settings(trainer: Any) -> None:
         raise refuse("max_steps")
     if trainer.min_steps or trainer.min_epochs:
         raise refuse("min_steps" if trainer.min_steps else "min_epochs")
-    if trainer.num_devices * trainer.num_nodes > 1:
-        raise ConfigError(f"--trainer.devices must be 1. {_ONE_LEARNER}")
-    if not isinstance(trainer.strategy, SingleDeviceStrategy):
-        raise ConfigError(f"--trainer.strategy must be auto. {_ONE_LEARNER}")
+    strategy = trainer.strategy
+    started_anew = isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"
+    if not (isinstance(strategy, SingleDeviceStrategy) or started_anew):
+        raise ConfigError("--trainer.strategy must be auto or ddp.")
     if trainer.strategy.root_device.type not in ("cpu", "cuda"):
         raise ConfigError("--trainer.accelerator must be cpu or a CUDA GPU: the statistics need float64.")
     if trainer.precision not in ("32-true", "bf16-mixed"):

@@ -1,8 +1,8 @@
 """TorchRL's collector, with a rollout that stays in numpy."""
 
 import copy
-from dataclasses import fields
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from lightning_rl.data.episodes import EpisodeTracker
 from lightning_rl.data.serialization import to_arrays, to_tensors
 from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.reading import Arrays
+from lightning_rl.envs.tasks import TASK, TaskMix
 from lightning_rl.networks.policy import Policy
 
 # Steps, over all copies, that end a round of whole episodes in an environment that never ends.
@@ -49,17 +50,31 @@ class RolloutCollector(Collector):
     """Runs a `Policy` in Gymnasium environments.
 
     TorchRL's own rollout builds several TensorDicts per step, which costs four times what CartPole and a
-    small policy do together. The constructor is TorchRL's, so its process collectors can run this class.
+    small policy do together. The constructor is TorchRL's, so its process and Ray collectors run this class.
     """
 
     #: Steps into the current `collect`, the one under way included, so that an error can name its step.
     steps_taken = 0
 
-    def __init__(self, create_env_fn: Any, policy: Policy, **kwargs: Any) -> None:
-        self.agent, self.actor = policy, Actor(policy)
+    _tasks: TaskMix | None = None
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Policy | None = None,
+        policy_factory: Callable[[], Policy] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        env = create_env_fn if isinstance(create_env_fn, EnvBase) else create_env_fn()
+        self.agent = policy_factory() if policy_factory else cast(Policy, policy)
+        self.actor = Actor(self.agent)
         kwargs |= {"trust_policy": True, "use_buffers": False, "auto_register_policy_transforms": False}
-        super().__init__(create_env_fn, policy, **kwargs)
+        super().__init__(*self._adapt(env), **kwargs)
         self.begin(None)
+
+    def _adapt(self, env: EnvBase) -> tuple[EnvBase, Any]:
+        """The environment and the policy as TorchRL's constructor should get them."""
+        return env, self.agent
 
     def _maybe_make_final_rollout(self, make_rollout: bool) -> None:
         """TorchRL would call the policy on a TensorDict here, to size buffers that we do not use."""
@@ -70,6 +85,24 @@ class RolloutCollector(Collector):
             self.env.envs.reset(seed)
         self.tracker = EpisodeTracker(self.n_env)
         self.state = self.agent.initial_state(self.n_env)
+
+    def open(self, seed: int, tasks: TaskMix | None, saved: dict[str, Any] | None) -> np.ndarray:
+        """Begin from `seed`, or go on from a snapshot. Returns which copies began a new episode."""
+        self.assign(tasks)
+        if saved is not None:
+            return self.restore(saved)
+        self.begin(seed)
+        return np.ones(self.n_env, bool)
+
+    def assign(self, tasks: TaskMix | None) -> None:
+        """Have each copy draw from these tasks, from its next reset on."""
+        if tasks != self._tasks:
+            self.env.envs.assign(tasks)
+            self._tasks = tasks
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """What `Worker` calls, since TorchRL reaches a remote collector only by a method's name."""
+        return function(self, *args)
 
     @torch.no_grad()
     def collect(
@@ -117,13 +150,19 @@ class RolloutCollector(Collector):
         rewards, ended, cut, real = map(np.array, (reward, terminated, truncated, valid))
         missing = np.full(self.n_env, np.nan)
         keys = dict.fromkeys(key for step in logs for key in step)
+        columns = {key: np.array([step.get(key, missing) for step in logs]) for key in keys}
+        tasks = None
+        if self._tasks is not None:
+            stamps = columns.pop(TASK, np.full(rewards.shape, np.nan))
+            tasks = np.nan_to_num(stamps, nan=-1).astype(np.int64)
         episodes = self.tracker.add(
             rewards,
             ended,
             cut,
             real,
-            logs={key: np.array([step.get(key, missing) for step in logs]) for key in keys},
+            logs=columns,
             reasons={(t, env): why for t, step in enumerate(reasons) for env, why in step.items()},
+            tasks=tasks,
         )
         return Rollout(
             obs={name: _stack([step[name] for step in seen]) for name in seen[0]},
@@ -136,12 +175,17 @@ class RolloutCollector(Collector):
             valid=torch.from_numpy(real),
             state=move(state, torch.device("cpu")),
             episodes=episodes,
+            task=None if tasks is None else torch.from_numpy(tasks),
         )
 
     def rollout(self) -> TensorDictBase:
         """One batch in TorchRL's layout, [environment, time], for iterating over the collector."""
         rollout = self.collect(self.frames_per_batch)
-        names = [part.name for part in fields(rollout) if part.name not in ("state", "episodes")]
+        names = [
+            name
+            for name, part in vars(rollout).items()
+            if name not in ("state", "episodes") and part is not None
+        ]
         return TensorDict({name: getattr(rollout, name) for name in names}, rollout.reward.shape).transpose(
             0, 1
         )

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -12,22 +13,32 @@ from torchrl.checkpoint import GlobalRNGState
 
 from lightning_rl.core.batches import Needs, Round
 from lightning_rl.core.clock import Clock
-from lightning_rl.data.collector import RolloutCollector
+from lightning_rl.core.ranks import Ranks
 from lightning_rl.data.randomness import restore_globals, seed_globals
 from lightning_rl.data.replay import Replay
-from lightning_rl.data.torchrl_envs import open_collector, spaces_of
-from lightning_rl.envs.batch import EnvBatch
+from lightning_rl.data.runners import RunnerPool, Runners
+from lightning_rl.data.supply import Supply
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource, Vectorization
-from lightning_rl.errors import ConfigError, TrainingError, at_least, between, notices, one_of, positive
+from lightning_rl.envs.tasks import Task, TaskMix, try_tasks
+from lightning_rl.errors import (
+    ConfigError,
+    RunnerLost,
+    TrainingError,
+    at_least,
+    between,
+    notices,
+    one_of,
+    positive,
+)
 from lightning_rl.imports import plain
 
 # Lightning 2.6 trips this warning of torch's on every dataloader; users can do nothing about it.
 warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec", module="lightning")
 
 # Streams of the run's seed.
-TRAINING, REPLAY, EVALUATION = range(3)
+TRAINING, REPLAY, EVALUATION, GLOBALS = range(4)
 
 
 class EnvDataModule(LightningDataModule):
@@ -37,7 +48,7 @@ class EnvDataModule(LightningDataModule):
 
     Args:
         env: A Gymnasium id (also `module:Id`), or a factory or its import path (also `file.py:name`).
-        num_envs: Copies of the environment.
+        num_envs: Copies of the environment, for each learner rank. Its runners share them out.
         steps: The budget in environment steps. The last round is finished, so a run can end a little later.
         seed: Seeds the networks, environments and replay. Default: drawn from torch's generator.
         env_kwargs: Arguments of the environment.
@@ -54,6 +65,7 @@ class EnvDataModule(LightningDataModule):
         time_limit_jitter: Vary each training episode's limit by up to this share.
         reward_clip: Learn from rewards clipped to ± this. Logged returns stay raw.
         action_masks: Obey a mask in the observation's or info's `action_mask`, or from `action_masks()`.
+        runners: Collect in other processes.
     """
 
     #: The options that a resumed run may change.
@@ -78,9 +90,12 @@ class EnvDataModule(LightningDataModule):
         time_limit_jitter: float = 0.0,
         reward_clip: float | None = None,
         action_masks: bool = True,
+        runners: Runners | None = None,
     ) -> None:
         # Not `save_hyperparameters`, which would put a factory in the checkpoint as a pickle.
-        options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        options = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__", "runners")
+        }
         super().__init__()
         counts = ("num_envs", "seed", "rollout_steps", "rollout_episodes", "warmup_steps", "buffer_size")
         self.options = plain(options) | {name: _whole(name, options[name]) for name in counts}
@@ -93,6 +108,7 @@ class EnvDataModule(LightningDataModule):
         one_of(("cpu", "model"), "data", buffer_device=buffer_device)
         if rollout_steps and rollout_episodes:
             raise ConfigError("Set --data.rollout_steps or --data.rollout_episodes, and the other to null.")
+        self.runners = runners or Runners()
         self.source = EnvSource(
             env,
             env_kwargs or {},
@@ -106,8 +122,10 @@ class EnvDataModule(LightningDataModule):
         self.clock = Clock(int(steps))
         self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
         self.replay: Replay | None = None
-        self.collector: RolloutCollector | None = None
-        self._envs: Any = None
+        self.supply: Supply | None = None
+        self._started = self._weights_only = False
+        self._tasks: TaskMix | None = None
+        self._tried_tasks: set[str] = set()
         self._saved: dict[str, Any] | None = None
         self._saved_rng: dict[str, Any] | None = None
 
@@ -115,15 +133,19 @@ class EnvDataModule(LightningDataModule):
         assert self.trainer is not None
         algorithm: Any = self.trainer.lightning_module
         options, needs = self.options, algorithm.needs
-        self._check_pairing(algorithm, needs)
-        self.clock, self._saved, self._saved_rng = Clock(self.clock.budget), None, None
-        self.seed: int = int(torch.randint(2**31, ())) if options["seed"] is None else options["seed"]
+        ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
+        self._check_pairing(algorithm, needs, ranks)
+        self.clock, self._saved, self._saved_rng = Clock(self.clock.budget, ranks), None, None
+        self._tasks = None
+        seed = int(torch.randint(2**31, ())) if options["seed"] is None else options["seed"]
+        self.seed: int = ranks.gather(seed)[0]
         seed_globals(self.seed)
-        self._envs = self.source.open(options["num_envs"] or needs.num_envs)
-        self.spaces = spaces_of(self._envs, self.source.action_masks)
-        self.num_envs: int = (
-            self._envs.num_envs if isinstance(self._envs, EnvBatch) else self._envs.batch_size[0]
-        )
+        if count := self.runners.count:
+            wanted = options["num_envs"] or math.ceil(needs.num_envs / count) * count
+            self.supply = RunnerPool(self.source, wanted, self.runners, self.clock, needs.replay is None)
+        else:
+            self.supply = Supply(self.source, options["num_envs"] or needs.num_envs)
+        self.spaces, self.num_envs, self._meter = self.supply.spaces, self.supply.num_envs, algorithm.meter
         if options["num_envs"] not in (None, self.num_envs):
             raise ConfigError(
                 f"--data.num_envs is {options['num_envs']}, but {self.source.name} has {self.num_envs}."
@@ -146,96 +168,176 @@ class EnvDataModule(LightningDataModule):
                 options["buffer_size"],
                 self.num_envs,
                 algorithm.frame_stack,
-                derive_seed(self.seed, REPLAY),
+                self.own_seed(REPLAY),
                 device if options["buffer_device"] == "model" else None,
                 batch_device=device,
             )
         # Again, so that the networks do not depend on what making the environments drew.
         seed_globals(self.seed)
 
-    def _check_pairing(self, algorithm: Any, needs: Needs) -> None:
+    def own_seed(self, *keys: int) -> int:
+        """A stream of the run's seed that no other rank has."""
+        rank = self.clock.ranks.rank
+        return derive_seed(self.seed, *keys, *([rank] if rank else []))
+
+    def _check_pairing(self, algorithm: Any, needs: Needs, ranks: Ranks) -> None:
         given = [name for name in ("warmup_steps", "buffer_size") if self.options[name]]
         if self.options["buffer_device"] != "cpu":
             given.append("buffer_device")
         if given and needs.replay is None:
             raise ConfigError(f"--data.{given[0]} needs replay, and {type(algorithm).__name__} has none.")
-        if self.rollout_episodes and algorithm.compile_update and needs.replay is None:
-            raise ConfigError("--model.compile needs rollouts of one size: use --data.rollout_steps.")
+        sized = {
+            "--model.compile": algorithm.compile_update and needs.replay is None,
+            "--runners.count": self.runners.count,
+            "Training on several ranks": ranks.size > 1,
+        }
+        if self.rollout_episodes and (reason := next(filter(sized.get, sized), None)):
+            raise ConfigError(f"{reason} needs rollouts of one size: use --data.rollout_steps.")
+        if self.runners.max_lag and needs.replay is None and not needs.corrects_lag:
+            raise ConfigError(
+                f"{type(algorithm).__name__} cannot learn from an older policy's rollouts, so "
+                "--runners.max_lag must be 0."
+            )
+
+    def set_tasks(self, tasks: Sequence[Task], weights: Sequence[float] | None = None) -> None:
+        """Have each new training episode draw one of these tasks, with chances in proportion to `weights`.
+
+        An environment adopts the change at its next reset, and stamps every step and episode with its task's
+        place in the list. Call this from a callback's `setup` on, and alike on every rank.
+        """
+        if self.supply is None:
+            raise ConfigError("Tasks can be set only during fit. Call set_tasks from a callback.")
+        if not self.supply.takes_tasks:
+            raise ConfigError(f"Tasks need single Gymnasium environments, and {self.source.name} is not one.")
+        mix = TaskMix(tasks, [1.0] * len(tasks) if weights is None else weights)
+        mix = TaskMix.from_description(mix.describe())  # A copy, and as a checkpoint will give it back.
+        try_tasks(mix.tasks, self.source.make_task, self._tried_tasks)
+        self.supply.tasks = self._tasks = mix
 
     def train_dataloader(self) -> "Rounds":
         # Only now are the weights loaded and on their device.
-        assert self.trainer is not None
-        if self.collector is None:
-            algorithm: Any = self.trainer.lightning_module
-            self.collector = open_collector(self._envs, algorithm.policy, algorithm.compile_update)
-            try:
-                self._start(self.collector)
-            except TrainingError as error:
-                raise self._locate(error) from error
-        return Rounds(self)
+        assert self.trainer is not None and self.supply is not None
+        if not self._started:
+            self._start(self.supply, self.trainer.lightning_module)
+        return Rounds(self, self.supply.regular)
 
-    def _start(self, collector: RolloutCollector) -> None:
-        saved, self._saved = self._saved, None
-        if saved is None:
-            collector.begin(derive_seed(self.seed, TRAINING))
-            return
-        cut = np.flatnonzero(collector.restore(saved))
-        if cut.size and self.clock.env_steps and not self.clock.over:
+    def _start(self, supply: Supply, algorithm: Any) -> None:
+        saved, clock = self._saved, self.clock
+        try:
+            fresh = supply.start(algorithm.policy, algorithm.compile_update, self.own_seed(TRAINING), saved)
+        except TrainingError as error:
+            raise self._locate(error, supply) from error
+        self._started, self._saved = True, None
+        if clock.ranks.rank:  # Until now all ranks drew alike, for the same first weights.
+            seed_globals(self.own_seed(GLOBALS))
+        if saved is not None and fresh.any() and clock.env_steps and not clock.over:
             notices.warning(
-                f"{cut.size} of {self.num_envs} environments could not be restored mid-episode and begin new "
-                "episodes, so this run will differ from an uninterrupted one."
+                f"{fresh.sum()} of {self.num_envs} environments could not be restored mid-episode and begin "
+                "new episodes, so this run will differ from an uninterrupted one."
             )
-        if self.replay is not None:
-            self.replay.cut(cut)
 
-    def _locate(self, error: TrainingError) -> TrainingError:
+    def _locate(self, error: TrainingError, supply: Supply) -> TrainingError:
+        rank = f"On rank {self.clock.ranks.rank}: " if self.clock.ranks.size > 1 else ""
+        if isinstance(error, RunnerLost):
+            return RunnerLost(f"{rank}{error}")
         source = f"The environment {self.source.name}" if isinstance(error, EnvironmentFault) else "Acting"
-        step = self.clock.env_steps + (self.collector.steps_taken if self.collector is not None else 0)
-        return TrainingError(f"{source} failed at step {step:,}: {error}.")
+        return TrainingError(
+            f"{rank}{source} failed at step {self.clock.env_steps + supply.steps_taken:,}: {error}."
+        )
 
     def next_round(self) -> Round:
-        assert self.collector is not None
+        assert self.supply is not None
         if self._saved_rng is not None:
             # Last of all, since restoring simulators and starting callbacks may draw numbers.
             restore_globals(self._saved_rng)
             self._saved_rng = None
         clock, before = self.clock, self.clock.env_steps
         with clock.timing("collect"):
-            random_steps = math.ceil(max(self.warmup_steps - before, 0) / self.num_envs)
-            try:
-                rollout = self.collector.collect(self.rollout_steps, self.rollout_episodes, random_steps)
-            except TrainingError as error:
-                raise self._locate(error) from error
-            if self.reward_clip:
-                rollout.reward.clamp_(-self.reward_clip, self.reward_clip)
+            batch = self._collect(self.supply)
             if self.replay is not None:
-                self.replay.extend(rollout)
-        clock.env_steps += rollout.steps
-        return Round(rollout, self.replay, max(clock.env_steps - max(before, self.warmup_steps), 0))
+                if (begun := batch.rollout.first.numpy()[0]).any():
+                    # A replaced runner or a failed restore abandons episodes without ending them.
+                    self.replay.cut(np.flatnonzero(begun))
+                self.replay.extend(batch.rollout)
+        self._meter.add(self.supply.metrics)
+        clock.env_steps += batch.steps
+        batch.earning_steps = max(clock.env_steps - max(before, self.warmup_steps), 0)
+        return batch
+
+    def _collect(self, supply: Supply) -> Round:
+        """This rank's rollout, with what all ranks did. If any failed, all raise its error."""
+        ranks = self.clock.ranks
+        random_steps = math.ceil(
+            max(self.warmup_steps - self.clock.env_steps, 0) / (self.num_envs * ranks.size)
+        )
+        try:
+            rollout = supply.collect(self.rollout_steps, self.rollout_episodes, random_steps)
+        except TrainingError as error:
+            located = self._locate(error, supply)
+            ranks.gather(located)
+            raise located from error
+        if self.reward_clip:
+            rollout.reward.clamp_(-self.reward_clip, self.reward_clip)
+        batch = Round(rollout, self.replay)
+        for news in ranks.gather((rollout.steps, float(rollout.reward.sum()), rollout.episodes)):
+            if isinstance(news, TrainingError):
+                raise news
+            batch.steps += news[0]
+            batch.total_reward += news[1]
+            batch.episodes += news[2]
+        return batch
+
+    @contextmanager
+    def left_out(self) -> Iterator[None]:
+        """For weights-only saves. Lightning asks for our state even then, and that waits for runners."""
+        self._weights_only = True
+        try:
+            yield
+        finally:
+            self._weights_only = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "seed": self.seed,
-            "clock": self.clock.state_dict(),
-            "collector": self.collector.snapshot() if self.collector is not None else self._saved,
+        if self._weights_only:
+            return {}
+        supply = self.supply
+        own = {
+            "collector": supply.snapshot() if supply is not None and self._started else self._saved,
             "replay": None if self.replay is None else self.replay.state_dict(),
             "rng": self._saved_rng or GlobalRNGState().state_dict(),
         }
+        return {
+            "seed": self.seed,
+            "clock": self.clock.state_dict(),
+            "tasks": self._tasks and self._tasks.describe(),
+            "runners": self.runners.count,
+            "ranks": self.clock.ranks.gather_at_first(own),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seed = state_dict["seed"]
+        ranks = self.clock.ranks
+        if (was := (len(state_dict["ranks"]), state_dict["runners"])) != (ranks.size, self.runners.count):
+            raise ConfigError(
+                f"The run has {was[0]} learner rank(s) and {was[1]} runner(s), and cannot resume with "
+                f"{ranks.size} and {self.runners.count}. Start a new run; --init_from keeps the weights."
+            )
+        self.seed, own = state_dict["seed"], state_dict["ranks"][ranks.rank]
         self.clock.load_state_dict(state_dict["clock"])
-        self._saved, self._saved_rng = state_dict["collector"], state_dict["rng"]
+        self._saved, self._saved_rng = own["collector"], own["rng"]
+        if self.supply is not None:
+            self.supply.tasks = self._tasks = state_dict["tasks"] and TaskMix.from_description(
+                state_dict["tasks"]
+            )
         if self.replay is not None:
-            self.replay.load_state_dict(state_dict["replay"])
+            self.replay.load_state_dict(own["replay"])
 
     def teardown(self, stage: str) -> None:
-        collector, envs, self.collector, self._envs = self.collector, self._envs, None, None
-        if collector is not None:
-            self._saved = collector.snapshot() if stage == "fit" else None  # For a save after `fit`.
-            collector.shutdown(close_env=False)
-        if envs is not None:
-            envs.close(**({} if isinstance(envs, EnvBatch) else {"raise_if_closed": False}))
+        supply, started, self.supply, self._started = self.supply, self._started, None, False
+        if supply is not None:
+            try:
+                if started and stage == "fit":
+                    self._saved = supply.snapshot()  # For a save after `fit`.
+            finally:
+                supply.close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("exception")  # Lightning skips it after an error.
@@ -253,12 +355,12 @@ class Rounds:
     would collect each round with the weights from before the previous update.
     """
 
-    def __init__(self, data: EnvDataModule) -> None:
+    def __init__(self, data: EnvDataModule, regular: bool) -> None:
         self.data = data
         left = 0 if data.clock.over else data.clock.budget - data.clock.env_steps
         # An upper bound where rounds vary: a vector environment can spend every other step on resets.
-        regular = data.rollout_steps and getattr(data._envs, "steps_every_copy", True)
-        self._length = math.ceil(left / (data.rollout_steps * data.num_envs)) if regular else 2 * left
+        steps = data.rollout_steps * data.num_envs * data.clock.ranks.size
+        self._length = math.ceil(left / steps) if regular and steps else 2 * left
 
     def __len__(self) -> int:
         return self._length

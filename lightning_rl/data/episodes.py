@@ -34,6 +34,7 @@ class EpisodeTracker:
         valid: np.ndarray,
         logs: Arrays,
         reasons: dict[tuple[int, int], str],
+        tasks: np.ndarray | None = None,
     ) -> list[Episode]:
         """Take in [time, environment] arrays, and return the episodes that ended, in order of time."""
         episodes, starts = [], [0] * len(self.running)
@@ -42,6 +43,8 @@ class EpisodeTracker:
                 self._extend(env, slice(starts[env], t + 1), reward, logs)
                 default = "terminated" if terminated[t, env] else "time_limit"
                 episodes.append(self.finish(env, reasons.get((t, env), default)))
+                if tasks is not None and tasks[t, env] >= 0:
+                    episodes[-1].task = int(tasks[t, env])
             starts[env] = t + 1
         for env, start in enumerate(starts):
             if start < len(reward):

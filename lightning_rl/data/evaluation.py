@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.core.batches import Episode, Rollout
+from lightning_rl.data.collector import RolloutCollector
 from lightning_rl.data.randomness import own_randomness
 from lightning_rl.data.torchrl_envs import open_collector, spaces_of
 from lightning_rl.envs.batch import EnvBatch
@@ -32,12 +33,54 @@ def _signature(spaces: Spaces) -> Any:
     return inputs, spaces.describe()["action"], spaces.masked
 
 
+def for_evaluation(source: EnvSource, policy: Policy) -> EnvSource:
+    return dataclasses.replace(source, time_limit_jitter=0.0, action_masks=policy.spaces.masked)
+
+
+def play(
+    collector: RolloutCollector,
+    episodes: int,
+    seed: int,
+    deterministic: bool = True,
+    max_steps: int = MAX_EPISODE_STEPS,
+    on_step: Callable[[], None] | None = None,
+    keep: Callable[[Rollout], Any] | None = None,
+) -> list[Episode]:
+    """Play one episode in each copy, as often as needed: the first episodes to end would be short ones.
+
+    `on_step` is called before each step of the first copy, and `keep` with each wave's experience.
+    """
+    played: list[Episode] = []
+    with own_randomness(seed):
+        while len(played) < episodes:
+            collector.begin(derive_seed(seed, len(played)))
+            copies = range(min(collector.n_env, episodes - len(played)))
+            ended: dict[int, Episode] = {}
+            steps, stretches = 0, []
+            while steps < max_steps and not ended.keys() >= set(copies):
+                if on_step is not None and 0 not in ended:
+                    on_step()
+                stretch = 1 if on_step else min(STEPS_AT_ONCE, max_steps - steps)
+                rollout = collector.collect(stretch, deterministic=deterministic)
+                if keep is not None:
+                    stretches.append(rollout)
+                for episode in rollout.episodes:
+                    ended.setdefault(episode.env, episode)
+                steps += stretch
+            if keep is not None:
+                wave = Rollout.chain(stretches)
+                wave.truncated[-1] |= ~wave.terminated[-1]
+                keep(wave)
+            played += [ended.get(env) or collector.tracker.finish(env, CUT) for env in copies]
+    return played
+
+
 class Evaluator:
     """Its own environments, and a frozen copy of a policy to play in them."""
 
     def __init__(self, policy: Policy, source: EnvSource, num_envs: int) -> None:
         self.policy = copy.deepcopy(policy).eval()
-        source = dataclasses.replace(source, time_limit_jitter=0.0, action_masks=policy.spaces.masked)
+        source = for_evaluation(source, policy)
         with own_randomness(0):
             self.envs = source.open(num_envs)
             self.collector = open_collector(self.envs, self.policy)
@@ -48,52 +91,9 @@ class Evaluator:
                 f"The policy takes {policy.spaces.summary()}, but {source.name} has {spaces.summary()}."
             )
 
-    def play(
-        self,
-        episodes: int,
-        seed: int,
-        deterministic: bool = True,
-        max_steps: int = MAX_EPISODE_STEPS,
-        on_step: Callable[[], None] | None = None,
-        keep: Callable[[Rollout], Any] | None = None,
-    ) -> list[Episode]:
-        """Play one episode in each copy, as often as needed: the first episodes to end would be short ones.
-
-        `on_step` is called before each step of the first copy, and `keep` with each wave's experience.
-        """
-        played: list[Episode] = []
-        with own_randomness(seed):
-            while len(played) < episodes:
-                self.collector.begin(derive_seed(seed, len(played)))
-                copies = min(self.collector.n_env, episodes - len(played))
-                played += self._play_one_each(copies, deterministic, max_steps, on_step, keep)
-        return played
-
-    def _play_one_each(
-        self,
-        copies: int,
-        deterministic: bool,
-        max_steps: int,
-        on_step: Callable[[], None] | None,
-        keep: Callable[[Rollout], Any] | None,
-    ) -> list[Episode]:
-        ended: dict[int, Episode] = {}
-        steps, stretches = 0, []
-        while steps < max_steps and not ended.keys() >= set(range(copies)):
-            if on_step is not None and 0 not in ended:
-                on_step()
-            stretch = 1 if on_step else min(STEPS_AT_ONCE, max_steps - steps)
-            rollout = self.collector.collect(stretch, deterministic=deterministic)
-            if keep is not None:
-                stretches.append(rollout)
-            for episode in rollout.episodes:
-                ended.setdefault(episode.env, episode)
-            steps += stretch
-        if keep is not None:
-            wave = Rollout.chain(stretches)
-            wave.truncated[-1] |= ~wave.terminated[-1]
-            keep(wave)
-        return [ended.get(env) or self.collector.tracker.finish(env, CUT) for env in range(copies)]
+    def play(self, *args: Any, **kwargs: Any) -> list[Episode]:
+        """The function `play`, in these environments."""
+        return play(self.collector, *args, **kwargs)
 
     def render(self) -> Any:
         if not isinstance(self.envs, EnvBatch):

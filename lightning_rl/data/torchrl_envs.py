@@ -71,17 +71,15 @@ def torchrl_spaces(env: EnvBase, use_masks: bool) -> Spaces:
 class StockCollector(RolloutCollector):
     """Gives a TorchRL environment's experience in the same form as a Gymnasium one's."""
 
-    def __init__(self, env: EnvBase, policy: Policy, **kwargs: Any) -> None:
-        self.agent, self.actor, self._keys = policy, Actor(policy), _observation_keys(env)
+    def _adapt(self, env: EnvBase) -> tuple[EnvBase, Any]:
+        self._keys = _observation_keys(env)
         self._deterministic, self._random_steps = False, 0
         self._states: list[State] = []
         self._action_spec = env.full_action_spec[env.action_key]
         if "is_init" not in env.full_done_spec and "is_init" not in env.observation_spec:
             env = TransformedEnv(env, InitTracker(), auto_unwrap=False)
-        self.state = policy.initial_state(env.batch_size[0])
-        kwargs |= {"trust_policy": True, "use_buffers": False, "auto_register_policy_transforms": False}
-        Collector.__init__(self, env, self._act, **kwargs)
-        self.begin(None)
+        self.state = self.agent.initial_state(env.batch_size[0])
+        return env, self._act
 
     _maybe_make_final_rollout = Collector._maybe_make_final_rollout
 

@@ -3,6 +3,8 @@
 import copy
 import math
 import weakref
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import gymnasium as gym
@@ -18,7 +20,9 @@ from lightning_rl.envs.reading import (
     read_observation,
 )
 from lightning_rl.envs.seeding import SEEDS, derive_seed
+from lightning_rl.envs.tasks import TASK, Task, TaskMix, Variants
 from lightning_rl.errors import ConfigError
+from lightning_rl.imports import plain
 from lightning_rl.spaces import MASK, Spaces
 
 # Bounds the memory and the resume time of an episode that never ends.
@@ -41,11 +45,16 @@ class Adapter(gym.Env):
         time_limit: int | None = None,
         time_limit_jitter: float = 0.0,
         action_masks: bool = True,
+        make_task: Callable[[Task], gym.Env] | None = None,
     ) -> None:
         if _IN_USE.get(id(env.unwrapped)) is not None:
             raise ConfigError("The factory returned one environment twice. It must make a new one each time.")
         _IN_USE[id(env.unwrapped)] = self
         self.env, self.spaces = env, spaces
+        self._own, self._variants = env, Variants(env, make_task)
+        self._mix: TaskMix | None = None
+        #: The running episode's task, and its place in the mix.
+        self._task: tuple[int, Task] | None = None
         self._refuse_late_mask = action_masks and not spaces.masked and bool(spaces.choices)
         self.action_repeat, self.time_limit, self.jitter = action_repeat, time_limit, time_limit_jitter
         self.metadata, self.render_mode = dict(env.metadata), env.render_mode
@@ -67,6 +76,15 @@ class Adapter(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._seed, self._episode = (self._seed, self._episode + 1) if seed is None else (seed, 0)
+        return self._begin(self._mix and self._mix.draw(derive_seed(self._seed, self._episode, 0)))
+
+    def assign(self, mix: TaskMix) -> None:
+        self._mix = mix
+
+    def _begin(self, task: tuple[int, Task] | None) -> tuple[Any, dict[str, Any]]:
+        if task or self._task:
+            self.env, self._task = self._variants.select(task[1] if task else Task()), task
+            self._mask_method = mask_method(self.env) if self.spaces.masked else None
         env_seed = derive_seed(self._seed, self._episode)
         if self.time_limit:
             draw = 2 * derive_seed(env_seed) / SEEDS - 1
@@ -93,7 +111,7 @@ class Adapter(gym.Env):
             if len(self._actions) > MAX_RECORDED_STEPS:
                 self._actions = None
         total = 0.0
-        kept: dict[str, Any] = {}
+        kept: dict[str, Any] = {} if self._task is None else {TASK: float(self._task[0])}
         try:
             for _ in range(self.action_repeat):
                 result = self.env.step(action)
@@ -142,13 +160,14 @@ class Adapter(gym.Env):
             "actions": actions,
             "observation": list(self._arrays),
             "return": self._return,
+            "task": self._task and (self._task[0], plain(asdict(self._task[1]))),
         }
 
     def restore(self) -> tuple[bool, tuple[np.ndarray, ...]]:
         """Replay the saved episode. If that ends anywhere else, begin the next one and say so."""
         saved, self.saved = self.saved, {}
-        self._seed, self._episode = saved["seed"], saved["episode"] - 1
-        self.reset()
+        self._seed, self._episode = saved["seed"], saved["episode"]
+        self._begin(saved["task"] and (saved["task"][0], Task(**saved["task"][1])))
         exact = saved["actions"] is not None and self._replay(saved["actions"])
         exact = exact and self._return == saved["return"]
         exact = exact and all(map(np.array_equal, self._arrays, saved["observation"]))
@@ -170,8 +189,9 @@ class Adapter(gym.Env):
         return self.env.render()
 
     def close(self) -> None:
-        _IN_USE.pop(id(self.env.unwrapped), None)
-        self.env.close()
+        _IN_USE.pop(id(self._own.unwrapped), None)
+        self._variants.close_extras()
+        self._own.close()
 
 
 def _keep_reports(info: dict[str, Any], kept: dict[str, Any]) -> None:

@@ -36,6 +36,9 @@ class Step(NamedTuple):
 class EnvBatch:
     """Steps all copies. `obs` is what to act on next, and `first` says where that begins an episode."""
 
+    #: Whether it has `assign`, which needs single environments.
+    takes_tasks = False
+
     def __init__(self, vector: VectorEnv, spaces: Spaces) -> None:
         self.vector, self.spaces, self.num_envs = vector, spaces, vector.num_envs
         self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))

@@ -9,10 +9,15 @@ from gymnasium.vector.utils import iterate
 from lightning_rl.envs.adapter import Adapter
 from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.reading import END_REASON, Arrays, check_values
+from lightning_rl.envs.tasks import TaskMix
 
 
 class _Copies(EnvBatch):
     vector: Any
+    takes_tasks = True
+
+    def assign(self, tasks: TaskMix) -> None:
+        self.vector.call("assign", tasks)
 
     def _name(self, arrays: Any) -> Arrays:
         return dict(zip(self.spaces.fields, arrays, strict=True))

@@ -15,6 +15,7 @@ from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.copies import LocalCopies, SubprocessCopies
 from lightning_rl.envs.pool import EnvPoolVector
 from lightning_rl.envs.reading import find_spaces, mask_method
+from lightning_rl.envs.tasks import Task
 from lightning_rl.envs.workers import start_workers
 from lightning_rl.errors import ConfigError, at_least, between, one_of
 from lightning_rl.imports import plain
@@ -78,6 +79,16 @@ class EnvSource:
             )
         return making.apply_wrappers(making.construct(self.name, lambda: build(**kwargs)), self.wrappers)
 
+    def make_task(self, task: Task) -> gym.Env:
+        """One environment built with a task's id and arguments. Its attributes are not yet changed."""
+        kwargs = self.env_kwargs | task.kwargs
+        env = replace(self, env=task.env or self.env, env_kwargs=kwargs).make()
+        if not isinstance(env, gym.Env):
+            raise ConfigError(
+                f"Tasks need single Gymnasium environments, and {task.env or self.name} is not one."
+            )
+        return env
+
     def open(self, num_envs: int) -> "EnvBatch | EnvBase":
         """A batch of environments. One that the user built as a batch keeps its own size."""
         env = self.make(num_envs)
@@ -135,6 +146,7 @@ class EnvSource:
             time_limit=self.time_limit,
             time_limit_jitter=self.time_limit_jitter,
             action_masks=self.action_masks,
+            make_task=self.make_task,
         )
         options: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
         if not subprocess:

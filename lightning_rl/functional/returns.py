@@ -25,13 +25,17 @@ def gae(
     done: Tensor,
     gamma: float,
     lam: float,
+    trace: Tensor | None = None,
 ) -> Tensor:
     """Aₜ = δₜ + γλ Aₜ₊₁ within an episode, δₜ = rₜ + γ V(sₜ₊₁) − V(sₜ) (Schulman et al., arXiv 1506.02438).
 
     `next_value` is of the true next observation, so a time limit bootstraps and a termination does not.
+    With `trace` cₜ = min(1, π/μ) for actions that μ took, Aₜ = δₜ + γλ cₜ₊₁ Aₜ₊₁, and V + cₜ Aₜ is the
+    V-trace target (Espeholt et al., arXiv 1802.01561).
     """
     delta = reward + gamma * next_value * ~terminated - value
-    return discounted_sum(delta, gamma * lam * ~done)
+    carry = gamma * lam * ~done
+    return discounted_sum(delta, carry if trace is None else carry * trace.roll(-1, 0))
 
 
 def n_step_return(reward: Tensor, terminated: Tensor, length: Tensor, gamma: float) -> tuple[Tensor, Tensor]:

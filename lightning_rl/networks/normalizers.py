@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.core.ranks import ALONE, Ranks
 from lightning_rl.functional.moments import merge_moments
 from lightning_rl.functional.returns import discounted_sum
 
@@ -26,9 +27,13 @@ class Normalizer(nn.Module):
         self.register_buffer("shift", torch.zeros(shape))
         self.register_buffer("scale", torch.ones(shape))
 
-    def observe(self, values: Tensor) -> None:
+    def observe(self, values: Tensor, ranks: Ranks = ALONE) -> None:
+        """Take in every rank's values, of which there must be as many on each."""
         values = values.to(self.mean).reshape(-1, *self.mean.shape)
-        fresh = (self.count.new_tensor(len(values)), values.mean(0), values.var(0, correction=0))
+        own = values.mean(0)
+        mean = ranks.mean(own)
+        variance = ranks.mean(values.var(0, correction=0) + (own - mean).square())
+        fresh = (self.count.new_tensor(len(values) * ranks.size), mean, variance)
         merged = merge_moments((self.count, self.mean, self.variance), fresh)
         for buffer, value in zip((self.count, self.mean, self.variance), merged, strict=True):
             buffer.copy_(value)
@@ -48,7 +53,7 @@ class RewardScaler(nn.Module):
         self.returns = Normalizer()
         self.running = torch.zeros(0)
 
-    def observe(self, reward: Tensor, first: Tensor) -> None:
+    def observe(self, reward: Tensor, first: Tensor, ranks: Ranks = ALONE) -> None:
         """Take in a rollout's rewards, as [time, environment]."""
         carried = self.gamma * ~first
         start = reward.clone()
@@ -56,7 +61,7 @@ class RewardScaler(nn.Module):
             start[0] += carried[0] * self.running.to(reward)
         returns = discounted_sum(start.flip(0), carried.flip(0)).flip(0)
         self.running = returns[-1].clone()
-        self.returns.observe(returns)
+        self.returns.observe(returns, ranks)
 
     def forward(self, reward: Tensor) -> Tensor:
         return (reward * self.returns.scale).clamp(-LIMIT, LIMIT)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation
+from lightning_rl.core.ranks import ALONE, Ranks
 from lightning_rl.networks.normalizers import Normalizer
 from lightning_rl.spaces import Leaf, Spaces
 
@@ -87,9 +88,9 @@ class Preprocess(nn.Module):
     def forward(self, obs: Observation) -> dict[str, Tensor]:
         return {name: part(obs[name]) for name, part in zip(self.names, self.inputs, strict=True)}
 
-    def observe(self, obs: Observation) -> None:
+    def observe(self, obs: Observation, ranks: Ranks = ALONE) -> None:
         """Update the running statistics from unstacked observations."""
         if self.normalize:
             for name, part in zip(self.names, self.inputs, strict=True):
                 if isinstance(part, _Box) and part.normalizer is not None:
-                    part.normalizer.observe(obs[name])
+                    part.normalizer.observe(obs[name], ranks)

@@ -104,6 +104,12 @@ class StochasticPolicy(Policy):
         before = torch.cat([rollout.state["memory"].unsqueeze(0), after[:-1]])
         return Review(obs, torch.cat([features, after], -1), torch.cat([next_features, ahead], -1), before)
 
+    @torch.no_grad()
+    def log_prob(self, rollout: Rollout) -> Tensor:
+        """Of each action in a rollout. Runners that work ahead of the learner send it along."""
+        seen = self.review(rollout)
+        return self.distribution(seen.features, seen.obs).log_prob(rollout.action)
+
     def _stack_rollout(self, rollout: Rollout) -> tuple[Observation, Observation]:
         if self.frame_stack == 1:
             return rollout.obs, rollout.next_obs

@@ -1,0 +1,21 @@
+# PPO on CartPole, with two runner processes that collect while the learner learns.
+steps: 200_000
+model:
+  class_path: PPO
+  init_args:
+    lr: 2e-3
+    gae_lambda: 0.9
+    epochs: 8
+    batch_size: 256
+data:
+  env: CartPole-v1
+  num_envs: 8
+  rollout_steps: 64
+runners:
+  count: 2
+  max_lag: 1
+eval:
+  every: 4096
+  background: true
+solved:
+  at: 475

@@ -1,0 +1,56 @@
+"""Judging a fresh rollout with a critic."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.core.batches import Rollout
+from lightning_rl.core.ranks import Ranks
+from lightning_rl.functional.distributions import MixedDistribution
+from lightning_rl.functional.returns import gae
+from lightning_rl.networks.normalizers import RewardScaler
+from lightning_rl.networks.stochastic import Review, StochasticPolicy
+
+#: The most that a step from an older policy can count in the policy's loss.
+MAX_IMPORTANCE = 2.0
+
+
+class Judgement(NamedTuple):
+    """Under the present policy and critic, as [time, environment, ...]."""
+
+    seen: Review
+    distribution: MixedDistribution
+    log_prob: Tensor
+    value: Tensor
+    advantage: Tensor
+    target: Tensor
+    #: π(a|s) / μ(a|s), capped, if an older policy μ acted.
+    importance: Tensor | None
+
+
+@torch.no_grad()
+def judge(
+    rollout: Rollout,
+    policy: StochasticPolicy,
+    critic: nn.Module,
+    scaler: RewardScaler | None,
+    gamma: float,
+    lam: float,
+    ranks: Ranks,
+) -> Judgement:
+    """Advantages and value targets: by GAE, or by V-trace where an older policy acted."""
+    seen, reward = policy.review(rollout), rollout.reward
+    if scaler is not None:
+        scaler.observe(reward, rollout.first, ranks)
+        reward = scaler(reward)
+    value, next_value = critic(seen.features).squeeze(-1), critic(seen.next_features).squeeze(-1)
+    distribution = policy.distribution(seen.features, seen.obs)
+    log_prob = distribution.log_prob(rollout.action)
+    importance = trace = None
+    if rollout.log_prob is not None:
+        importance = (log_prob - rollout.log_prob).exp().clamp(max=MAX_IMPORTANCE)
+        trace = importance.clamp(max=1)
+    advantage = gae(reward, value, next_value, rollout.terminated, rollout.done, gamma, lam, trace)
+    target = value + (advantage if trace is None else trace * advantage)
+    return Judgement(seen, distribution, log_prob, value, advantage, target, importance)
