@@ -30,6 +30,7 @@ PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process starves them.
 }
 #: Runs a script of Ray's. Its API server asks cloud metadata addresses where it is, even with statistics off.
 WITHOUT_CLOUD_PROBE = """\

@@ -12,7 +12,7 @@ from lightning_rl import PPO, Checkpoints, Evaluation, Progress, RunRecord, Solv
 from lightning_rl.callbacks import progress
 from lightning_rl.core import clock
 from lightning_rl.core.checkpoint_io import read_checkpoint
-from lightning_rl.data.evaluation import Evaluator
+from lightning_rl.data import player
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
@@ -43,14 +43,14 @@ def saved_step(path):
 @pytest.fixture
 def scores(monkeypatch):
     """The returns that the next evaluations will find."""
-    queue, play = [], Evaluator.play
+    queue, play = [], player.play
 
     def scripted(*args, **kwargs):
         with monkeypatch.context() as patch:
             patch.setattr(Scripted, "pay", queue.pop(0))
             return play(*args, **kwargs)
 
-    monkeypatch.setattr(Evaluator, "play", scripted)
+    monkeypatch.setattr(player, "play", scripted)
     return queue
 
 

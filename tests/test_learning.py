@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient, ReplayRatio, evaluate_policy
+from lightning_rl.core.clock import Clock
 from tests.envs import Constant, Detour, Match
 from tests.helpers import train
 
@@ -105,6 +106,7 @@ def test_the_temperature_steers_the_entropy_to_its_target():
 
 def test_the_automatic_reward_scale_follows_its_formula_and_has_a_floor():
     model = SAC(auto_reward_scale=True, reward_scale=10)
+    model.clock = Clock(1)
     scaled = model.scale(torch.tensor([-2001.0, 3.0]))
     assert scaled.tolist() == pytest.approx([-6670, 10], rel=1e-4)
     model.reward_magnitude.fill_(1e-3)

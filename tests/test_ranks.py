@@ -59,7 +59,7 @@ class Normed(nn.Module):
 
 
 MODELS = {
-    "ppo": lambda: rl.PPO(lr=1e-2, hidden=[8], batch_size=8, kl_stop=0.01, kl_target=0.01),
+    "ppo": lambda: rl.PPO(lr=1e-2, hidden=[8], batch_size=8, kl_stop=1e-3, kl_target=0.01),
     "sac": lambda: rl.SAC(
         hidden=[8], batch_size=8, auto_reward_scale=True, normalize_observations=True, encoder=Normed
     ),

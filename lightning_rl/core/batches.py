@@ -91,7 +91,8 @@ class Rollout:
     @staticmethod
     def from_description(description: dict[str, Any]) -> "Rollout":
         description = copy.deepcopy(description)  # A checkpoint's tensors are mapped from its file.
-        return Rollout(**description | {"episodes": [Episode(**part) for part in description["episodes"]]})
+        description["episodes"] = [Episode(**part) for part in description["episodes"]]
+        return Rollout(**description)
 
 
 def _join(parts: Sequence[Rollout], axis: int) -> Rollout:

@@ -18,7 +18,8 @@ class Supply:
 
     def __init__(self, source: EnvSource, num_envs: int) -> None:
         self.source = source
-        self._envs: Any = source.open(num_envs)
+        envs: Any = source.open(num_envs)
+        self._envs = envs
         self._collector: RolloutCollector | None = None
         #: Whether the environments are TorchRL's.
         self.stock = not isinstance(self._envs, EnvBatch)

@@ -76,7 +76,7 @@ class Adapter(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._seed, self._episode = (self._seed, self._episode + 1) if seed is None else (seed, 0)
-        return self._begin(self._mix and self._mix.draw(derive_seed(self._seed, self._episode, 0)))
+        return self._begin(self._mix.draw(derive_seed(self._seed, self._episode, 0)) if self._mix else None)
 
     def assign(self, mix: TaskMix) -> None:
         self._mix = mix
