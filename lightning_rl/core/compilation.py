@@ -1,12 +1,12 @@
 """Running a function of tensors as one compiled graph."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_rl.core.graph_passes import CPU_REWRITES, UndoWrites, lift_constants, lift_draws
@@ -17,6 +17,37 @@ OPTIONS = {
     "alignment_asserts": False,
     "size_asserts": False,  # A graph is looked up by its inputs' shapes.
 }
+
+Callee = Callable[..., list[Tensor]]
+#: For each graph being traced or run, innermost last: the functions that it calls, and their inputs' forms.
+_callees: list[list[tuple[Callee, list[tuple[torch.Size, torch.dtype]]]]] = []
+# The graph holds only a function's index, so that the compiler's cache recognises it in another process.
+_library = torch.library.Library("lightning_rl", "FRAGMENT")
+_library.define("call_out(int index, Tensor[] inputs, int[] sides, int[] axes) -> Tensor[]")
+
+
+@torch.library.impl("lightning_rl::call_out", "CPU", lib=_library)
+def _run_callee(index: int, inputs: list[Tensor], sides: list[int], axes: list[int]) -> list[Tensor]:
+    with torch.no_grad():
+        return [part.contiguous() for part in _callees[-1][index][0](*inputs)]
+
+
+@torch.library.register_fake("lightning_rl::call_out", lib=_library)
+def _callee_outputs(index: int, inputs: list[Tensor], sides: list[int], axes: list[int]) -> list[Tensor]:
+    remaining = iter(sides)
+    return [inputs[0].new_empty([next(remaining) for _ in range(count)]) for count in axes]
+
+
+def can_call_out(like: Tensor) -> bool:
+    """Whether `Compiled` is tracing for the CPU. A CUDA graph could not return to Python."""
+    return bool(_callees) and get_proxy_mode() is not None and like.device.type == "cpu"
+
+
+def call_out(function: Callee, inputs: list[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Put a call to `function` in the trace, not its operations. It must only return new tensors."""
+    _callees[-1].append((function, [(part.shape, part.dtype) for part in inputs]))
+    sides, axes = [side for shape in shapes for side in shape], list(map(len, shapes))
+    return torch.ops.lightning_rl.call_out(len(_callees[-1]) - 1, inputs, sides, axes)
 
 
 class Compiled:
@@ -62,16 +93,22 @@ class Compiled:
             return list(result.values() if isinstance(result, dict) else result)
 
         cuda = tensors[0].is_cuda
+        _callees.append([])
         try:
             module = make_fx(flat, {} if cuda else CPU_REWRITES, "fake", _allow_non_fake_inputs=True)(
                 *tensors
             )
         finally:
             undo.restore()
+            callees = _callees.pop()
         draws = lift_draws(module)
         (module, held), names = lift_constants(module), returned[0]
         with torch.random.fork_rng([tensors[0].device.index] if cuda else []):
             examples: list[Any] = [*held, *(draw() for draw in draws), *tensors]
+            for callee, forms in callees:
+                # So that it compiles now. Once called from the graph, it could not trace a gradient.
+                with torch.no_grad():
+                    callee(*(torch.zeros(shape, dtype=dtype) for shape, dtype in forms))
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It reports having no CUDA.
         with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):  # Already traced.
             kernel: Any = torch._inductor.compile(module, examples, self._options)
@@ -79,7 +116,14 @@ class Compiled:
         def launch(*inputs: Tensor) -> Any:
             return kernel(*held, *[draw() for draw in draws], *inputs)
 
-        run: Callable[..., Any] = launch
+        def launch_with_callees(*inputs: Tensor) -> Any:
+            _callees.append(callees)
+            try:
+                return launch(*inputs)
+            finally:
+                _callees.pop()
+
+        run: Callable[..., Any] = launch_with_callees if callees else launch
         if cuda:
             from tensordict.nn import CudaGraphModule
 

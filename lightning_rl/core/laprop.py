@@ -1,0 +1,43 @@
+"""DreamerV3's optimiser."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_rl.core.adam import Adam
+
+MIN_WEIGHT_NORM = 1e-3
+
+
+class LaProp(Adam):
+    """Adam with its two steps swapped: scale by the RMS, then add momentum (Ziyin et al., arXiv 2002.04839).
+
+    First each tensor's gradient is clipped to `clip` times that tensor's norm. The rate rises from 0 over
+    `warmup` steps. TorchRL's `DreamerV3Optimizer` is the same, but counts steps in Python, which a compiled
+    update would freeze.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: float, clip: float = 0.3, warmup: int = 0) -> None:
+        super().__init__(params, lr, eps=1e-20)
+        self.clip, self.warmup = clip, warmup
+        # One vector for all weights: a world model has a hundred tensors, and each would be compiled apart.
+        self.sizes = [param.numel() for param in self.params]
+        self.first, self.second = ([self.params[0].new_zeros(sum(self.sizes))] for _ in range(2))
+
+    @torch.no_grad()
+    def apply(self, grads: Sequence[Tensor], divisor: Tensor | None = None) -> None:
+        beta1, beta2 = self.betas
+        rate = self.lr * (self.count / self.warmup).clamp(max=1) if self.warmup else self.lr
+        self.count.add_(1)
+        # Stacked, which makes the compiler compute them once instead of once per weight.
+        rate, correction = torch.stack([rate / (1 - beta1**self.count), (1 - beta2**self.count).rsqrt()])
+        limits = self.clip * torch.stack(torch._foreach_norm(self.params)).clamp(min=MIN_WEIGHT_NORM)
+        excess = (torch.stack(torch._foreach_norm(list(grads))) / limits).clamp(
+            min=torch.ones_like(rate) if divisor is None else divisor
+        )
+        grad = torch.cat([grad.flatten() / by for grad, by in zip(grads, excess, strict=True)])
+        second = self.second[0].lerp_(grad * grad, 1 - beta2)
+        first = self.first[0].lerp_(grad / (second.sqrt() * correction + self.eps), 1 - beta1)
+        for param, change in zip(self.params, (rate * first).split(self.sizes), strict=True):
+            param.sub_(change.view_as(param))
