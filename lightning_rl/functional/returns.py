@@ -44,3 +44,16 @@ def n_step_return(reward: Tensor, terminated: Tensor, length: Tensor, gamma: flo
     used = k < length
     total = (gamma**k * reward * used).sum(0)
     return total, gamma**length * ~(terminated & used).any(0)
+
+
+def lambda_return(reward: Tensor, discount: Tensor, next_value: Tensor, lam: float | Tensor) -> Tensor:
+    """Rₜ = rₜ + cₜ ((1 − λₜ) V(sₜ₊₁) + λₜ Rₜ₊₁), where the last step bootstraps from its next value alone.
+
+    rₜ and cₜ belong to the step from sₜ to sₜ₊₁; λₜ = 0 stops a return at a time limit.
+    """
+    carry = discount * lam
+    own = reward + (discount - carry) * next_value
+    returns = [next_value[-1]]
+    for t in reversed(range(len(reward))):
+        returns.append(own[t] + carry[t] * returns[-1])
+    return torch.stack(returns[:0:-1])

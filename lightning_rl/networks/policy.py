@@ -40,6 +40,7 @@ class Policy(nn.Module):
         frame_stack: int = 1,
         encoder: str | None = None,
         encoder_kwargs: dict[str, Any] | None = None,
+        default_encoder: tuple[type[nn.Module], dict[str, Any]] = (DefaultEncoder, {}),
     ) -> None:
         super().__init__()
         self.spaces = spaces
@@ -54,9 +55,9 @@ class Policy(nn.Module):
         self.action_map = ActionMap(spaces)
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
         shapes = self.preprocess.shapes
-        encoder_class = import_object(encoder) if encoder else DefaultEncoder
+        encoder_class, arguments = (import_object(encoder), {}) if encoder else default_encoder
         try:
-            self.encoder: nn.Module = encoder_class(dict(shapes), **(encoder_kwargs or {}))
+            self.encoder: nn.Module = encoder_class(dict(shapes), **(arguments | (encoder_kwargs or {})))
             with torch.no_grad():
                 sample = self.encoder.eval()({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
             _, self.features = sample.shape
