@@ -15,22 +15,32 @@ class ReplayRatio(Callback):
     Args:
         updates_per_step: Gradient updates per environment step; fractions carry over. Default: the
             algorithm's own.
+        replayed_per_step: Instead, replayed steps per environment step, as DreamerV3's paper counts: updates
+            per step times the steps in a batch.
     """
 
-    def __init__(self, updates_per_step: float | None = None) -> None:
-        positive("ratio", updates_per_step=updates_per_step)
-        self.updates_per_step = updates_per_step
+    def __init__(self, updates_per_step: float | None = None, replayed_per_step: float | None = None) -> None:
+        positive("ratio", updates_per_step=updates_per_step, replayed_per_step=replayed_per_step)
+        if updates_per_step and replayed_per_step:
+            raise ConfigError(
+                "Set --ratio.updates_per_step or --ratio.replayed_per_step, and the other to null."
+            )
+        self.updates_per_step, self.replayed_per_step = updates_per_step, replayed_per_step
         self._ratio = Fraction(0)
         self._credit = Fraction(0)
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         replay = pl_module.needs.replay
         if replay is not None:
+            ratio = self.updates_per_step or replay.updates_per_step
+            if self.replayed_per_step:
+                ratio = self.replayed_per_step / (replay.batch_size * (replay.length or 1))
             # As a fraction, since ten times the float 0.1 is less than one update.
-            self._ratio = Fraction(self.updates_per_step or replay.updates_per_step).limit_denominator(10**7)
-        elif self.updates_per_step is not None:
+            self._ratio = Fraction(ratio).limit_denominator(10**7)
+        elif self.updates_per_step or self.replayed_per_step:
+            option = "updates_per_step" if self.updates_per_step else "replayed_per_step"
             raise ConfigError(
-                f"--ratio.updates_per_step needs replay, and {type(pl_module).__name__} learns from fresh "
+                f"--ratio.{option} needs replay, and {type(pl_module).__name__} learns from fresh "
                 "rollouts. Set --data.rollout_steps, or PPO's --model.epochs and --model.batch_size."
             )
 
