@@ -58,7 +58,9 @@ class EnvSource:
 
     def make(self, num_envs: int = 1) -> Any:
         """One wrapped environment; or a batch of `num_envs`, from a factory that takes that argument."""
-        target, kwargs = making.resolve(self.env), dict(self.env_kwargs)
+        # EnvPool has ids of its own, such as DeepMind Control's.
+        target = self.env if self.vectorization == "envpool" else making.resolve(self.env)
+        kwargs = dict(self.env_kwargs)
         build: Callable[..., Any]
         if self.vectorization in ("native", "envpool"):
             if not isinstance(target, str):
