@@ -21,7 +21,8 @@ from lightning_rl.spaces import Spaces
 
 Which = Literal["last", "best"]
 BUILT_IN = {
-    path_of(cls): cls for cls in (StochasticPolicy, GreedyPolicy, SquashedGaussianPolicy, DeterministicPolicy)
+    *map(path_of, (StochasticPolicy, GreedyPolicy, SquashedGaussianPolicy, DeterministicPolicy)),
+    "lightning_rl.networks.latent.LatentPolicy",  # By name, since it imports TorchRL, which takes seconds.
 }
 
 
@@ -72,7 +73,7 @@ def build_policy(saved: dict[str, Any], trust_code: bool = False) -> Policy:
             f"This policy needs {foreign} to be imported. If you trust the file, pass trust_code=True "
             "(--trust_code on the command line)."
         )
-    policy_class = BUILT_IN.get(name) or import_object(name)
+    policy_class = import_object(name)
     # The initial weights are thrown away, and should cost the caller no draws.
     with torch.random.fork_rng(devices=[]):
         policy: Policy = policy_class(Spaces.from_description(description["spaces"]), **options)

@@ -32,7 +32,8 @@ class Threads(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         assert self._before is not None
         weights = sum(param.numel() for param in pl_module.parameters() if param.requires_grad)
-        useful = weights * pl_module.hparams.get("batch_size", 256) // WORK_PER_THREAD
+        length = getattr(pl_module.needs.replay, "length", None) or 1
+        useful = weights * pl_module.hparams.get("batch_size", 256) * length // WORK_PER_THREAD
         if pl_module.policy.spaces.has_images:  # Convolutions do far more work than their weights suggest.
             useful = MAX_THREADS
         automatic = (
