@@ -7,13 +7,14 @@ from lightning_rl.version import __version__ as __version__
 
 # Names are imported on first use, so that `--help` and the MLflow process never load torch.
 _EXPORTS = {
-    "algorithms": ["DQN", "PPO", "SAC", "TD3", "PolicyGradient"],
+    "algorithms": ["DQN", "PPO", "SAC", "TD3", "DreamerV3", "PolicyGradient"],
     "callbacks": [
         "Checkpoints",
         "Evaluation",
         "MLflowTracking",
         "Progress",
         "ReplayRatio",
+        "Report",
         "RunRecord",
         "SolvedAt",
         "Threads",

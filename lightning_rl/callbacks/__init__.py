@@ -5,6 +5,7 @@ from lightning_rl.callbacks.evaluation import Evaluation
 from lightning_rl.callbacks.metrics import TrainingMetrics
 from lightning_rl.callbacks.progress import Progress
 from lightning_rl.callbacks.record import RunRecord
+from lightning_rl.callbacks.report import Report
 from lightning_rl.callbacks.solved import SolvedAt
 from lightning_rl.callbacks.threads import Threads
 from lightning_rl.callbacks.tracking import MLflowTracking
@@ -17,6 +18,7 @@ __all__ = [
     "MLflowTracking",
     "Progress",
     "ReplayRatio",
+    "Report",
     "RunRecord",
     "SolvedAt",
     "Threads",

@@ -36,6 +36,7 @@ CALLBACKS: dict[str, type[Callback]] = {
     "ratio": callbacks.ReplayRatio,
     "eval": callbacks.Evaluation,
     "solved": callbacks.SolvedAt,
+    "report": callbacks.Report,
     "log": callbacks.TrainingMetrics,
     "checkpoint": callbacks.Checkpoints,
 }

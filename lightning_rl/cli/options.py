@@ -12,7 +12,14 @@ from lightning_rl.runs.folder import RunFolder
 
 DEFAULT_PRESET = "ppo/cartpole"
 DEFAULT_MODEL = "PPO"
-MODELS = {"ppo": "PPO", "dqn": "DQN", "sac": "SAC", "td3": "TD3", "pg": "PolicyGradient"}
+MODELS = {
+    "ppo": "PPO",
+    "dqn": "DQN",
+    "sac": "SAC",
+    "td3": "TD3",
+    "pg": "PolicyGradient",
+    "dreamer": "DreamerV3",
+}
 MODELS |= {name.lower(): name for name in MODELS.values()}
 #: Options whose flag is taken as typed, even if it looks like a number.
 TEXT = {
@@ -45,6 +52,7 @@ SECTIONS = {
     "ratio": "updates_per_step",
     "eval": "every",
     "solved": "at",
+    "report": "every",
     "log": "every",
     "checkpoint": "every",
     "mlflow": "enabled",
@@ -123,12 +131,15 @@ def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
     if old and new and old != new:
         config["model"] = {}
         config.pop("ratio", None)
+        config.pop("report", None)
         for name in TIED_TO_MODEL:
             config.get("data", {}).pop(name, None)
     if isinstance(data := layer.get("data"), dict):  # The two ways to size a round exclude each other.
         for name, other in (("rollout_steps", "rollout_episodes"), ("rollout_episodes", "rollout_steps")):
             if data.get(name):
                 config.get("data", {}).pop(other, None)
+    if isinstance(ratio := layer.get("ratio"), dict) and any(ratio.values()):  # So do its two units.
+        config.pop("ratio", None)
     _merge(config, layer)
 
 

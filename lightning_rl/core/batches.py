@@ -139,6 +139,8 @@ class ReplayNeeds:
     updates_per_step: float = 1.0
     #: Replay sequences of this many steps, in place of single transitions.
     length: int | None = None
+    #: The width of the `latent` that the policy records, from which a replayed sequence starts.
+    latent_size: int = 0
 
 
 @dataclass(frozen=True)

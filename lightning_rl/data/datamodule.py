@@ -17,6 +17,7 @@ from lightning_rl.core.ranks import Ranks
 from lightning_rl.data.randomness import restore_globals, seed_globals
 from lightning_rl.data.replay import Replay
 from lightning_rl.data.runners import RunnerPool, Runners
+from lightning_rl.data.sequences import SequenceReplay
 from lightning_rl.data.supply import Supply
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import derive_seed
@@ -121,7 +122,7 @@ class EnvDataModule(LightningDataModule):
         )
         self.clock = Clock(int(steps))
         self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
-        self.replay: Replay | None = None
+        self.replay: Replay | SequenceReplay | None = None
         self.supply: Supply | None = None
         self._started = self._weights_only = False
         self._tasks: TaskMix | None = None
@@ -158,11 +159,12 @@ class EnvDataModule(LightningDataModule):
         if needs.replay is not None:
             warmup, device = options["warmup_steps"], self.trainer.strategy.root_device
             self.warmup_steps = needs.replay.warmup_steps if warmup is None else warmup
+            self.warmup_steps = max(self.warmup_steps, (needs.replay.length or 0) * self.num_envs)
             if self.warmup_steps >= self.clock.budget:
                 notices.warning(
                     f"The warm-up takes {self.warmup_steps:,} steps, so this run makes no updates."
                 )
-            self.replay = Replay(
+            self.replay = (SequenceReplay if needs.replay.length else Replay)(
                 self.spaces,
                 needs.replay,
                 options["buffer_size"],
