@@ -8,8 +8,16 @@ SOLVABLE = [name for name, path in presets().items() if "solved" in read_yaml(pa
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_starts_and_learns_from_a_round(name):
-    replay = read_yaml(presets()[name])["model"]["class_path"] in ("DQN", "SAC", "TD3")
-    small = "--data.warmup_steps 2 --data.buffer_size 50" if replay else ""
+    preset = read_yaml(presets()[name])
+    if preset["data"].get("vectorization") == "envpool":
+        pytest.importorskip("envpool")
+    model = preset["model"]["class_path"]
+    small = (
+        "--data.warmup_steps 2 --data.buffer_size 50" if model in ("DQN", "SAC", "TD3", "DreamerV3") else ""
+    )
+    if model == "DreamerV3":
+        small += " --model.size cpu --model.length 2 --model.batch_size 2 --model.horizon 1 --report.every 0"
+        small += " --ratio.updates_per_step 0.2"
     brief = "--eval.episodes 1 --eval.max_steps 2 --eval.video never --model.compile false"
     run = fit(f"--config {name} --steps 8 --data.num_envs 1 --data.rollout_steps 8 {small} {brief}")
     summary = run.read_summary()
