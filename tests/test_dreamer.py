@@ -43,7 +43,7 @@ def no_pictures(monkeypatch):
 
 
 class UnevenRecall(Recall):
-    """Pays 3 for one cue and 1 for the other. Equal pay is an XOR of cue and action, which is slow to model."""
+    """Pays 3 for one cue and 1 for the other. Equal pay is the XOR of cue and action: slow to model."""
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
@@ -62,8 +62,8 @@ def test_a_tiny_model_finds_the_best_continuous_action():
     def env():
         return Cue(action_space=spaces.Box(0, 8, (1,)), score=lambda action, cue: -abs(action[0] - 6))
 
-    model = DreamerV3(**LEARNER, length=2, batch_size=64, horizon=1)
-    train(model, env, 800, [ReplayRatio(0.25)], warmup_steps=400, buffer_size=2000)
+    model = DreamerV3(**LEARNER, length=2, batch_size=64, horizon=1, entropy_coef=0.1)
+    train(model, env, 1000, [ReplayRatio(0.25)], warmup_steps=400, buffer_size=2000)
     assert model.policy.predict(np.ones(1, np.float32))[0] == pytest.approx(6, abs=0.7)
 
 
@@ -155,7 +155,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one_and_reports_change_nothing():
 def test_evaluation_fills_its_own_replay_and_reports_can_go_by_the_clock():
     report, model = Report(every_seconds=1e-9, batches=1), DreamerV3(**SMALL)
     watch = Watch(lambda dreamer: dreamer.clock.latest["report/eval/reconstruction"])
-    callbacks = [report, Evaluation(every=1000, episodes=3, max_steps=10), watch]
+    callbacks = [report, Evaluation(every=1000, episodes=3, max_steps=10), watch, ReplayRatio(0.1)]
     data = train(model, lambda: Recall(delay=4), 48, callbacks, buffer_size=100).datamodule
     assert len(set(watch.seen.values())) == 3
     # Two evaluations of three copies, each with two episodes of six observations.
@@ -171,7 +171,13 @@ def test_the_open_loop_errors_leave_out_steps_of_a_later_episode():
         def step(self, action):
             return self.shown[self.cue], 0.0, self.np_random.random() < 0.3, False, {}
 
-    train(model := DreamerV3(**SMALL), Still, 64, [Report(every=64, batches=8)], buffer_size=200)
+    train(
+        model := DreamerV3(**SMALL),
+        Still,
+        64,
+        [Report(every=64, batches=8), ReplayRatio(0.1)],
+        buffer_size=200,
+    )
     assert model.clock.latest["report/train/repeat_error"] == 0
     assert model.clock.latest["report/train/open_loop_error"] > 0
 

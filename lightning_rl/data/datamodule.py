@@ -159,7 +159,8 @@ class EnvDataModule(LightningDataModule):
         if needs.replay is not None:
             warmup, device = options["warmup_steps"], self.trainer.strategy.root_device
             self.warmup_steps = needs.replay.warmup_steps if warmup is None else warmup
-            self.warmup_steps = max(self.warmup_steps, (needs.replay.length or 0) * self.num_envs)
+            one_sequence_each = (needs.replay.length or 0) * self.num_envs * ranks.size
+            self.warmup_steps = max(self.warmup_steps, one_sequence_each)
             if self.warmup_steps >= self.clock.budget:
                 notices.warning(
                     f"The warm-up takes {self.warmup_steps:,} steps, so this run makes no updates."
