@@ -36,10 +36,15 @@ def ignore_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def die_with_parent() -> None:
-    """End this process when the thread that started it ends, however that happens."""
+def die_with_parent(pid: int | None = None) -> None:
+    """End this process when the thread that started it ends, however that happens.
+
+    Unless multiprocessing started it, pass the parent's `pid`: the parent may be dead already.
+    """
     if sys.platform == "linux":  # This works even while a stuck simulator holds the interpreter's lock.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if pid not in (None, os.getppid()):
+        os._exit(1)
     if (parent := multiprocessing.parent_process()) is not None:
 
         def follow() -> None:

@@ -65,3 +65,10 @@ class Watch(lightning.Callback):
     def pid(self, env):
         """Of the process in which a `Tagged` environment last ended an episode."""
         return int([episode for episode in self.episodes if episode.env == env][-1].logs["pid_max"])
+
+
+def assert_replay_is_true(replay):
+    """Every stored one-step transition of a `Counter` leads to the next step of its own episode."""
+    stored = replay.gather(torch.arange(len(replay)).numpy())
+    (before,), (after,) = stored.obs.values(), stored.next_obs.values()
+    assert torch.equal(after, before + torch.tensor([0, 1]))

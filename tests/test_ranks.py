@@ -1,7 +1,9 @@
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import lightning
@@ -12,12 +14,12 @@ from torch import nn
 
 import lightning_rl as rl
 from lightning_rl.core.batches import Rollout
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, RunnerLost
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve, read_entries
 from tests import processes
-from tests.envs import Match
-from tests.helpers import ROOT, Watch, fit, same_weights, train
+from tests.envs import Match, Tagged
+from tests.helpers import ROOT, Watch, assert_replay_is_true, fit, same_weights, train
 
 
 def on_two_ranks(function, *args, nodes=1):
@@ -144,17 +146,14 @@ def solve(trainer, compiled):
     model = rl.PPO(lr=1e-2, hidden=[8], compile=compiled)
     callbacks = [rl.Evaluation(every=0, episodes=1), rl.SolvedAt(0.95, window=40)]
     train(model, Match, 5000, callbacks, trainer=trainer, num_envs=2, rollout_steps=16)
-    return (
-        learned(model),
-        model.clock.solved_at_step,
-        all(step._graphs for step in model._compiled_steps.values()),
-    )
+    graphs = sum(len(step._graphs or ()) for step in model._compiled_steps.values())
+    return learned(model), model.clock.solved_at_step, graphs
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_ranks_learn_and_agree_that_it_is_solved(compiled):
     first, second = on_two_ranks(solve, compiled)
-    assert first[1] == second[1] > 64 and first[2]
+    assert first[1] == second[1] > 64 and first[2] == compiled
     assert_equal_weights(first[0], second[0])
 
 
@@ -186,6 +185,29 @@ def test_stopping_one_rank_stops_both_with_a_checkpoint(how, codes):
     assert torch.load(RunFolder(".").last, weights_only=True)["env_steps"] == 16
 
 
+def lose_a_runner(trainer, ckpt_path=None):
+    def strike(trainer):
+        if trainer.global_rank == 1 and ckpt_path is None:
+            os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+
+    model = rl.DQN(n_step=1, hidden=[8], batch_size=8)
+    data = {"num_envs": 2, "rollout_steps": 3, "warmup_steps": 12, "runners": rl.Runners(1, restarts=0)}
+    try:
+        trainer = train(
+            model, Tagged, 60, [Watch({2: strike}), rl.Checkpoints()], 0, ckpt_path, trainer, **data
+        )
+    except RunnerLost as error:
+        return str(error)
+    assert_replay_is_true(trainer.datamodule.replay)
+    return model.clock.env_steps
+
+
+def test_a_runner_lost_on_one_rank_saves_all_and_leaves_no_false_transition():
+    first, second = on_two_ranks(lose_a_runner)
+    assert first == second and first.startswith("On rank 1: Runner 0 died (exit code -9) at step 24")
+    assert on_two_ranks(lose_a_runner, RunFolder(".").last) == [60, 60]
+
+
 class Witness(lightning.Callback):
     """For the command line: keeps each rank's weights and sockets. `doom` is a fault for rank 1."""
 
@@ -195,6 +217,8 @@ class Witness(lightning.Callback):
     def on_train_batch_end(self, trainer, model, *args):
         addresses = [link.laddr.ip for link in psutil.Process().net_connections()]
         torch.save((learned(model), addresses), f"rank{trainer.global_rank}")
+        if trainer.global_rank == 1 and self.doom == "runner":
+            os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
         if trainer.global_rank == 1 and self.doom == "error":
             raise ConfigError("Only here.")
         if trainer.global_rank == 1 and self.doom in ("die", "kill_first"):
@@ -235,6 +259,23 @@ def test_a_lost_rank_ends_the_run_and_leaves_no_process(doom, code, message):
     outcome = run.wait()
     assert outcome.code == code and message in outcome.output and "Traceback" not in outcome.output
     assert not run.survivors() and RunFolder("run").last.exists()
+
+
+@pytest.mark.slow
+def test_on_the_command_line_a_lost_runner_saves_the_run():
+    line = f"--config scale/ddp --eval.every 0 --mlflow.enabled false --run_dir run {WITNESS}"
+    run = processes.Process(f"{line} --trainer.callbacks.doom runner --runners.count 1 --runners.restarts 0")
+    code, output = run.wait()
+    assert code == 1 and output.count("Runner 0 died") == 1 and "Traceback" not in output
+    assert not run.survivors() and torch.load(RunFolder("run").last, weights_only=True)["env_steps"] == 512
+
+
+def test_a_rank_that_is_still_starting_ends_with_the_first():
+    run = processes.Process("--config scale/ddp --mlflow.enabled false")
+    while not psutil.Process(run.process.pid).children():
+        time.sleep(0.01)
+    run.process.kill()
+    assert run.wait().code == -signal.SIGKILL and not run.survivors()
 
 
 @pytest.mark.slow

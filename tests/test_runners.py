@@ -20,7 +20,7 @@ from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests import processes
 from tests.envs import Counter, Match, Tagged
-from tests.helpers import Watch, fit, same_weights, train
+from tests.helpers import Watch, assert_replay_is_true, fit, same_weights, train
 
 pytestmark = pytest.mark.usefixtures("quick_workers")
 SMALL = {"hidden": [8], "batch_size": 16}
@@ -31,15 +31,8 @@ def gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-def assert_replay_is_true(replay):
-    """Every stored step of a `Counter` leads to the next step of its own episode."""
-    stored = replay.gather(torch.arange(len(replay)).numpy())
-    (before,), (after,) = stored.obs.values(), stored.next_obs.values()
-    assert torch.equal(after[:, 0], before[:, 0]) and (after[:, 1] > before[:, 1]).all()
-
-
 def test_runners_share_out_the_environments_and_keep_streams_and_the_ratio():
-    watch, model = Watch(), rl.DQN(**SMALL)
+    watch, model = Watch(), rl.DQN(n_step=1, **SMALL)
     callbacks = [watch, rl.ReplayRatio(0.3), rl.RunRecord(), rl.TrainingMetrics(every=1)]
     data = {"num_envs": 3, "rollout_steps": 5, "warmup_steps": 30, "runners": Runners(2, max_lag=2)}
     trainer = train(model, Tagged, 150, callbacks, **data)
@@ -58,7 +51,6 @@ def test_runners_share_out_the_environments_and_keep_streams_and_the_ratio():
         return [value for _, value in read_curve(Path("metrics.jsonl"), name)]
 
     assert curve("perf/policy_lag") == [0, 1] + [2] * 8
-    assert all(0 <= waiting <= 6 for waiting in curve("perf/batches_waiting"))
     assert min(curve("perf/runner_1_steps_per_second")) > 0 and curve("time/wait")[-1] > 0
 
 
@@ -129,7 +121,7 @@ def test_a_dead_or_hung_runner_is_replaced(number, why, caplog):
         victims.append(watch.pid(1))
         os.kill(victims[0], number)
 
-    watch, model = Watch({2: strike}), rl.DQN(**SMALL)
+    watch, model = Watch({2: strike}), rl.DQN(n_step=1, **SMALL)
     runners = Runners(2, max_lag=1, timeout=3 if number == signal.SIGSTOP else 300)
     trainer = train(
         model, Tagged, 160, [watch], num_envs=2, rollout_steps=8, warmup_steps=16, runners=runners
@@ -168,6 +160,30 @@ def test_an_environments_own_error_is_reported_and_not_retried(caplog):
             rl.PPO(), Tagged, 99, num_envs=1, rollout_steps=4, env_kwargs={"fail_at": 7}, runners=Runners(1)
         )
     assert "Replacing" not in caplog.text
+
+
+def test_an_error_in_a_rollout_that_is_never_needed_does_not_cost_the_run():
+    run = fit(
+        f"--model PPO {TAGGED} --steps 32 --data.env_kwargs.fail_at 20 --runners.count 2 --runners.max_lag 1"
+    )
+    assert run.read_summary()["status"] == "finished"
+    assert torch.load(run.last, weights_only=True)["env_steps"] == 32
+
+
+def test_a_stuck_simulator_ends_with_its_runner():
+    def stall(trainer):
+        stuck.append(watch.pid(0))
+        Path("stall").touch()
+
+    stuck, watch = [], Watch({1: stall})
+    data = {
+        "num_envs": 1,
+        "rollout_steps": 8,
+        "env_kwargs": {"stall_file": "stall"},
+        "vectorization": "subprocess",
+    }
+    train(rl.PPO(**SMALL), Tagged, 24, [watch], runners=Runners(1, timeout=3), **data)
+    assert watch.pid(0) != stuck[0] and gone(stuck[0])
 
 
 def test_an_environment_that_opens_only_in_the_learner_is_refused():

@@ -11,7 +11,7 @@ from lightning_rl.callbacks.evaluation import find_evaluation
 from lightning_rl.callbacks.signals import Interrupted, StopSignals
 from lightning_rl.core.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.core.clock import Cadence
-from lightning_rl.errors import CheckpointError, ConfigError, RunnerLost
+from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.runs.folder import RunFolder
 
 DEFAULT_SECONDS = 120.0
@@ -37,7 +37,6 @@ class Checkpoints(Checkpoint):
         self.folder = RunFolder(trainer.default_root_dir)
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         self._signals.hold(announce=trainer.is_global_zero)
-        self._began = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._best = -math.inf
@@ -57,7 +56,6 @@ class Checkpoints(Checkpoint):
         if trainer.ckpt_path is None:
             self._keep_best(trainer, pl_module)
             self._save(trainer, pl_module)
-        self._began = True
         self._heed_signals(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
@@ -101,11 +99,7 @@ class Checkpoints(Checkpoint):
         self._signals.release(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        try:
-            if isinstance(exception, RunnerLost) and self._began:
-                self._save(trainer, pl_module)
-        finally:
-            self._signals.release(trainer)
+        self._signals.release(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if self._signals.received is not None and not pl_module.clock.over:

@@ -20,12 +20,18 @@ from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning_rl.cli import guarded
 from lightning_rl.cli.options import Request
 from lightning_rl.errors import LightningRLError, TrainingError
-from lightning_rl.processes import die_with_parent
 
 #: Names the folder in which the ranks of one machine find each other.
 MEETING = "LIGHTNING_RL_MEETING"
 EXIT_SECONDS = 30.0
-PROGRAM = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {} import serve; serve()"
+PROGRAM = """\
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+from lightning_rl.processes import die_with_parent
+die_with_parent(int(sys.argv[2]))
+from lightning_rl.cli.learners import serve
+serve()
+"""
 
 
 class _RankLost(TrainingError):
@@ -134,7 +140,7 @@ class RankLauncher(_SubprocessScriptLauncher):
 
 def _start(rank: int) -> subprocess.Popen:
     return subprocess.Popen(
-        [sys.executable, "-c", PROGRAM.format(__name__), json.dumps(sys.path)],
+        [sys.executable, "-c", PROGRAM, json.dumps(sys.path), str(os.getpid())],
         env=os.environ | {"LOCAL_RANK": str(rank)},
         stdin=subprocess.DEVNULL,
         process_group=0 if os.name == "posix" else None,  # Rank 0 takes a Ctrl-C, and tells the others.
@@ -161,5 +167,4 @@ def serve() -> None:
                 Path(os.environ[MEETING], f"error{rank}").write_text(f"Learner rank {rank} failed: {error}")
             sys.exit(1)
 
-    die_with_parent()
     guarded(train)

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -248,6 +249,15 @@ class EnvDataModule(LightningDataModule):
             f"{rank}{source} failed at step {self.clock.env_steps + supply.steps_taken:,}: {error}."
         )
 
+    def rounds(self) -> Iterator[Round]:
+        try:
+            while not self.clock.over:
+                yield self.next_round()
+        except RunnerLost as error:
+            # The loop ends as usual, and saves while the ranks are still in touch. `teardown` raises.
+            assert self.trainer is not None and isinstance(self.supply, RunnerPool)
+            self.supply.lost, self.trainer.should_stop = error, True
+
     def next_round(self) -> Round:
         assert self.supply is not None
         if self._saved_rng is not None:
@@ -282,7 +292,9 @@ class EnvDataModule(LightningDataModule):
         if self.reward_clip:
             rollout.reward.clamp_(-self.reward_clip, self.reward_clip)
         batch = Round(rollout, self.replay)
-        for news in ranks.gather((rollout.steps, float(rollout.reward.sum()), rollout.episodes)):
+        offset = ranks.rank * self.num_envs
+        episodes = [replace(e, env=e.env + offset) for e in rollout.episodes] if offset else rollout.episodes
+        for news in ranks.gather((rollout.steps, float(rollout.reward.sum()), episodes)):
             if isinstance(news, TrainingError):
                 raise news
             batch.steps += news[0]
@@ -341,6 +353,8 @@ class EnvDataModule(LightningDataModule):
                     self._saved = supply.snapshot()  # For a save after `fit`.
             finally:
                 supply.close()
+            if stage == "fit" and isinstance(supply, RunnerPool) and supply.lost and not self.clock.over:
+                raise supply.lost
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("exception")  # Lightning skips it after an error.
@@ -369,5 +383,4 @@ class Rounds:
         return self._length
 
     def __iter__(self) -> Iterator[Round]:
-        while not self.data.clock.over:
-            yield self.data.next_round()
+        return self.data.rounds()

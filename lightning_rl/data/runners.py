@@ -23,7 +23,7 @@ from lightning_rl.data.worker import Engine, Worker, WorkerLost
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.errors import ConfigError, RunnerLost, at_least, notices, one_of, positive
+from lightning_rl.errors import ConfigError, RunnerLost, TrainingError, at_least, notices, one_of, positive
 from lightning_rl.networks.policy import Policy
 
 
@@ -58,10 +58,6 @@ class Runners:
         if (self.ray_address or self.ray_dashboard) and self.engine != "ray":
             option = "ray_address" if self.ray_address else "ray_dashboard"
             raise ConfigError(f"--runners.{option} needs --runners.engine ray.")
-        if self.ray_address and self.ray_dashboard:
-            raise ConfigError(
-                "--runners.ray_dashboard is for a private cluster; one with an address has its own."
-            )
 
 
 class Order(NamedTuple):
@@ -104,7 +100,8 @@ class RunnerPool(Supply):
         #: Rounds to come, oldest first: the order, and each runner's job or what it delivered.
         self._ahead: deque[tuple[Order | None, list[Future | Delivery]]] = deque()
         self._round = self._restarts = 0
-        self._lost: RunnerLost | None = None
+        #: Once set, the environments are given up, and a resumed run begins new episodes.
+        self.lost: RunnerLost | None = None
         self._cleanup = ExitStack()
 
     def start(self, policy: Policy, compiled: bool, seed: int, saved: dict[str, Any] | None) -> np.ndarray:
@@ -134,8 +131,8 @@ class RunnerPool(Supply):
         return self._workers[index].submit(_fill, order, derive_seed(self._seed, index, order.number))
 
     def collect(self, steps: int, episodes: int, random_steps: int) -> Rollout:
-        if self._lost is not None:
-            raise self._lost
+        if self.lost is not None:
+            raise self.lost
         lag, weights = self.options.max_lag, weights_of(self._policy)
         while (position := len(self._ahead)) <= lag:
             random, corrected = max(random_steps - position * steps, 0), self._on_policy and position > 0
@@ -181,11 +178,10 @@ class RunnerPool(Supply):
             self._workers[index].close(kill=True)
             what = f"Runner {index} {why} at step {self._clock.env_steps:,}"
             if self._restarts >= self.options.restarts:
-                self._lost = RunnerLost(
-                    f"{what}, and all {self._restarts} of --runners.restarts are used. If runners are only "
-                    "slow, raise --runners.timeout."
+                self.lost = RunnerLost(
+                    f"{what}, and all {self._restarts} of --runners.restarts are used.{why.advice}"
                 )
-                raise self._lost from why
+                raise self.lost from why
             self._restarts += 1
             notices.warning(f"{what}. Replacing it ({self._restarts} of {self.options.restarts} restarts).")
             self._workers[index] = self._hire(index)
@@ -200,7 +196,7 @@ class RunnerPool(Supply):
 
     def snapshot(self) -> dict[str, Any]:
         """Waits for the rollouts under way, and keeps them: the environments are already past them."""
-        if self._lost is None:
+        if self.lost is None:
             try:
                 waiting = [self._receive(position) for position in range(len(self._ahead))]
                 return {
@@ -208,8 +204,8 @@ class RunnerPool(Supply):
                     "runners": self._ask_all(lambda index: self._workers[index].submit(_snapshot)),
                     "waiting": [[(r.describe(), *rest) for r, *rest in parts] for parts in waiting],
                 }
-            except RunnerLost:
-                pass  # The save goes ahead, and the next round raises it.
+            except TrainingError:
+                pass  # The save goes ahead. The round that needs that rollout will raise it, if one comes.
         return {"round": self._round, "runners": None, "waiting": []}
 
     def close(self) -> None:

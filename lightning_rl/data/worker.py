@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import cloudpickle
 import gymnasium as gym
+import psutil
 import torch
 from torchrl.collectors import MultiSyncCollector
 
@@ -32,6 +33,10 @@ CLOSE_SECONDS = 5.0
 
 class WorkerLost(Exception):
     """The worker died or did not answer. The message says which, as in "died (exit code -9)"."""
+
+    def __init__(self, what: str, advice: str = "") -> None:
+        super().__init__(what)
+        self.advice = advice and f" {advice}"
 
 
 class Worker:
@@ -91,12 +96,17 @@ class Worker:
         """What a job returned. Raises what it raised, or `WorkerLost`."""
         patience = timeout + START_SECONDS * (not self._answered)
         if not futures.wait([job], patience).done:
-            hint = "" if self._answered or not self._ray else "; has the cluster a free CPU for each runner?"
-            raise WorkerLost(f"did not answer in {patience:g} s{hint}")
+            advice = "If runners are only slow, raise --runners.timeout."
+            if self._ray and not self._answered:
+                advice = "Has the cluster a free CPU for each runner?"
+            raise WorkerLost(f"did not answer in {patience:g} s", advice)
         if (error := job.exception()) is not None:
             if isinstance(error, ConfigError):  # From opening the environments.
                 raise ConfigError(f"In another process: {str(error).splitlines()[0]}") from error
-            raise WorkerLost(self._describe_death(error)) from error
+            guard = 'A script that starts runners needs `if __name__ == "__main__":`.'
+            raise WorkerLost(
+                self._describe_death(error), "" if self._answered or self._ray else guard
+            ) from error
         self._answered = True
         value, raised, trace = unpack(job.result())
         if raised is not None:
@@ -134,6 +144,11 @@ class Worker:
             if self._ray and self._engine is not None:
                 self._engine.stop_remote_collectors()
             for process in self._processes():
+                with contextlib.suppress(psutil.Error):  # A simulator of its own may be what is stuck.
+                    for child in (
+                        psutil.Process(process.pid).children(recursive=True) if process.is_alive() else ()
+                    ):
+                        child.kill()
                 process.kill()
                 process.join()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, async_vector_env
 
-from lightning_rl.processes import ignore_signals, signals_held
+from lightning_rl.processes import die_with_parent, ignore_signals, signals_held
 
 
 def start_workers(makers: Sequence[Callable[[], Any]], **options: Any) -> AsyncVectorEnv:
@@ -19,5 +19,6 @@ def start_workers(makers: Sequence[Callable[[], Any]], **options: Any) -> AsyncV
 
 def _work(*args: Any) -> None:
     ignore_signals()
+    die_with_parent()
     with suppress(BrokenPipeError):  # The parent was killed.
         async_vector_env._async_worker(*args)
