@@ -31,6 +31,12 @@ def gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+def await_runners(trainer):
+    jobs = [job for _, jobs in trainer.datamodule.supply._ahead for job in jobs]
+    while not all(job.done() for job in jobs):
+        time.sleep(0.01)
+
+
 def test_runners_share_out_the_environments_and_keep_streams_and_the_ratio():
     watch, model = Watch(), rl.DQN(n_step=1, **SMALL)
     callbacks = [watch, rl.ReplayRatio(0.3), rl.RunRecord(), rl.TrainingMetrics(every=1)]
@@ -55,13 +61,8 @@ def test_runners_share_out_the_environments_and_keep_streams_and_the_ratio():
 
 
 def test_runners_collect_while_the_learner_is_busy():
-    def count_when_ready(trainer):
-        jobs = [job for _, jobs in trainer.datamodule.supply._ahead for job in jobs]
-        while not all(job.done() for job in jobs):
-            time.sleep(0.01)
-
     model = rl.PPO(**SMALL)
-    watch = Watch({1: count_when_ready, 2: lambda trainer: seen.update(model.meter.drain())})
+    watch = Watch({1: await_runners, 2: lambda trainer: seen.update(model.meter.drain())})
     seen = {}
     train(model, Counter, 32, [watch], num_envs=2, rollout_steps=8, runners=Runners(2, max_lag=2))
     assert seen["perf/batches_waiting"] >= 4 / 2  # The mean of two rounds, of which the second found four.
@@ -118,6 +119,7 @@ def test_a_dead_or_hung_runner_is_replaced(number, why, caplog):
     victims = []
 
     def strike(trainer):
+        await_runners(trainer)
         victims.append(watch.pid(1))
         os.kill(victims[0], number)
 
