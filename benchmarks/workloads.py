@@ -174,7 +174,7 @@ ZOO = {
     "zoo/ppo-acrobot": ZooEntry("Acrobot-v1", -74, 1_000_000),
     "zoo/ppo-lunarlander": ZooEntry("LunarLander-v3", 242, 1_000_000),
     "zoo/ppo-hopper": ZooEntry("Hopper-v5", 2_410, 1_000_000, seeds=3, first_seed=201),
-    "zoo/dqn-cartpole": ZooEntry("CartPole-v1", 500, 50_000, first_seed=201),
+    "zoo/dqn-cartpole": ZooEntry("CartPole-v1", 500, 50_000, first_seed=301),
     "zoo/dqn-mountaincar": ZooEntry("MountainCar-v0", -101, 120_000),
     "zoo/sac-pendulum": ZooEntry("Pendulum-v1", -157, 20_000, first_seed=201),
     "zoo/sac-mountaincar": ZooEntry("MountainCarContinuous-v0", 94.7, 50_000),

@@ -6,8 +6,8 @@ model:
     lr: 1e-3
     lr_schedule: linear
     batch_size: 128
-    gamma: 0.997
     n_step: 10
+    target_every: 400
     epsilon_end: 0.2
     normalize_observations: true
     compile: true
