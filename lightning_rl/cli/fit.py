@@ -48,7 +48,7 @@ Train an agent. The same command with the same --run_dir resumes it.
   --data.vectorization MODE     in_process, subprocess, native or envpool
   --runners.count N             collect in this many processes; --runners.max_lag 1 lets them work ahead
   --runners.engine ray          run them on Ray; --runners.ray_address joins a cluster
-  --ratio.updates_per_step X    replay updates per environment step
+  --ratio.updates_per_step X    replay updates per environment step; or --ratio.replayed_per_step
   --eval.every N                steps between evaluations, 0 for none; or --eval.every_seconds
   --eval.episodes N             episodes per evaluation
   --eval.video WHEN             never, end or always

@@ -21,6 +21,7 @@ def _weights(*shape: int, fan_in: int) -> nn.Parameter:
 
 def _by_block(x: Tensor, weight: Tensor) -> Tensor:
     """[batch, blocks · inputs] times [blocks, inputs, outputs], as [batch, blocks, outputs]."""
+    # Contiguous, or the compiler's choice of strides breaks the views that follow.
     return torch.bmm(x.unflatten(-1, (BLOCKS, -1)).transpose(0, 1), weight).transpose(0, 1).contiguous()
 
 
