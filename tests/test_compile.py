@@ -67,7 +67,7 @@ def assert_compiles_to_the_eager_result(name, caplog, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_the_traced_graph_gives_the_eager_result(name, caplog, monkeypatch):
     """Everything but Inductor itself, which takes half a minute per algorithm."""
-    monkeypatch.setattr(torch._inductor, "compile", lambda module, *args: torch.no_grad()(module))
+    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda graph, *_, **__: torch.no_grad()(graph))
     assert_compiles_to_the_eager_result(name, caplog)
 
 
@@ -86,6 +86,21 @@ def test_a_compiled_run_resumes_exactly(caplog):
     fit(f"{line} --steps 17", "parts")
     assert same_weights(whole, fit(f"{line} --steps 30", "parts"))
     assert "Could not compile" not in caplog.text
+
+
+@needs_compiler
+def test_a_graph_that_was_compiled_before_comes_from_the_cache_and_uses_its_own_tensors():
+    from torch._dynamo.utils import counters
+
+    def add_to(total):
+        hits = counters["inductor"]["fxgraph_cache_hit"]
+        Compiled(lambda x: [total.add_(x).sum()], "the update")(torch.ones(3))
+        return counters["inductor"]["fxgraph_cache_hit"] - hits
+
+    first, second = torch.zeros(3), torch.ones(3)
+    add_to(first)
+    assert add_to(second) == 1
+    assert (first.tolist(), second.tolist()) == ([1] * 3, [2] * 3)
 
 
 def test_without_a_compiler_it_says_so_and_runs_eagerly(caplog):

@@ -111,7 +111,13 @@ class Compiled:
                     callee(*(torch.zeros(shape, dtype=dtype) for shape, dtype in forms))
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It reports having no CUDA.
         with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):  # Already traced.
-            kernel: Any = torch._inductor.compile(module, examples, self._options)
+            # Unlike `torch._inductor.compile`, this finds a graph that an earlier run left in the cache.
+            kernel: Any = torch._inductor.standalone_compile(
+                module,
+                examples,
+                dynamic_shapes="from_example_inputs",
+                options={"config_patches": self._options},
+            )
 
         def launch(*inputs: Tensor) -> Any:
             return kernel(*held, *[draw() for draw in draws], *inputs)
