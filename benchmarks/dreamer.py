@@ -76,6 +76,7 @@ def row(name: str, algorithm: str, runs: list[dict[str, Any]]) -> dict[str, str]
 
 def draw(folders: Folders, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(4 * len(folders), 3.1), layout="constrained")
     for axes, (name, runs) in zip(
@@ -87,6 +88,7 @@ def draw(folders: Folders, path: Path) -> None:
                 axes.plot(*points, color=COLORS[algorithm], alpha=0.75, label=None if index else algorithm)
         axes.axhline(TASKS[name].threshold, color="black", linestyle="--", linewidth=1, label="Goal")
         axes.set(title=name, xlabel="Environment steps", xlim=(0, TASKS[name].steps))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("Evaluation return")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)

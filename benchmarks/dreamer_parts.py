@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl import modules
 from torchrl.data import SliceSampler, TensorStorage
+from torchrl.modules.models.model_based import two_hot_cross_entropy, two_hot_decode
 
 from benchmarks import report
 from lightning_rl.core.batches import ReplayNeeds
@@ -40,7 +41,7 @@ def value_head() -> Pair:
 
     return (
         compiled(two_hot_mean, lambda logits, target, bins: cross_entropy(logits, two_hot(target, bins))),
-        compiled(modules.two_hot_decode, modules.two_hot_cross_entropy),
+        compiled(two_hot_decode, two_hot_cross_entropy),
     )
 
 

@@ -8,7 +8,8 @@ import sys
 import pytest
 from scipy.stats import trim_mean
 
-from benchmarks import curves, launch, report, scores, solved, speed, stats, trials
+from benchmarks import curves, dreamer, launch, report, scores, solved, speed, stats, trials
+from lightning_rl.runs.journal import Journal
 
 
 @pytest.mark.parametrize("count", [1, 3, 4, 5, 8, 11])
@@ -86,3 +87,14 @@ def test_curves_are_drawn_even_with_a_run_missing(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     curves.draw({"zoo/ppo-cartpole": [tmp_path, tmp_path / "missing"]}, tmp_path / "curves.png")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_dreamers_goal_counts_from_the_first_evaluation_that_reaches_it(tmp_path):
+    journal = Journal(tmp_path / "metrics.jsonl")
+    for step, metrics in enumerate([{"train/return": 9}, *({"eval/return": x} for x in (-300, -250, -100))]):
+        journal.write(metrics, 1000 * step, 10.0 * step)
+    journal.close()
+    (tmp_path / "score.json").write_text('{"score": -120}')
+    (tmp_path / "summary.json").write_text('{"format_version": 1, "wall_seconds": 40, "metrics": {}}')
+    row = dreamer.row("pendulum", "PPO", [dreamer.measure(tmp_path, goal) for goal in (-250, 0)])
+    assert (row["Goal at step"], row["Goal after, s"]) == ("2,000 / –", "20 / –")

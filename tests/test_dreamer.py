@@ -22,6 +22,7 @@ from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.envs import Cue, Recall
 from tests.helpers import command, fit, same_weights, train, weights
+from tests.test_ranks import on_two_ranks
 from tests.user_code import CARTPOLE, QUICK, StopAt, Watch, points
 
 SMALL = {"deter": 8, "hidden": 8, "latents": 2, "classes": 3, "layers": 1, "depth": 1, "bins": 15}
@@ -251,3 +252,32 @@ def test_a_compiled_run_learns_what_an_eager_one_does_and_resumes_exactly(env, c
     assert losses[0] == pytest.approx(losses[1], rel=1e-2, abs=1e-3)
     fit(f"{line} --model.compile true --steps 30")
     assert same_weights(fit("--steps 60"), compiled)
+
+
+def _learn_as_a_rank(trainer):
+    callbacks = [ReplayRatio(0.1), Evaluation(every=40, episodes=2), Report(every=40, batches=1)]
+    train(model := DreamerV3(**SMALL), "CartPole-v1", 100, callbacks, trainer=trainer, buffer_size=100)
+    return model.state_dict(), model.clock.latest
+
+
+@pytest.mark.slow
+def test_two_ranks_keep_the_same_weights_and_return_range_and_the_first_reports():
+    (first, logged), (second, unlogged) = on_two_ranks(_learn_as_a_rank)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["return_range"].any() and "report/eval/kl" in logged.keys() - unlogged.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "--runners.count 1 --runners.max_lag 1 --eval.background true",
+        "--trainer.precision bf16-mixed",
+        "--data.vectorization native",
+        "--model.normalize_observations true --model.encoder tests.user_code.Encoder",
+    ],
+)
+def test_it_trains_and_reports_in_other_modes(mode):
+    metrics = fit(f"{POLE} --steps 60 --report.every 60 {mode}").read_summary()["metrics"]
+    assert metrics["train/updates"] >= 4 and metrics["report/eval/kl"] > 0

@@ -1,6 +1,6 @@
 """Scalars as distributions over exponentially spaced bins (Hafner et al., arXiv 2301.04104).
 
-TorchRL's functions give the same numbers, but their scatters and flips compile badly; see docs/dreamer.md.
+TorchRL's functions give the same numbers, but take a fifth longer, and a softmax for each target.
 """
 
 import torch

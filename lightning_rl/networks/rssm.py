@@ -1,4 +1,7 @@
-"""The recurrent state-space model of DreamerV3."""
+"""The recurrent state-space model of DreamerV3.
+
+TorchRL's computes the prior at every step, which acting has no use for and which slows learning by a third.
+"""
 
 from collections.abc import Sequence
 
