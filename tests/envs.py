@@ -154,3 +154,17 @@ class Tagged(Counter):
             time.sleep(3600)
         info = {"log/pid": os.getpid(), "log/level": self.level, "log/offset": self.offsets[0]}
         return *super().step(action)[:4], info
+
+
+class Paid(gym.Env):
+    """One step, which pays `pay`. That changes by `gain` with every episode that it lasts."""
+
+    observation_space, action_space = BOX, spaces.Discrete(2)
+    pay = gain = gained = 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.gained += self.gain
+        return np.zeros(1, np.float32), self.pay + self.gained * bool(self.gain), True, False, {}

@@ -38,6 +38,33 @@ def test_tasks_reach_the_environments_at_their_next_reset_and_stamp_their_steps(
     assert changed.task.tolist() == after_reset.long().tolist()
 
 
+def test_values_reach_the_environment_as_given_and_unused_environments_are_closed():
+    class Counted(Tagged):
+        def __init__(self, level=0, **given):
+            super().__init__(level)
+            alive.append(self)
+            self.given = given
+
+        def close(self):
+            alive.remove(self)
+
+    def raise_level(trainer, *args):
+        counts.append(len(alive))
+        given.append(alive[-1].given)
+        trainer.datamodule.set_tasks([Task(kwargs={"level": len(counts), "goal": (3, 4), "pay": {0: 5.0}})])
+
+    alive, counts, given = [], [], []
+    train(
+        rl.PPO(epochs=1),
+        Counted,
+        80,
+        [LambdaCallback(on_train_batch_end=raise_level)],
+        num_envs=1,
+        rollout_steps=8,
+    )
+    assert max(counts) == 2 and not alive and given[-1] == {"goal": (3, 4), "pay": {0: 5.0}}
+
+
 def test_tasks_are_drawn_by_weight():
     mix = TaskMix(TASKS, [1, 0, 3])
     counts = np.bincount([mix.draw(seed)[0] for seed in range(4000)])
@@ -78,9 +105,10 @@ def test_a_simulators_arrays_are_changed_in_place_and_put_back():
         ([Task(), Task(scale={"gravity": "x"})], [1, 0], {}, "cannot change gravity"),
         ([Task(env="Acrobot-v1")], None, {}, "share their spaces"),
         ([Task(kwargs={"nope": 1})], None, {}, "Cannot make CartPole-v1"),
+        ([Task(kwargs={"pay": len})], None, {}, "holds only numbers, text"),
         ([Task()], [0], {}, "not all 0"),
         ([Task()], [1, 1], {}, "need as many weights"),
-        ([], None, {}, "at least one Task"),
+        ([], None, {}, "at least one task"),
         ([Task()], None, {"vectorization": "native"}, "need single Gymnasium environments"),
     ],
 )

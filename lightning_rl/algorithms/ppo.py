@@ -113,7 +113,13 @@ class PPO(Algorithm):
         self.policy = StochasticPolicy(
             spaces, self.hidden, self.activation, self.log_std_init, self.memory_size, **self.policy_options
         )
-        self.critic = MLP([self.policy.features, *self.hidden, 1], self.activation, output_gain=1.0)
+        self.critic = self._new_critic()
+
+    def _new_critic(self) -> MLP:
+        return MLP([self.policy.features, *self.hidden, 1], self.activation, output_gain=1.0)
+
+    def reset_critic(self) -> None:
+        self.restart(self.critic, self._new_critic())
 
     def configure_optimizers(self) -> Any:
         self.optimizer = Adam(self.parameters(), self.lr, eps=1e-5)

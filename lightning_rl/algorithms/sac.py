@@ -82,9 +82,16 @@ class SAC(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.policy = SquashedGaussianPolicy(spaces, self.hidden, self.activation, **self.policy_options)
-        self.critics = Critics(2, self.policy.features + spaces.continuous, self.hidden, self.activation)
+        self.critics = self._new_critics()
         self.target_encoder, self.target_critics = frozen_copy(self.policy.encoder), frozen_copy(self.critics)
         self.entropy_goal = float(-spaces.continuous if self.target_entropy is None else self.target_entropy)
+
+    def _new_critics(self) -> Critics:
+        return Critics(2, self.policy.features + self.policy.spaces.continuous, self.hidden, self.activation)
+
+    def reset_critic(self) -> None:
+        self.restart(self.critics, self._new_critics())
+        follow(self.target_critics, self.critics, 1.0)
 
     def configure_optimizers(self) -> Any:
         # The critics alone train the encoder: the actor's gradient is known to damage it.

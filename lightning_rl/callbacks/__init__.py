@@ -1,11 +1,14 @@
 """Callbacks schedule and observe. The run folder is the trainer's `default_root_dir`."""
 
 from lightning_rl.callbacks.checkpoints import Checkpoints
+from lightning_rl.callbacks.continual import TaskSequence
+from lightning_rl.callbacks.curriculum import Curriculum
 from lightning_rl.callbacks.evaluation import Evaluation
 from lightning_rl.callbacks.metrics import TrainingMetrics
 from lightning_rl.callbacks.progress import Progress
 from lightning_rl.callbacks.record import RunRecord
 from lightning_rl.callbacks.report import Report
+from lightning_rl.callbacks.schedule import ParameterSchedule
 from lightning_rl.callbacks.solved import SolvedAt
 from lightning_rl.callbacks.threads import Threads
 from lightning_rl.callbacks.tracking import MLflowTracking
@@ -14,13 +17,16 @@ from lightning_rl.core.ratio import ReplayRatio
 
 __all__ = [
     "Checkpoints",
+    "Curriculum",
     "Evaluation",
     "MLflowTracking",
+    "ParameterSchedule",
     "Progress",
     "ReplayRatio",
     "Report",
     "RunRecord",
     "SolvedAt",
+    "TaskSequence",
     "Threads",
     "TrainingMetrics",
     "WarmStart",

@@ -10,11 +10,19 @@ from torch import Tensor
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.clock import Cadence
 from lightning_rl.data.datamodule import EVALUATION
-from lightning_rl.data.episodes import summarize
+from lightning_rl.data.episodes import by_task, mean_return, summarize
 from lightning_rl.data.evaluation import CUT, MAX_COPIES, MAX_EPISODE_STEPS, record_video
 from lightning_rl.data.player import Player, Trial
 from lightning_rl.data.serialization import weights_of
-from lightning_rl.errors import LightningRLError, TrainingError, at_least, notices, one_of
+from lightning_rl.errors import (
+    ConfigError,
+    LightningRLError,
+    TrainingError,
+    at_least,
+    notices,
+    one_of,
+    suggest,
+)
 from lightning_rl.runs.folder import RunFolder
 
 VIDEO_STEPS = 1000
@@ -23,6 +31,8 @@ VIDEO_STEPS = 1000
 class Result(NamedTuple):
     step: int
     score: float
+    #: The mean return on each of the datamodule's tasks.
+    scores: list[float]
     #: The algorithm's state at that step, if it may have moved on since.
     state: dict[str, Tensor] | None
 
@@ -33,12 +43,13 @@ class Evaluation(Callback):
     Args:
         every: Steps between evaluations. Default: a tenth of the budget. 0 turns them off.
         every_seconds: Seconds between evaluations.
-        episodes: Episodes per evaluation, on seeds that are new each time.
+        episodes: Episodes per evaluation and task, on seeds that are new each time.
         deterministic: Take the most likely action instead of sampling.
         max_steps: Cut an episode that lasts longer.
         video: Save a GIF of one episode at the end of the run, or at every evaluation.
         background: Play in another process while training goes on. A result is logged at the step of the
             weights that it used, and the next evaluation waits for it.
+        task: The name of the task that `eval/return`, solving and `best.ckpt` go by. Default: all alike.
     """
 
     def __init__(
@@ -50,12 +61,18 @@ class Evaluation(Callback):
         max_steps: int = MAX_EPISODE_STEPS,
         video: Literal["never", "end", "always"] = "never",
         background: bool = False,
+        task: str | None = None,
     ) -> None:
         at_least(1, "eval", episodes=episodes, max_steps=max_steps)
         one_of(("never", "end", "always"), "eval", video=video)
         self.cadence = Cadence("eval", every, every_seconds)
         self.episodes, self.deterministic = episodes, deterministic
         self.max_steps, self.video, self.background = max_steps, video, background
+        self.task = task
+        #: The place of `task` in the datamodule's list.
+        self.target: int | None = None
+        #: The latest evaluation's mean return on each task.
+        self.scores: list[float] = []
         #: The step and mean return of the latest evaluation.
         self.step: int | None = None
         self.score = 0.0
@@ -71,10 +88,20 @@ class Evaluation(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.cadence.default_to(trainer.datamodule.clock.budget // 10)
         self.cadence.done(0)
+        self._names = names = [task.name for task in trainer.datamodule.source.tasks]
+        if self.task is not None and self.task not in names:
+            raise ConfigError(
+                f"--eval.task {self.task} is not among --data.tasks.{suggest(self.task, names)}"
+            )
+        self.target = None if self.task is None else names.index(self.task)
         self.step, self._trained, self._pending, self.results = None, False, None, []
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._trained, data = True, trainer.datamodule
+        self._trained = True
+        if self._player is None:
+            self._open(trainer.datamodule, pl_module)
+
+    def _open(self, data: Any, pl_module: Any) -> None:
         # A process per episode would cost more to start than it saves.
         copies = data.num_envs if data.source.vectorization == "subprocess" else MAX_COPIES
         self._player = Player(pl_module.policy, data.source, max(min(self._share(pl_module), copies), 1))
@@ -103,6 +130,8 @@ class Evaluation(Callback):
 
     def evaluate(self, algorithm: Any) -> float:
         """The mean return of the present policy; played at most once per step."""
+        if self._player is None:  # An earlier callback's `on_train_start` asks.
+            self._open(algorithm.trainer.datamodule, algorithm)
         self._finish(algorithm, wait=True)
         self._begin(algorithm)
         self._finish(algorithm, wait=True)
@@ -113,8 +142,9 @@ class Evaluation(Callback):
         return len(range(ranks.rank, self.episodes, ranks.size))
 
     def _trial(self, algorithm: Any, step: int, weights: list[Tensor]) -> Trial:
-        seed, share = algorithm.trainer.datamodule.own_seed(EVALUATION, step), self._share(algorithm)
-        return Trial(weights, share, seed, self.deterministic, self.max_steps, bool(self.recorders))
+        data = algorithm.trainer.datamodule
+        how = (self._share(algorithm), data.own_seed(EVALUATION, step), self.deterministic, self.max_steps)
+        return Trial(weights, *how, bool(self.recorders), data.source.each_task())
 
     def _begin(self, algorithm: Any) -> None:
         assert self._player is not None
@@ -148,9 +178,14 @@ class Evaluation(Callback):
         if not self._told_of_cut and any(episode.end_reason == CUT for episode in played):
             notices.warning(f"Evaluation episodes are cut at {self.max_steps:,} steps (--eval.max_steps).")
             self._told_of_cut = True
-        metrics = summarize(played, "eval")
+        groups = by_task(played, len(self._names))
+        self.scores = list(map(mean_return, groups))
+        metrics = summarize(played if self.target is None else groups[self.target], "eval")
+        metrics |= {
+            f"task/{name}/eval_return": score for name, score in zip(self._names, self.scores, strict=True)
+        }
         self.step, self.score = step, metrics["eval/return"]
-        self.results.append(Result(step, self.score, state))
+        self.results.append(Result(step, self.score, self.scores, state))
         algorithm.report(metrics, step)
 
     def _record(self, algorithm: Any) -> None:
@@ -183,12 +218,13 @@ class Evaluation(Callback):
         return {
             "step": self.step,
             "score": self.score,
+            "scores": self.scores,
             "last_step": self.cadence.last_step,
             "pending": self._pending,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.step, self.score = state_dict["step"], state_dict["score"]
+        self.step, self.score, self.scores = state_dict["step"], state_dict["score"], state_dict["scores"]
         self.cadence.done(state_dict["last_step"])
         self._pending = copy.deepcopy(
             state_dict["pending"]

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_rl.core.batches import Episode, Round
 from lightning_rl.core.clock import Cadence
-from lightning_rl.data.episodes import summarize
+from lightning_rl.data.episodes import by_task, mean_return, summarize
 
 SECTIONS = ("collect", "update", "evaluate", "log", "save")
 # A process's first learning rounds compile and allocate, and stay out of the steady rate.
@@ -92,6 +92,8 @@ class TrainingMetrics(Callback):
             metrics |= {
                 f"time/{section}": clock.sections[section] for section in (*SECTIONS, *clock.sections)
             }
+            if data.task_mix is not None and len(data.task_mix.tasks) > 1:
+                metrics |= self._by_task([task.name for task in data.task_mix.tasks])
             if self._startup is not None:
                 metrics["time/startup"], self._startup = self._startup, None
             if data.replay is not None:
@@ -104,6 +106,17 @@ class TrainingMetrics(Callback):
             self._episodes, self._mark, totals["reward"] = [], mark, 0.0
             self.cadence.done(clock.env_steps)
             algorithm.report(metrics)
+
+    def _by_task(self, names: list[str]) -> dict[str, float]:
+        metrics, steps = {}, sum(episode.length for episode in self._episodes)
+        for name, episodes in zip(names, by_task(self._episodes, len(names)), strict=True):
+            total = f"task/{name}/episodes"
+            metrics[total] = self._totals[total] = self._totals.get(total, 0) + len(episodes)
+            if steps:
+                metrics[f"task/{name}/share"] = sum(episode.length for episode in episodes) / steps
+            if episodes:
+                metrics[f"task/{name}/return"] = mean_return(episodes)
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         episodes = [asdict(episode) for episode in self._episodes]

@@ -19,58 +19,98 @@ class SolvedAt(Callback):
         window: How many of the latest training episodes are averaged.
         by: With `evaluation`, periodic evaluations alone decide. Use it where exploration holds
             training returns down.
+        retain: With tasks, the return that the tasks so far must also reach in that evaluation.
+        retain_by: Whether the worst of them or their mean must. A mean can hide a lost task.
+        retain_clip: Count no task's return above this, so that one cannot make up for another.
     """
 
     def __init__(
-        self, at: float | None = None, window: int = 25, by: Literal["training", "evaluation"] = "training"
+        self,
+        at: float | None = None,
+        window: int = 25,
+        by: Literal["training", "evaluation"] = "training",
+        retain: float | None = None,
+        retain_by: Literal["worst", "mean"] = "worst",
+        retain_clip: float | None = None,
     ) -> None:
-        between(-1e30, 1e30, "solved", at=at)
+        between(-1e30, 1e30, "solved", at=at, retain=retain, retain_clip=retain_clip)
         at_least(1, "solved", window=window)
         one_of(("training", "evaluation"), "solved", by=by)
+        one_of(("worst", "mean"), "solved", retain_by=retain_by)
+        if retain_clip is not None and (retain is None or retain_clip < retain):
+            raise ConfigError("--solved.retain_clip needs a --solved.retain that is no higher.")
         self.at, self.window, self.by = at, window, by
+        self.retain, self.retain_by, self.retain_clip = retain, retain_by, retain_clip
         self._returns: deque[float] = deque(maxlen=window)
-        self._wait = 0
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._clock = trainer.datamodule.clock
+        self._clock, self._tasks = trainer.datamodule.clock, trainer.datamodule.source.tasks
         self._returns.clear()
         self._wait = 0
+        #: The present task of a sequence.
+        self._stage: int | None = None
         self._evaluation: Evaluation | None = find_evaluation(trainer)
-        if self.at is not None and self._evaluation is None:
+        self._has_goal = self.at is not None or any(task.solved_at is not None for task in self._tasks)
+        if self._has_goal and self._evaluation is None:
             raise ConfigError("SolvedAt needs an Evaluation callback; Evaluation(every=0) only confirms.")
+        if self.retain is not None and not (self._tasks and self._has_goal):
+            raise ConfigError("--solved.retain needs --data.tasks, and --solved.at or a task's solved_at.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         periodic = self._evaluation is not None and self._evaluation.cadence.enabled
-        if self.at is not None and self.by == "evaluation" and not periodic:
+        if self._has_goal and self.by == "evaluation" and not periodic:
             raise ConfigError("--solved.by evaluation needs evaluations, and --eval.every is 0.")
+
+    def follow(self, task: int) -> None:
+        """Judge this task of a sequence, and leave it to the caller of `passes` to act on that."""
+        if self._stage not in (None, task):
+            self._returns.clear()
+            self._wait = 0
+        self._stage = task
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
     ) -> None:
-        episodes = batch.episodes
-        self._returns.extend(episode.total_reward for episode in episodes)
-        self._wait -= len(episodes)
-        if self.at is None or self._evaluation is None:
-            return
-        score = None
-        if self.by == "evaluation":
-            self._evaluation.poll(pl_module)
-            if any(result.score >= self.at for result in self._evaluation.results):
-                score = self._evaluation.evaluate(pl_module)  # Again, if the weights that passed were older.
-        elif (
-            self._wait <= 0
-            and len(self._returns) == self.window
-            and statistics.fmean(self._returns) >= self.at
-        ):
-            score = self._evaluation.evaluate(pl_module)
-            # Asking again every round would be slow, and would pass by luck in the end.
-            self._wait = max(self.window // 5, 1)
-        if score is not None and score >= self.at:
+        if self._stage is None and self.passes(pl_module, batch):
             self._clock.solved_at_step = self._clock.env_steps
             trainer.should_stop = True
 
+    def passes(self, algorithm: Any, batch: Round) -> bool:
+        """Take in a round, and say whether the present policy solves the task."""
+        evaluation = self._evaluation
+        task = evaluation.target if self._stage is None and evaluation else self._stage
+        returns = [episode.total_reward for episode in batch.episodes if task in (None, episode.task)]
+        self._returns.extend(returns)
+        self._wait -= len(returns)
+        own = None if task is None else self._tasks[task].solved_at
+        if (threshold := self.at if own is None else own) is None or evaluation is None:
+            return False
+
+        def good(score: float, scores: list[float]) -> bool:
+            return (score if task is None else scores[task]) >= threshold and self._retains(scores)
+
+        if self.by == "evaluation":
+            evaluation.poll(algorithm)
+            if not any(good(result.score, result.scores) for result in evaluation.results):
+                return False
+        elif (
+            self._wait > 0 or len(self._returns) < self.window or statistics.fmean(self._returns) < threshold
+        ):
+            return False
+        # Asking again every round would be slow, and would pass by luck in the end.
+        self._wait = max(self.window // 5, 1)
+        return good(evaluation.evaluate(algorithm), evaluation.scores)  # Of these weights, not older ones.
+
+    def _retains(self, scores: list[float]) -> bool:
+        if self.retain is None:
+            return True
+        so_far = scores if self._stage is None else scores[: self._stage + 1]
+        if self.retain_clip is not None:
+            so_far = [min(score, self.retain_clip) for score in so_far]
+        return (min(so_far) if self.retain_by == "worst" else statistics.fmean(so_far)) >= self.retain
+
     def _goal(self) -> list[Any]:
-        return [self.at, self.window, self.by]
+        return [self.at, self.window, self.by, self.retain, self.retain_by, self.retain_clip]
 
     def state_dict(self) -> dict[str, Any]:
         return {"returns": list(self._returns), "wait": self._wait, "goal": self._goal()}

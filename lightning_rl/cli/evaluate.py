@@ -93,13 +93,14 @@ def main(args: list[str]) -> None:
     if options.video:
         files[stem + options.video.suffix.lower()] = options.video.read_bytes()
     metrics = dict(result["metrics"])
+    metrics |= {f"task/{name}": mean for name, mean in result["tasks"].items()}
     if result["interval"]:
         metrics["return_low"], metrics["return_high"] = result["interval"]
     results.publish(files, {f"evaluate/{label}/{name}": value for name, value in metrics.items()}, step)
 
 
 def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
-    from lightning_rl.data.episodes import summarize
+    from lightning_rl.data.episodes import by_task, mean_return, summarize
     from lightning_rl.data.evaluation import CUT, MAX_EPISODE_STEPS, record_video
     from lightning_rl.envs.seeding import derive_seed
     from lightning_rl.loading import build_policy, load_checkpoint
@@ -122,7 +123,7 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
     except TrainingError as error:
         raise TrainingError(f"Evaluation in {source.name} failed: {error}.") from error
     if cut := sum(episode.end_reason == CUT for episode in played):
-        notices.warning(f"{cut} of {episodes} episodes were cut at {max_steps:,} steps (--max_steps).")
+        notices.warning(f"{cut} of {len(played)} episodes were cut at {max_steps:,} steps (--max_steps).")
     returns = [episode.total_reward for episode in played]
     return {
         "env_steps": saved["env_steps"],
@@ -130,9 +131,13 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
         "overrides": flatten(options.overrides),
         "deterministic": deterministic,
         "seed": options.seed,
-        "episodes": episodes,
+        "episodes": len(played),
+        "tasks": {
+            task.name: mean_return(group)
+            for task, group in zip(source.tasks, by_task(played, len(source.tasks)), strict=True)
+        },
         "mean": statistics.fmean(returns),
-        "std": statistics.stdev(returns) if episodes > 1 else None,
+        "std": statistics.stdev(returns) if len(played) > 1 else None,
         "interval": mean_interval(returns),
         "returns": returns,
         "lengths": [episode.length for episode in played],
@@ -144,20 +149,27 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
 def _refuse_foreign_code(data: dict[str, Any], overrides: dict[str, Any]) -> None:
     """A checkpoint may come from anyone, and importing a module runs it."""
     from lightning_rl.envs.making import names_code
+    from lightning_rl.envs.tasks import read_tasks
 
     foreign = {}
     if "data.env" not in overrides and names_code(str(data.get("env"))):
         foreign["--data.env"] = [str(data["env"])]
     if "data.wrappers" not in overrides:
-        listed = data.get("wrappers") or ()
-        paths = [str(path) for one in listed for path in (one if isinstance(one, dict) else [one])]
-        if unknown := [path for path in paths if not _is_known_wrapper(path)]:
-            foreign["--data.wrappers"] = unknown
-    if foreign:
+        foreign["--data.wrappers"] = _unknown_wrappers(data.get("wrappers") or ())
+    if "data.tasks" not in overrides:
+        tasks = read_tasks(data.get("tasks") or ())
+        foreign["--data.tasks"] = [task.env for task in tasks if task.env and names_code(task.env)]
+        foreign["--data.tasks"] += [path for task in tasks for path in _unknown_wrappers(task.wrappers)]
+    if foreign := {option: paths for option, paths in foreign.items() if paths}:
         raise ConfigError(
             f"This checkpoint names code to import: {', '.join(x for xs in foreign.values() for x in xs)}. "
             f"If you trust it, pass --trust_code, or name the code yourself with {' and '.join(foreign)}."
         )
+
+
+def _unknown_wrappers(listed: Sequence[Any]) -> list[str]:
+    paths = [str(path) for one in listed for path in (one if isinstance(one, dict) else [one])]
+    return [path for path in paths if not _is_known_wrapper(path)]
 
 
 def _is_known_wrapper(path: str) -> bool:
@@ -232,6 +244,10 @@ def _describe(result: dict[str, Any]) -> str:
         f"median {metrics['return_median']:,.2f}",
         f"  Length:  {metrics['length']:,.1f} steps on average; ended by {', '.join(ends)}",
     ]
+    if result["tasks"]:
+        lines.append(
+            f"  Tasks:   {', '.join(f'{name} {mean:,.2f}' for name, mean in result['tasks'].items())}"
+        )
     if result["video"]:
         lines.append(f"  Video:   {result['video']}")
     return "\n".join(lines)

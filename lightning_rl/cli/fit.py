@@ -46,6 +46,10 @@ Train an agent. The same command with the same --run_dir resumes it.
   --data.env_kwargs.KEY VALUE   an argument of the environment
   --data.wrappers '[PATH]'      wrappers, innermost first
   --data.vectorization MODE     in_process, subprocess, native or envpool
+  --data.tasks '[TASK, ...]'    variants of the environment, as in {scale: {gravity: 2}}
+  --continual.method NAME       train on them in order: finetune, ewc or dm
+  --curriculum.teacher NAME     or choose among them: slope, uniform, hardest or ordered
+  --schedule.start.ATTR FACTOR  scale an attribute of the environment, and anneal it back
   --runners.count N             collect in this many processes; --runners.max_lag 1 lets them work ahead
   --runners.engine ray          run them on Ray; --runners.ray_address joins a cluster
   --ratio.updates_per_step X    replay updates per environment step; or --ratio.replayed_per_step
@@ -201,7 +205,10 @@ def _needs_trust(cli: "FitCLI") -> bool:
     from lightning_rl.loading import foreign_code
 
     source = cli.datamodule.source
-    return bool(names_code(source.name) or source.wrappers or foreign_code(cli.model.policy.describe()))
+    in_tasks = any(task.wrappers or names_code(task.env or "") for task in source.tasks)
+    return bool(
+        names_code(source.name) or source.wrappers or in_tasks or foreign_code(cli.model.policy.describe())
+    )
 
 
 def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:

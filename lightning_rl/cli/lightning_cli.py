@@ -37,11 +37,23 @@ CALLBACKS: dict[str, type[Callback]] = {
     "eval": callbacks.Evaluation,
     "solved": callbacks.SolvedAt,
     "report": callbacks.Report,
+    "continual": callbacks.TaskSequence,
+    "curriculum": callbacks.Curriculum,
+    "schedule": callbacks.ParameterSchedule,
     "log": callbacks.TrainingMetrics,
     "checkpoint": callbacks.Checkpoints,
 }
 # Inside a `dict[str, Any]` the parser would read text as YAML again, and turn "no" into false.
-UNTYPED = {"data.env_kwargs": dict | None, "mlflow.tags": dict | None, "data.wrappers": list}
+UNTYPED = {
+    "data.env_kwargs": dict | None,
+    "mlflow.tags": dict | None,
+    "data.wrappers": list,
+    "data.tasks": list,
+    "schedule.start": dict | None,
+    "schedule.end": dict | None,
+}
+#: Sections that do nothing until one of these options is set.
+SWITCHES = {"continual": ["method"], "curriculum": ["teacher"], "schedule": ["start", "end"]}
 TRAINER_DEFAULTS = {"logger": False, "devices": 1, "enable_model_summary": False}
 
 
@@ -114,7 +126,9 @@ class FitCLI(LightningCLI):
         parser.link_arguments("runners", "data.runners", apply_on="instantiate")
         parser.link_arguments("seed", "data.seed")
         parser.link_arguments("steps", "data.steps")
-        parser.set_defaults({"data.wrappers": []})
+        parser.set_defaults(
+            {"data.wrappers": [], "data.tasks": [], "continual.method": None, "curriculum.teacher": None}
+        )
         for action in parser._actions:
             if action.dest.startswith("trainer.") and action.dest.removeprefix("trainer.") in REFUSED_OPTIONS:
                 action.help = argparse.SUPPRESS
@@ -179,6 +193,11 @@ class FitCLI(LightningCLI):
         config = self.config
         if config.init_weights != "*" and not config.init_from:
             raise ConfigError("--init_weights needs --init_from.")
+        for section, switches in SWITCHES.items():
+            if not any(config[section][switch] for switch in switches):
+                for name, value in config[section].items():
+                    if name not in switches and value != self.parser.get_default(f"{section}.{name}"):
+                        raise ConfigError(f"--{section}.{name} needs --{section}.{switches[0]}.")
         try:
             self.config_init = self.parser.instantiate(config)
             self.datamodule, self.model = self.config_init.data, self.config_init.model

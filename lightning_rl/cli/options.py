@@ -28,6 +28,7 @@ TEXT = {
     "init_weights",
     "model",
     "data.env",
+    "eval.task",
     "runners.ray_address",
     "mlflow.experiment",
     "mlflow.run_name",
@@ -53,6 +54,9 @@ SECTIONS = {
     "eval": "every",
     "solved": "at",
     "report": "every",
+    "continual": "method",
+    "curriculum": "teacher",
+    "schedule": "start",
     "log": "every",
     "checkpoint": "every",
     "mlflow": "enabled",
@@ -167,10 +171,14 @@ def read_request(args: list[str]) -> Request:
             files.append(read_yaml(find_config(text)))
         else:
             flags[name] = flag_value(name, text)
-    if not files and not {"model", "data.env"} & flags.keys():
+    if not files and not {"model", "data.env", "data.tasks"} & flags.keys():
         stored = RunFolder(Path(flags["run_dir"]).expanduser()).config if "run_dir" in flags else None
         files = [read_yaml(stored if stored and stored.is_file() else find_config(DEFAULT_PRESET))]
     for layer in [*files, flags]:
         apply_layer(request.config, layer)
+    if "env" not in (data := request.config.get("data", {})) and isinstance(data.get("tasks"), list):
+        first = next(iter(data["tasks"]), None)
+        if env := first.get("env") if isinstance(first, dict) else first:
+            data["env"] = env
     request.config.setdefault("model", {}).setdefault("class_path", DEFAULT_MODEL)
     return request

@@ -8,11 +8,30 @@ from lightning_rl.data.datamodule import EnvDataModule
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import flatten
 
-FIXED = {"seed", "model", "init_from", "init_weights", "mlflow.experiment", "runners.count"}
+FIXED = {
+    "seed",
+    "model",
+    "init_from",
+    "init_weights",
+    "mlflow.experiment",
+    "runners.count",
+    "continual.method",
+}
 # These two step the same adapters, so a run can move between them.
 INTERCHANGEABLE = {"in_process", "subprocess"}
 # Sections that act only through further training.
-LEARNING = {"steps", "model", "data", "runners", "ratio", "eval", "solved"}
+LEARNING = {
+    "steps",
+    "model",
+    "data",
+    "runners",
+    "ratio",
+    "eval",
+    "solved",
+    "continual",
+    "curriculum",
+    "schedule",
+}
 
 
 def _is_fixed(name: str, old: Any, new: Any, algorithm: type[Algorithm]) -> bool:

@@ -20,10 +20,13 @@ ENV_OPTIONS: dict[str, tuple[type, str]] = {
     "action_repeat": (int, "a whole number"),
     "time_limit": (int, "a whole number"),
     "action_masks": (bool, "true or false"),
+    "tasks": (list, "a list, as in '[{scale: {gravity: 2}}]'"),
+    "task_id": (bool, "true or false"),
 }
 ENV_OPTIONS_HELP = """\
   --data.env_kwargs.KEY VALUE   an argument of the environment
   --data.wrappers '[PATH]'      wrappers, innermost first
+  --data.tasks '[TASK]'         variants of the environment; and .task_id
   --data.time_limit N           and .action_repeat, .action_masks and .vectorization, as for fit"""
 
 

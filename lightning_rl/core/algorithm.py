@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.batches import Needs, Rollout, Round
@@ -78,6 +78,7 @@ class Algorithm(LightningModule):
             "encoder": plain(encoder),
             "encoder_kwargs": encoder_kwargs,
         }
+        self.extensions = nn.ModuleDict()
         self.meter = Meter()
         #: Called with everything that `report` is given, and its step.
         self.listeners: list[Callable[[Mapping[str, float], int], None]] = []
@@ -128,13 +129,17 @@ class Algorithm(LightningModule):
     def minimize(self, loss: Tensor, optimizer: Adam | torch.optim.Optimizer) -> Tensor:
         """The one place where a gradient is taken, averaged over ranks, clipped and applied.
 
-        Returns the loss, detached.
+        Extensions add their penalties here. Returns the loss without them, detached.
         """
         if isinstance(optimizer, Adam):
             params = optimizer.params
         else:
             params = [param for group in optimizer.param_groups for param in group["params"]]
-        grads = torch.autograd.grad(loss, params, allow_unused=True, materialize_grads=True)
+        total = loss
+        for extension in self.extensions.values():
+            if (penalty := extension.penalty(params)) is not None:  # type: ignore[operator]
+                total = total + penalty
+        grads = torch.autograd.grad(total, params, allow_unused=True, materialize_grads=True)
         grads = tuple(self.clock.ranks.mean_each(grads))
         excess = None
         if self.max_grad_norm is not None:
@@ -147,6 +152,10 @@ class Algorithm(LightningModule):
                 param.grad = grad if excess is None else grad / excess
             optimizer.step()
         return loss.detach()
+
+    def restart(self, module: nn.Module, fresh: nn.Module) -> None:
+        """Give a network rank 0's `fresh` weights, in place, where optimisers and graphs see them."""
+        module.load_state_dict(self.clock.ranks.gather(fresh.state_dict())[0])
 
     def report(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Log values at a step, by default the present one. `self.log` is slow and rounds large steps."""
@@ -174,6 +183,11 @@ class Algorithm(LightningModule):
             self.build(data.spaces)
         elif self.policy.spaces.describe() != data.spaces.describe():
             raise ConfigError(f"This {type(self).__name__} was built for an environment with other spaces.")
+        extension: Any
+        for name, extension in self.extensions.items():
+            if reason := extension.refusal(self):
+                raise ConfigError(f"{name} cannot extend {type(self).__name__}: {reason}")
+            extension.build(self)
         self._compiled_steps.clear()
         if isinstance(self.trainer.strategy, DDPStrategy):
             # torch's wrapper expects one `backward` per `forward`. `minimize` averages the gradients instead.

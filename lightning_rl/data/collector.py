@@ -16,6 +16,7 @@ from lightning_rl.data.actor import Actor
 from lightning_rl.data.episodes import EpisodeTracker
 from lightning_rl.data.serialization import to_arrays, to_tensors
 from lightning_rl.envs.batch import EnvBatch, Step
+from lightning_rl.envs.lifelong import WINDOW
 from lightning_rl.envs.reading import Arrays
 from lightning_rl.envs.tasks import TASK, TaskMix
 from lightning_rl.networks.policy import Policy
@@ -152,16 +153,20 @@ class RolloutCollector(Collector):
         keys = dict.fromkeys(key for step in logs for key in step)
         columns = {key: np.array([step.get(key, missing) for step in logs]) for key in keys}
         tasks = None
-        if self._tasks is not None:
+        if self._tasks is not None or TASK in columns:
             stamps = columns.pop(TASK, np.full(rewards.shape, np.nan))
             tasks = np.nan_to_num(stamps, nan=-1).astype(np.int64)
+        why = {(t, env): reason for t, step in enumerate(reasons) for env, reason in step.items()}
+        counted = cut.copy()
+        for place, reason in why.items():
+            counted[place] |= reason == WINDOW
         episodes = self.tracker.add(
             rewards,
             ended,
-            cut,
+            counted,
             real,
             logs=columns,
-            reasons={(t, env): why for t, step in enumerate(reasons) for env, why in step.items()},
+            reasons=why,
             tasks=tasks,
         )
         return Rollout(

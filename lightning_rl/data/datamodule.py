@@ -1,8 +1,9 @@
 """The datamodule of online training."""
 
+import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
@@ -23,7 +24,7 @@ from lightning_rl.data.supply import Supply
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource, Vectorization
-from lightning_rl.envs.tasks import Task, TaskMix, try_tasks
+from lightning_rl.envs.tasks import Task, TaskMix, read_tasks, try_tasks
 from lightning_rl.errors import (
     ConfigError,
     RunnerLost,
@@ -40,7 +41,7 @@ from lightning_rl.imports import plain
 warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec", module="lightning")
 
 # Streams of the run's seed.
-TRAINING, REPLAY, EVALUATION, GLOBALS = range(4)
+TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE = range(5)
 
 
 class EnvDataModule(LightningDataModule):
@@ -67,6 +68,9 @@ class EnvDataModule(LightningDataModule):
         time_limit_jitter: Vary each training episode's limit by up to this share.
         reward_clip: Learn from rewards clipped to ± this. Logged returns stay raw.
         action_masks: Obey a mask in the observation's or info's `action_mask`, or from `action_masks()`.
+        tasks: Variants of the environment: ids, or mappings of `Task`'s arguments. Each episode draws one.
+        task_id: Show the policy which task it is in, under the observation's key `task`.
+        lifelong: Never reset. Statistics, and changes of task, go by windows of this many steps.
         runners: Collect in other processes.
     """
 
@@ -92,6 +96,9 @@ class EnvDataModule(LightningDataModule):
         time_limit_jitter: float = 0.0,
         reward_clip: float | None = None,
         action_masks: bool = True,
+        tasks: Sequence[Any] = (),
+        task_id: bool = False,
+        lifelong: int | None = None,
         runners: Runners | None = None,
     ) -> None:
         # Not `save_hyperparameters`, which would put a factory in the checkpoint as a pickle.
@@ -120,13 +127,18 @@ class EnvDataModule(LightningDataModule):
             time_limit,
             time_limit_jitter,
             action_masks,
+            tasks,
+            task_id,
+            lifelong,
         )
+        self.options["tasks"] = plain([task.describe() for task in self.source.tasks])
         self.clock = Clock(int(steps))
         self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
         self.replay: Replay | SequenceReplay | None = None
         self.supply: Supply | None = None
         self._started = self._weights_only = False
-        self._tasks: TaskMix | None = None
+        #: What new training episodes draw from.
+        self.task_mix: TaskMix | None = None
         self._tried_tasks: set[str] = set()
         self._saved: dict[str, Any] | None = None
         self._saved_rng: dict[str, Any] | None = None
@@ -138,15 +150,16 @@ class EnvDataModule(LightningDataModule):
         ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
         self._check_pairing(algorithm, needs, ranks)
         self.clock, self._saved, self._saved_rng = Clock(self.clock.budget, ranks), None, None
-        self._tasks = None
+        self.task_mix, self._claimant = None, ""
         seed = int(torch.randint(2**31, ())) if options["seed"] is None else options["seed"]
         self.seed: int = ranks.gather(seed)[0]
         seed_globals(self.seed)
+        usual = 1 if self.source.lifelong else needs.num_envs
         if count := self.runners.count:
-            wanted = options["num_envs"] or math.ceil(needs.num_envs / count) * count
+            wanted = options["num_envs"] or math.ceil(usual / count) * count
             self.supply = RunnerPool(self.source, wanted, self.runners, self.clock, needs.replay is None)
         else:
-            self.supply = Supply(self.source, options["num_envs"] or needs.num_envs)
+            self.supply = Supply(self.source, options["num_envs"] or usual)
         self.spaces, self.num_envs, self._meter = self.supply.spaces, self.supply.num_envs, algorithm.meter
         if options["num_envs"] not in (None, self.num_envs):
             raise ConfigError(
@@ -166,18 +179,26 @@ class EnvDataModule(LightningDataModule):
                 notices.warning(
                     f"The warm-up takes {self.warmup_steps:,} steps, so this run makes no updates."
                 )
-            self.replay = (SequenceReplay if needs.replay.length else Replay)(
+            self._new_replay = functools.partial(
+                SequenceReplay if needs.replay.length else Replay,
                 self.spaces,
                 needs.replay,
                 options["buffer_size"],
                 self.num_envs,
                 algorithm.frame_stack,
-                self.own_seed(REPLAY),
-                device if options["buffer_device"] == "model" else None,
+                device=device if options["buffer_device"] == "model" else None,
                 batch_device=device,
             )
+            self.replay = self._new_replay(seed=self.own_seed(REPLAY))
+        if self.source.tasks:
+            self.set_tasks(self.source.tasks)
         # Again, so that the networks do not depend on what making the environments drew.
         seed_globals(self.seed)
+
+    def empty_replay(self) -> None:
+        if self.replay is not None:
+            self.replay = None  # First, so that there is memory for the next.
+            self.replay = self._new_replay(seed=self.own_seed(REPLAY, self.clock.env_steps))
 
     def own_seed(self, *keys: int) -> int:
         """A stream of the run's seed that no other rank has."""
@@ -203,20 +224,47 @@ class EnvDataModule(LightningDataModule):
                 "--runners.max_lag must be 0."
             )
 
-    def set_tasks(self, tasks: Sequence[Task], weights: Sequence[float] | None = None) -> None:
-        """Have each new training episode draw one of these tasks, with chances in proportion to `weights`.
+    def set_tasks(
+        self,
+        tasks: Sequence[Any] | None = None,
+        weights: Sequence[float] | None = None,
+        factors: Mapping[str, Sequence[float]] | None = None,
+    ) -> None:
+        """Change what new training episodes draw from. What is left out stays; new tasks get equal weights.
 
         An environment adopts the change at its next reset, and stamps every step and episode with its task's
         place in the list. Call this from a callback's `setup` on, and alike on every rank.
+
+        Args:
+            tasks: As for the constructor.
+            weights: The tasks' relative chances.
+            factors: For any task, the (low, high) range of a further factor on each of these attributes.
         """
         if self.supply is None:
             raise ConfigError("Tasks can be set only during fit. Call set_tasks from a callback.")
         if not self.supply.takes_tasks:
             raise ConfigError(f"Tasks need single Gymnasium environments, and {self.source.name} is not one.")
-        mix = TaskMix(tasks, [1.0] * len(tasks) if weights is None else weights)
-        mix = TaskMix.from_description(mix.describe())  # A copy, and as a checkpoint will give it back.
-        try_tasks(mix.tasks, self.source.make_task, self._tried_tasks)
-        self.supply.tasks = self._tasks = mix
+        old = self.task_mix or TaskMix(read_tasks([Task()]), [1.0])
+        listed, usual = (old.tasks, old.weights) if tasks is None else (read_tasks(tasks), [1.0] * len(tasks))
+        # As plain data, which is how a checkpoint will give it back.
+        mix = TaskMix(
+            listed,
+            plain(usual if weights is None else weights),
+            plain(old.factors if factors is None else factors),
+        )
+        if self.source.lifelong and any(task.build for task in listed):
+            raise ConfigError("--data.lifelong keeps one environment, so its tasks can only set and scale.")
+        try_tasks(mix, self.source.make_task, self._tried_tasks)
+        self.supply.tasks = self.task_mix = mix
+
+    def claim_tasks(self, option: str) -> Sequence[Task]:
+        """The listed tasks, for the one callback that chooses among them."""
+        if len(self.source.tasks) < 2:
+            raise ConfigError(f"{option} needs at least two --data.tasks.")
+        if self._claimant:
+            raise ConfigError(f"{self._claimant} and {option} would both choose the task. Leave out one.")
+        self._claimant = option
+        return self.source.tasks
 
     def train_dataloader(self) -> "Rounds":
         # Only now are the weights loaded and on their device.
@@ -323,7 +371,7 @@ class EnvDataModule(LightningDataModule):
         return {
             "seed": self.seed,
             "clock": self.clock.state_dict(),
-            "tasks": self._tasks and self._tasks.describe(),
+            "tasks": self.task_mix and self.task_mix.describe(),
             "runners": self.runners.count,
             "ranks": self.clock.ranks.gather_at_first(own),
         }
@@ -339,7 +387,7 @@ class EnvDataModule(LightningDataModule):
         self.clock.load_state_dict(state_dict["clock"])
         self._saved, self._saved_rng = own["collector"], own["rng"]
         if self.supply is not None:
-            self.supply.tasks = self._tasks = state_dict["tasks"] and TaskMix.from_description(
+            self.supply.tasks = self.task_mix = state_dict["tasks"] and TaskMix.from_description(
                 state_dict["tasks"]
             )
         if self.replay is not None:

@@ -101,3 +101,11 @@ def summarize(episodes: Sequence[Episode], group: str) -> dict[str, float]:
             logs[name].append(value)
     metrics |= {f"log/{name}": statistics.fmean(values) for name, values in logs.items()}
     return {f"{group}/{name}": value for name, value in metrics.items()}
+
+
+def by_task(episodes: Sequence[Episode], count: int) -> list[list[Episode]]:
+    return [[episode for episode in episodes if episode.task == place] for place in range(count)]
+
+
+def mean_return(episodes: Sequence[Episode]) -> float:
+    return statistics.fmean(episode.total_reward for episode in episodes)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from lightning_rl.data.torchrl_envs import open_collector, spaces_of
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.envs.video import Video, render_without_display
 from lightning_rl.errors import ConfigError, at_least
 from lightning_rl.networks.policy import Policy
@@ -34,7 +35,9 @@ def _signature(spaces: Spaces) -> Any:
 
 
 def for_evaluation(source: EnvSource, policy: Policy) -> EnvSource:
-    return dataclasses.replace(source, time_limit_jitter=0.0, action_masks=policy.spaces.masked)
+    return dataclasses.replace(
+        source, time_limit_jitter=0.0, lifelong=None, action_masks=policy.spaces.masked
+    )
 
 
 def play(
@@ -45,11 +48,17 @@ def play(
     max_steps: int = MAX_EPISODE_STEPS,
     on_step: Callable[[], None] | None = None,
     keep: Callable[[Rollout], Any] | None = None,
+    mixes: Sequence[TaskMix | None] = (None,),
 ) -> list[Episode]:
     """Play one episode in each copy, as often as needed: the first episodes to end would be short ones.
 
-    `on_step` is called before each step of the first copy, and `keep` with each wave's experience.
+    `on_step` is called before each step of the first copy, and `keep` with each wave's experience. With
+    several `mixes`, each gets that many episodes, on the same seeds.
     """
+    if len(mixes) > 1:
+        how = (episodes, seed, deterministic, max_steps, on_step, keep)
+        return [episode for mix in mixes for episode in play(collector, *how, [mix])]
+    collector.assign(mixes[0])
     played: list[Episode] = []
     with own_randomness(seed):
         while len(played) < episodes:
@@ -71,7 +80,10 @@ def play(
                 wave = Rollout.chain(stretches)
                 wave.truncated[-1] |= ~wave.terminated[-1]
                 keep(wave)
-            played += [ended.get(env) or collector.tracker.finish(env, CUT) for env in copies]
+            for env in set(copies) - ended.keys():
+                ended[env] = collector.tracker.finish(env, CUT)
+                ended[env].task = None if rollout.task is None else int(rollout.task[-1, env])
+            played += [ended[env] for env in copies]
     return played
 
 
@@ -80,7 +92,7 @@ class Evaluator:
 
     def __init__(self, policy: Policy, source: EnvSource, num_envs: int) -> None:
         self.policy = copy.deepcopy(policy).eval()
-        source = for_evaluation(source, policy)
+        source, self.mixes = for_evaluation(source, policy), source.each_task()
         with own_randomness(0):
             self.envs = source.open(num_envs)
             self.collector = open_collector(self.envs, self.policy)
@@ -92,8 +104,8 @@ class Evaluator:
             )
 
     def play(self, *args: Any, **kwargs: Any) -> list[Episode]:
-        """The function `play`, in these environments."""
-        return play(self.collector, *args, **kwargs)
+        """The function `play`, in these environments and on each of their tasks."""
+        return play(self.collector, *args, **kwargs, mixes=self.mixes)
 
     def render(self) -> Any:
         if not isinstance(self.envs, EnvBatch):

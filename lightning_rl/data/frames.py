@@ -45,6 +45,8 @@ class FrameStore:
     def extend(self, rollout: Rollout, span: slice) -> None:
         done, first = rollout.done.numpy()[span], rollout.first.numpy()[span]
         steps, envs = len(done), np.arange(self.num_envs)
+        if not self.time:  # A store that is begun in mid-episode has no earlier frames.
+            first = np.vstack([np.ones_like(first[:1]), first[1:]])
         cells = self.cell(np.arange(self.time, self.time + steps + 1)[:, None], envs)
         written = cells[:-1].ravel()
         expired = self.slot[cells[1:]]

@@ -12,6 +12,7 @@ from lightning_rl.data.evaluation import Evaluator, for_evaluation, play
 from lightning_rl.data.serialization import load_weights
 from lightning_rl.data.worker import Worker, WorkerLost
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import notices
 from lightning_rl.networks.policy import Policy
 
@@ -25,15 +26,15 @@ class Trial(NamedTuple):
     deterministic: bool
     max_steps: int
     keep_experience: bool
+    mixes: list[TaskMix | None]
 
 
 def _play(collector: RolloutCollector, trial: Trial) -> tuple[list[Episode], list[Rollout]]:
     load_weights(collector.agent, trial.weights)
     waves: list[Rollout] = []
     keep = waves.append if trial.keep_experience else None
-    return play(
-        collector, trial.episodes, trial.seed, trial.deterministic, trial.max_steps, None, keep
-    ), waves
+    how = (trial.episodes, trial.seed, trial.deterministic, trial.max_steps)
+    return play(collector, *how, keep=keep, mixes=trial.mixes), waves
 
 
 class Player:

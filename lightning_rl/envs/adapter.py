@@ -4,7 +4,6 @@ import copy
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import gymnasium as gym
@@ -20,9 +19,8 @@ from lightning_rl.envs.reading import (
     read_observation,
 )
 from lightning_rl.envs.seeding import SEEDS, derive_seed
-from lightning_rl.envs.tasks import TASK, Task, TaskMix, Variants
+from lightning_rl.envs.tasks import TASK, ShowTask, Task, TaskMix, Variants
 from lightning_rl.errors import ConfigError
-from lightning_rl.imports import plain
 from lightning_rl.spaces import MASK, Spaces
 
 # Bounds the memory and the resume time of an episode that never ends.
@@ -46,13 +44,14 @@ class Adapter(gym.Env):
         time_limit_jitter: float = 0.0,
         action_masks: bool = True,
         make_task: Callable[[Task], gym.Env] | None = None,
+        mix: TaskMix | None = None,
     ) -> None:
         if _IN_USE.get(id(env.unwrapped)) is not None:
             raise ConfigError("The factory returned one environment twice. It must make a new one each time.")
         _IN_USE[id(env.unwrapped)] = self
         self.env, self.spaces = env, spaces
         self._own, self._variants = env, Variants(env, make_task)
-        self._mix: TaskMix | None = None
+        self._mix = mix
         #: The running episode's task, and its place in the mix.
         self._task: tuple[int, Task] | None = None
         self._refuse_late_mask = action_masks and not spaces.masked and bool(spaces.choices)
@@ -81,10 +80,23 @@ class Adapter(gym.Env):
     def assign(self, mix: TaskMix) -> None:
         self._mix = mix
 
+    def _adopt(self, task: tuple[int, Task] | None) -> None:
+        others = self._mix.tasks if self._mix else ()
+        self.env, self._task = self._variants.select(task[1] if task else Task(), others), task
+        self._mask_method = mask_method(self.env) if self.spaces.masked else None
+        if task and isinstance(self.env, ShowTask):
+            self.env.place = task[0]
+
+    def _describe_task(self) -> Any:
+        return self._task and (self._task[0], self._task[1].describe())
+
+    @staticmethod
+    def _read_task(description: Any) -> tuple[int, Task] | None:
+        return description and (description[0], Task(**description[1]))
+
     def _begin(self, task: tuple[int, Task] | None) -> tuple[Any, dict[str, Any]]:
         if task or self._task:
-            self.env, self._task = self._variants.select(task[1] if task else Task()), task
-            self._mask_method = mask_method(self.env) if self.spaces.masked else None
+            self._adopt(task)
         env_seed = derive_seed(self._seed, self._episode)
         if self.time_limit:
             draw = 2 * derive_seed(env_seed) / SEEDS - 1
@@ -148,26 +160,25 @@ class Adapter(gym.Env):
         self._arrays = tuple(read_observation(self.spaces, observation, mask).values())
         return self._arrays
 
+    def _recorded_actions(self) -> list[np.ndarray]:
+        flat = map(self.spaces.action.flatten, self._actions or ())
+        return [np.array(leaf) for leaf in zip(*flat, strict=True)]
+
     def snapshot(self) -> dict[str, Any]:
-        actions = None
-        if self._actions is not None:
-            actions = [
-                np.array(leaf) for leaf in zip(*map(self.spaces.action.flatten, self._actions), strict=True)
-            ]
         return {
             "seed": self._seed,
             "episode": self._episode,
-            "actions": actions,
+            "actions": None if self._actions is None else self._recorded_actions(),
             "observation": list(self._arrays),
             "return": self._return,
-            "task": self._task and (self._task[0], plain(asdict(self._task[1]))),
+            "task": self._describe_task(),
         }
 
     def restore(self) -> tuple[bool, tuple[np.ndarray, ...]]:
         """Replay the saved episode. If that ends anywhere else, begin the next one and say so."""
         saved, self.saved = self.saved, {}
         self._seed, self._episode = saved["seed"], saved["episode"]
-        self._begin(saved["task"] and (saved["task"][0], Task(**saved["task"][1])))
+        self._begin(self._read_task(saved["task"]))
         exact = saved["actions"] is not None and self._replay(saved["actions"])
         exact = exact and self._return == saved["return"]
         exact = exact and all(map(np.array_equal, self._arrays, saved["observation"]))

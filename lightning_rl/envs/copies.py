@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import iterate
 
-from lightning_rl.envs.adapter import Adapter
 from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.reading import END_REASON, Arrays, check_values
 from lightning_rl.envs.tasks import TaskMix
@@ -49,7 +48,9 @@ class LocalCopies(_Copies):
     def _step(self, action: Any) -> Step:
         envs = self.vector.envs
         actions = action if type(action) is np.ndarray else iterate(self.vector.action_space, action)
-        arrays, reward, terminated, truncated, infos = zip(*map(Adapter.step, envs, actions), strict=True)
+        arrays, reward, terminated, truncated, infos = zip(
+            *map(type(envs[0]).step, envs, actions), strict=True
+        )
         obs = next_obs = self._join(arrays)
         logs: Arrays = {}
         reasons = {}

@@ -13,9 +13,10 @@ from lightning_rl.envs import making
 from lightning_rl.envs.adapter import Adapter
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.copies import LocalCopies, SubprocessCopies
+from lightning_rl.envs.lifelong import Stream
 from lightning_rl.envs.pool import EnvPoolVector
 from lightning_rl.envs.reading import find_spaces, mask_method
-from lightning_rl.envs.tasks import Task
+from lightning_rl.envs.tasks import ShowTask, Task, TaskMix, read_tasks
 from lightning_rl.envs.workers import start_workers
 from lightning_rl.errors import ConfigError, at_least, between, one_of
 from lightning_rl.imports import plain
@@ -40,6 +41,9 @@ class EnvSource:
     time_limit: int | None = None
     time_limit_jitter: float = 0.0
     action_masks: bool = True
+    tasks: Sequence[Any] = ()
+    task_id: bool = False
+    lifelong: int | None = None
 
     def __post_init__(self) -> None:
         one_of(VECTORIZATIONS, "data", vectorization=self.vectorization)
@@ -47,6 +51,17 @@ class EnvSource:
         between(0, 1, "data", time_limit_jitter=self.time_limit_jitter)
         if self.time_limit_jitter and not self.time_limit:
             raise ConfigError("--data.time_limit_jitter needs a --data.time_limit.")
+        at_least(1, "data", lifelong=self.lifelong)
+        object.__setattr__(self, "tasks", read_tasks(self.tasks))
+        if self.task_id and not self.tasks:
+            raise ConfigError("--data.task_id needs --data.tasks.")
+
+    def each_task(self) -> list[TaskMix | None]:
+        """For every task, the mix that has only it; or just None."""
+        places = range(len(self.tasks))
+        return [TaskMix(self.tasks, [float(other == place) for other in places]) for place in places] or [
+            None
+        ]
 
     @property
     def name(self) -> str:
@@ -72,19 +87,20 @@ class EnvSource:
             else:
                 build = functools.partial(gym.make_vec, target, num_envs, "vector_entry_point")
         elif isinstance(target, str):
-            if self.time_limit:
+            if self.time_limit or self.lifelong:
                 kwargs["max_episode_steps"] = -1  # Ours replaces the registered limit.
             build = functools.partial(gym.make, target, disable_env_checker=True)
         else:
             build = (
                 functools.partial(target, num_envs=num_envs) if making.accepts(target, "num_envs") else target
             )
-        return making.apply_wrappers(making.construct(self.name, lambda: build(**kwargs)), self.wrappers)
+        env = making.apply_wrappers(making.construct(self.name, lambda: build(**kwargs)), self.wrappers)
+        return ShowTask(env, len(self.tasks)) if self.task_id and isinstance(env, gym.Env) else env
 
     def make_task(self, task: Task) -> gym.Env:
         """One environment built with a task's id and arguments. Its attributes are not yet changed."""
-        kwargs = self.env_kwargs | task.kwargs
-        env = replace(self, env=task.env or self.env, env_kwargs=kwargs).make()
+        kwargs, wrappers = self.env_kwargs | task.kwargs, [*self.wrappers, *task.wrappers]
+        env = replace(self, env=task.env or self.env, env_kwargs=kwargs, wrappers=wrappers).make()
         if not isinstance(env, gym.Env):
             raise ConfigError(
                 f"Tasks need single Gymnasium environments, and {task.env or self.name} is not one."
@@ -97,6 +113,9 @@ class EnvSource:
         making.warn_of_running_statistics(env)
         if isinstance(env, gym.Env):
             return self._copies(env, [self.make] * num_envs, self.vectorization == "subprocess")
+        if self.tasks or self.lifelong:
+            env.close()
+            raise self._not_single("tasks" if self.tasks else "lifelong")
         if type(env) in (SyncVectorEnv, AsyncVectorEnv):
             # Rebuilt from its parts, which makes it restorable and safe from reused arrays.
             env.close()
@@ -109,10 +128,7 @@ class EnvSource:
                 f"{self.name} made a {type(env).__name__}, not a Gymnasium or TorchRL environment."
             )
         if self.action_repeat > 1 or self.time_limit:
-            option = "time_limit" if self.time_limit else "action_repeat"
-            raise ConfigError(
-                f"--data.{option} needs single Gymnasium environments, and {self.name} is not one."
-            )
+            raise self._not_single("time_limit" if self.time_limit else "action_repeat")
         if isinstance(env, EnvBase):
             if env.batch_size:
                 return env
@@ -125,6 +141,11 @@ class EnvSource:
             env.single_observation_space, env.single_action_space, MASK in info, self.action_masks
         )
         return EnvBatch(env, spaces)
+
+    def _not_single(self, option: str) -> ConfigError:
+        return ConfigError(
+            f"--data.{option} needs single Gymnasium environments, and {self.name} is not one."
+        )
 
     def _copies(self, probe: gym.Env, makers: Sequence[making.Factory], subprocess: bool) -> EnvBatch:
         def inspect() -> tuple[gym.Space, gym.Space, bool]:
@@ -142,13 +163,14 @@ class EnvSource:
                 local.append(on_failure.enter_context(closing(make())))
             on_failure.pop_all()
         adapt = functools.partial(
-            Adapter,
+            functools.partial(Stream, window=self.lifelong) if self.lifelong else Adapter,
             spaces=spaces,
             action_repeat=self.action_repeat,
-            time_limit=self.time_limit,
+            time_limit=None if self.lifelong else self.time_limit,
             time_limit_jitter=self.time_limit_jitter,
             action_masks=self.action_masks,
             make_task=self.make_task,
+            mix=TaskMix(self.tasks, [1.0] * len(self.tasks)) if self.tasks else None,
         )
         options: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
         if not subprocess:

@@ -19,3 +19,22 @@ class MiniGridSymbols(gym.ObservationWrapper):
 
     def observation(self, observation: Any) -> np.ndarray:
         return observation["image"]
+
+
+class Permute(gym.ObservationWrapper):
+    """A vector observation's entries in another order: the same problem, but it needs other weights."""
+
+    def __init__(self, env: gym.Env, order: list[int]) -> None:
+        super().__init__(env)
+        space = env.observation_space
+        if (
+            not isinstance(space, gym.spaces.Box)
+            or (len(order),) != space.shape
+            or set(order) != set(range(len(order)))
+        ):
+            raise ValueError(f"{order} is not an order of the entries of {space}")
+        self.order = np.array(order)
+        self.observation_space = gym.spaces.Box(space.low[order], space.high[order], dtype=space.dtype.type)  # type: ignore[union-attr]
+
+    def observation(self, observation: Any) -> np.ndarray:
+        return observation[self.order]

@@ -6,6 +6,8 @@ An encoder's constructor takes the inputs' shapes by name, and `forward` takes t
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.envs.tasks import TASK_KEY
+
 NATURE_MIN_SIDE = 64
 
 
@@ -38,11 +40,21 @@ class ImageEncoder(nn.Sequential):
 
 
 class DefaultEncoder(nn.Module):
-    """A convolutional network per image, joined to the vectors as they are."""
+    """A convolutional network per image, joined to the vectors as they are.
 
-    def __init__(self, shapes: dict[str, tuple[int, ...]], image_features: int | None = None) -> None:
+    With `task_slots`, each task has a copy of the features to itself, which is zero in the others.
+    """
+
+    def __init__(
+        self, shapes: dict[str, tuple[int, ...]], image_features: int | None = None, task_slots: bool = False
+    ) -> None:
         super().__init__()
+        if task_slots and TASK_KEY not in shapes:
+            raise ValueError("task_slots needs --data.task_id true")
+        self.task_slots = task_slots
         self.vectors = [name for name, shape in shapes.items() if len(shape) == 1]
+        if task_slots:
+            self.vectors.remove(TASK_KEY)
         self.images = [name for name, shape in shapes.items() if len(shape) == 3]
         self.networks = nn.ModuleList(ImageEncoder(shapes[name], image_features) for name in self.images)
 
@@ -50,4 +62,8 @@ class DefaultEncoder(nn.Module):
         parts = [inputs[name] for name in self.vectors]
         if self.images:
             parts += [net(inputs[name]).float() for name, net in zip(self.images, self.networks, strict=True)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        if not self.task_slots:
+            return features
+        task = inputs[TASK_KEY]
+        return torch.cat([(task.unsqueeze(-1) * features.unsqueeze(1)).flatten(1), task], -1)

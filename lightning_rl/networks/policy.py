@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.batches import Observation, State
+from lightning_rl.core.batches import Observation, Rollout, State
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import FORBIDDEN, group_choices, sample_choices
 from lightning_rl.imports import import_object, path_of, plain
@@ -105,6 +105,21 @@ class Policy(nn.Module):
             obs[name] = torch.cat([earlier, frame], 1)
             state[f"frames_{name}"] = obs[name][:, 1:]
         return obs, state
+
+    def stack_rollout(self, rollout: Rollout) -> tuple[Observation, Observation]:
+        """The observations and their successors, as `act` stacked them."""
+        if self.frame_stack == 1:
+            return rollout.obs, rollout.next_obs
+        state, seen, following = rollout.state, [], []
+        for t, first in enumerate(rollout.first):
+            obs, state = self.stack({name: part[t] for name, part in rollout.obs.items()}, state, first)
+            next_obs = {name: part[t] for name, part in rollout.next_obs.items()}
+            seen.append(obs)
+            following.append(self.stack(next_obs, state, torch.zeros_like(first))[0])
+        return (
+            {name: torch.stack([step[name] for step in seen]) for name in rollout.obs},
+            {name: torch.stack([step[name] for step in following]) for name in rollout.obs},
+        )
 
     def encode(self, obs: Observation) -> Tensor:
         """Features of a batch of stacked observations."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.batches import Observation, State
+from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.policy import Policy
 from lightning_rl.spaces import Spaces
@@ -61,6 +62,10 @@ class SquashedGaussianPolicy(_NoisyPolicy):
     def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.head(features).chunk(2, -1)
         return mean, log_std.clamp(*LOG_STD_RANGE)
+
+    def action_distribution(self, obs: Observation) -> MixedDistribution:
+        """Of the action before tanh, which has no weights."""
+        return MixedDistribution(torch.cat(self.gaussian(self.encode(obs)), -1), self.size, [])
 
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool

@@ -82,6 +82,10 @@ class StochasticPolicy(Policy):
         params = logits if mean is None else torch.cat([mean, self.log_std.expand_as(mean), logits], -1)
         return MixedDistribution(params, self.continuous, self.choices)
 
+    def action_distribution(self, obs: Observation) -> MixedDistribution:
+        """For stacked observations, with no memory."""
+        return self.distribution(self.encode(obs), obs)
+
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool
     ) -> tuple[Tensor, State]:
@@ -94,7 +98,7 @@ class StochasticPolicy(Policy):
     @torch.no_grad()
     def review(self, rollout: Rollout) -> Review:
         """Recompute what acting saw. Doing so in one batch is cheaper than storing it step by step."""
-        obs, next_obs = self._stack_rollout(rollout)
+        obs, next_obs = self.stack_rollout(rollout)
         features, next_features = self._encode_rollout(obs), self._encode_rollout(next_obs)
         if not self.memory_size:
             return Review(obs, features, next_features, None)
@@ -109,20 +113,6 @@ class StochasticPolicy(Policy):
         """Of each action in a rollout. Runners that work ahead of the learner send it along."""
         seen = self.review(rollout)
         return self.distribution(seen.features, seen.obs).log_prob(rollout.action)
-
-    def _stack_rollout(self, rollout: Rollout) -> tuple[Observation, Observation]:
-        if self.frame_stack == 1:
-            return rollout.obs, rollout.next_obs
-        state, seen, following = rollout.state, [], []
-        for t, first in enumerate(rollout.first):
-            obs, state = self.stack({name: part[t] for name, part in rollout.obs.items()}, state, first)
-            next_obs = {name: part[t] for name, part in rollout.next_obs.items()}
-            seen.append(obs)
-            following.append(self.stack(next_obs, state, torch.zeros_like(first))[0])
-        return (
-            {name: torch.stack([step[name] for step in seen]) for name in rollout.obs},
-            {name: torch.stack([step[name] for step in following]) for name in rollout.obs},
-        )
 
     def _encode_rollout(self, obs: Observation) -> Tensor:
         shape = next(iter(obs.values())).shape[:2]

@@ -1,0 +1,1 @@
+"""Whatever has weights but is not the algorithm."""
