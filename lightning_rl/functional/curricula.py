@@ -11,6 +11,7 @@ def slope(points: Sequence[Sequence[float]]) -> float | None:
     if len({step for step, _ in points}) < 2:
         return None
     steps, returns = np.array(points, float).T
+    steps = steps - steps[0]  # Exact, where the mean of large steps is not.
     steps -= steps.mean()
     # From the first return, so that equal ones give exactly 0.
     return float(steps @ (returns - returns[0]) / (steps @ steps))
