@@ -1,5 +1,5 @@
 # PPO through three CartPoles that need conflicting weights, by plain fine-tuning.
-steps: 150_000
+steps: 90_000
 model:
   class_path: PPO
   init_args:
@@ -8,11 +8,11 @@ model:
     epochs: 8
     batch_size: 256
     normalize_observations: false  # Drifting statistics would forget too, whatever the weights do.
-    entropy_coef: 0.01
-    encoder_kwargs: {task_slots: true}
-    compile: true
+    entropy_coef: 0.03
+    activation: relu
 data:
   env: CartPole-v1
+  time_limit: 200
   num_envs: 8
   rollout_steps: 64
   task_id: true
@@ -25,7 +25,6 @@ data:
 eval:
   every: 5120
 solved:
-  at: 475
-  by: evaluation
+  at: 180
 continual:
   method: finetune

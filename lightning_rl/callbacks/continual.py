@@ -17,7 +17,7 @@ from lightning_rl.functional.curricula import sequence_metrics
 from lightning_rl.runs.folder import RunFolder
 
 Method = Literal["finetune", "ewc", "dm"]
-STRENGTHS = {"ewc": 100.0, "dm": 1.0}
+STRENGTHS = {"ewc": 100.0, "dm": 0.1}
 #: Of each wave of episodes, so that long or large ones fit in memory.
 MAX_STATES = 10_000
 
@@ -30,7 +30,7 @@ class TaskSequence(Callback):
     Args:
         method: Plain `finetune`; or hold the policy near what earlier tasks needed, by elastic weight
             consolidation (`ewc`) or direct minimisation (`dm`).
-        strength: The penalty's weight λ. Default: 100 for `ewc`, 1 for `dm`.
+        strength: The penalty's weight λ. Default: 100 for `ewc`, 0.1 for `dm`.
         steps_per_task: The budget of a task with no `steps` of its own. Default: an equal share of the run's.
         episodes: Played on a finished task to find which weights matter to it.
         reset_critic: Give each task a new critic.
