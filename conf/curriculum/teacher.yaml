@@ -7,7 +7,7 @@ model:
     gamma: 0.95
     epochs: 4
     batch_size: 256
-    entropy_coef: 0.01
+    entropy_coef: 0.1
 data:
   env: LightningRL/Lock-v0
   num_envs: 8
