@@ -43,7 +43,10 @@ def run(*arguments: object) -> None:
 def row(preset: str, folders: list[RunFolder], study: Study) -> dict[str, str]:
     summaries = [folder.read_summary() for folder in folders]
     solved = [summary["solved_at_step"] for summary in summaries]
-    cells = {"Preset": f"`{preset}`", "Steps to solved": f"{stats.censored_median(solved):,.0f} ({report.listing(solved, ',')})"}
+    cells = {
+        "Preset": f"`{preset}`",
+        "Steps to solved": f"{stats.censored_median(solved):,.0f} ({report.listing(solved, ',')})",
+    }
     for metric in study.metrics:
         values = [summary["metrics"][metric] for summary in summaries]
         cells[f"`{metric}`"] = f"{stats.interquartile_mean(values):.0f} ({report.listing(values, '.0f')})"
@@ -63,7 +66,9 @@ def draw(runs: dict[str, dict[str, list[RunFolder]]], path: Path) -> None:
                 steps, values = zip(*read_curve(folder.metrics, "eval/return"), strict=True)
                 marker = "o" if folder.read_summary()["status"] == "solved" else ""
                 label = preset if folder is folders[0] else None
-                axes.plot(steps, values, f"C{color}-{marker}", markevery=[-1], alpha=0.7, linewidth=1, label=label)
+                axes.plot(
+                    steps, values, f"C{color}-{marker}", markevery=[-1], alpha=0.7, linewidth=1, label=label
+                )
         axes.set(title=name, xlabel="Environment steps", ylabel="Evaluation return")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
@@ -77,7 +82,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--work", type=Path, default=launch.WORK / "tasks", help="finished runs here are kept")
+    parser.add_argument(
+        "--work", type=Path, default=launch.WORK / "tasks", help="finished runs here are kept"
+    )
     args = parser.parse_args()
     args.work = args.work.resolve()
 
@@ -94,7 +101,10 @@ def main() -> None:
     complete = set(runs) == set(STUDIES) and args.seeds >= 5
     draw(runs, (IMAGES if complete else report.RESULTS) / "tasks.png")
     for preset in ("plain", "ewc") if complete else ():
-        shutil.copy(runs["continual"][preset][0].artifacts / "continual" / "scores.png", IMAGES / f"tasks-{preset}.png")
+        shutil.copy(
+            runs["continual"][preset][0].artifacts / "continual" / "scores.png",
+            IMAGES / f"tasks-{preset}.png",
+        )
 
 
 if __name__ == "__main__":

@@ -32,6 +32,11 @@ class Leaf:
     binary: bool = False
 
     @property
+    def signature(self) -> tuple[Any, ...]:
+        """What a policy depends on. A Box's bounds may differ between an environment's variants."""
+        return self.path, self.shape, self.kind, self.kind == "discrete" and (self.low.tolist(), self.counts)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self.low.shape
 

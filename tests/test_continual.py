@@ -9,13 +9,14 @@ import torch
 from PIL import Image
 
 import lightning_rl as rl
+from lightning_rl.cli.config import presets, read_yaml
 from lightning_rl.errors import ConfigError
 from lightning_rl.extensions.consolidation import Consolidation, importances, reference_actions
 from lightning_rl.functional.curricula import sequence_metrics
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.envs import Match, Paid
-from tests.helpers import Watch, fit, same_weights, train
+from tests.helpers import Watch, fit, same_weights, train, weights
 
 RUN = RunFolder(".")
 
@@ -170,6 +171,31 @@ def test_the_retention_gate_looks_at_the_earlier_tasks(gate, solved):
     assert (model.clock.solved_at_step is not None) == solved
 
 
+def test_rounds_that_overshoot_a_budget_cost_no_task_its_turn(caplog):
+    assert sequence([(0, {})] * 3, rl.TaskSequence(), steps=30)[1] == [0, 0, 1, 2]
+    Path("metrics.jsonl").unlink()
+    assert "never trained" not in caplog.text
+    sequence([(0, {})] * 3, rl.TaskSequence(steps_per_task=24), steps=30)
+    assert "The budget ended in task b" in caplog.text
+
+
+def test_a_new_task_begins_at_once_and_updates_wait_for_its_data():
+    watch, model = Watch(), rl.SAC(hidden=[4], batch_size=4)
+    callbacks = [rl.Evaluation(every=0, episodes=1, max_steps=2), rl.TaskSequence(), watch]
+    train(model, "Pendulum-v1", 12, callbacks, tasks=[{}, {"scale": {"g": 2}}], warmup_steps=3)
+    assert watch.rollout.task.flatten().tolist() == [0] * 7 + [1] * 5 and watch.rollout.truncated[6]
+    assert [batch.updates for batch in watch.rounds] == [0, 0, 0, 1, 1, 1] * 2
+
+
+@pytest.mark.slow
+def test_a_compiled_update_sees_the_penalty_of_a_task_that_ended_after_tracing():
+    line = f"--model PPO --model.hidden [8] --model.epochs 2 {PENDULUM} --steps 96"
+    line += " --eval.every 0 --eval.episodes 1 --continual.method ewc --continual.episodes 2"
+    eager, plain = weights(fit(line, "eager")), weights(fit(f"{line} --continual.strength 0", "plain"))
+    compiled, name = weights(fit(f"{line} --model.compile true", "compiled")), "policy.head.layers.0.weight"
+    assert (compiled[name] - eager[name]).abs().max() < (plain[name] - eager[name]).abs().max() / 20
+
+
 def test_the_retention_gate_ignores_tasks_still_to_come():
     _, order = sequence([(5, {}), (0, {})], rl.SolvedAt(5, window=2, retain=1), rl.TaskSequence(), steps=48)
     assert order[:2] == [0, 1]
@@ -218,6 +244,13 @@ def test_resume_in_the_middle_of_a_sequence_is_exact(options):
     for name in ("continual/forgetting", "task/c/eval_return"):
         assert math.isclose(whole.read_summary()["metrics"][name], parts.read_summary()["metrics"][name])
     assert rl.load_policy(parts.path).predict({"observation": np.zeros(3), "task": 2})[0].shape == (1,)
+
+
+@pytest.mark.parametrize("group", ["continual", "curriculum", "schedule"])
+def test_the_presets_of_a_comparison_differ_only_in_its_mechanism(group):
+    configs = [read_yaml(path) for name, path in presets().items() if name.startswith(f"{group}/")]
+    mechanisms = [str(config.pop(group, None)) for config in configs]
+    assert len(set(mechanisms)) == len(configs) > 1 and all(config == configs[0] for config in configs)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,11 @@ def test_old_episodes_leave_the_window():
 )
 def test_the_baselines(teacher, target, expected):
     tasks = [FLAT, {"set": {"pay": 100}, "solved_at": 101}, RISING]
-    _, watch = taught(rl.Curriculum(teacher, threshold=50), tasks, rl.Evaluation(every=0, task=target))
+    _, watch = taught(
+        rl.Curriculum(teacher, threshold=50 if teacher == "ordered" else None),
+        tasks,
+        rl.Evaluation(every=0, task=target),
+    )
     assert shares(watch) == pytest.approx(expected, abs=0.08)
 
 
@@ -113,11 +117,18 @@ def test_resume_in_the_middle_of_a_curriculum_is_exact(options):
     assert len({value for _, value in chance}) > 1
 
 
+def test_a_run_that_drops_its_teacher_draws_uniformly_again():
+    fit(f"{LINE} --curriculum.teacher hardest --steps 64")
+    assert fit(f"{LINE} --steps 960").read_summary()["metrics"]["task/a/episodes"] > 5
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ("--curriculum.teacher ordered", "Task a needs a solved_at"),
         ("--curriculum.epsilon 0.5", "needs --curriculum.teacher"),
+        ("--curriculum.teacher uniform --curriculum.temperature 1", "needs --curriculum.teacher slope"),
+        ("--data.tasks '[{solved_at: 1}]'", "solved_at counts in a sequence"),
         ("--eval.task bb", "not among --data.tasks. Did you mean b"),
     ],
 )

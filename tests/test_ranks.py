@@ -157,6 +157,23 @@ def test_ranks_learn_and_agree_that_it_is_solved(compiled):
     assert_equal_weights(first[0], second[0])
 
 
+def consolidate(trainer):
+    model = rl.PPO(hidden=[8], epochs=1)
+    callbacks = [
+        rl.Evaluation(every=0, episodes=1, max_steps=5),
+        rl.TaskSequence("ewc", episodes=1, reset_critic=True),
+    ]
+    data = {"num_envs": 1, "rollout_steps": 8, "tasks": [{}, {"scale": {"g": 2}}]}
+    train(model, "Pendulum-v1", 64, callbacks, trainer=trainer, **data)
+    return learned(model) | dict(model.extensions.named_buffers())
+
+
+def test_ranks_go_through_a_sequence_with_one_penalty_and_one_new_critic():
+    first, second = on_two_ranks(consolidate)
+    assert_equal_weights(first, second)
+    assert first["ewc.importance"].any()
+
+
 def stop_one(trainer, how):
     def stop(trainer):
         if trainer.global_rank == 1 and how == "signal":

@@ -130,3 +130,9 @@ def test_each_task_is_evaluated_in_training_and_afterwards(capsys):
     command("evaluate all --trust_code --json --episodes 3 --mlflow.enabled false")
     result = json.loads(capsys.readouterr().out)
     assert (result["tasks"], result["episodes"], result["mean"]) == ({"low": 1, "high": 5}, 6, 3)
+    assert result["interval"] == [3, 3]
+    for options, played in (("one", {"high": 5}), ("one --task low", {"low": 1})):
+        command(f"evaluate {options} --trust_code --json --episodes 2 --mlflow.enabled false")
+        assert json.loads(capsys.readouterr().out)["tasks"] == played
+    with pytest.raises(ConfigError, match="must be named low, high, in that order"):
+        command("evaluate all --trust_code --data.tasks '[{name: high}, {name: low}]'")

@@ -5,6 +5,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_rl as rl
 from lightning_rl import Runners, Task
+from lightning_rl.envs.lock import Lock
 from lightning_rl.envs.tasks import TaskMix, Variants
 from lightning_rl.errors import ConfigError
 from tests.envs import Tagged
@@ -86,6 +87,24 @@ def test_resume_is_exact_in_the_middle_of_an_episode_of_a_task_since_dropped(run
     assert same_weights(run(256, "whole"), run(256, "parts", ckpt_path="parts/checkpoints/last.ckpt"))
 
 
+def test_values_keep_their_kind_and_are_never_shared_or_stretched():
+    env = Tagged(level=24)
+    env.goals, env.cells, variants, task = (
+        [],
+        np.array([3, 5]),
+        Variants(env, None),
+        Task(set={"goals": [1, 2]}),
+    )
+    variants.select(task).goals.pop()
+    assert variants.select(task).goals == [1, 2]
+    assert repr(variants.select(Task(scale={"level": 0.5})).level) == "12"
+    for bad in (Task(scale={"cells": 0.5}), Task(set={"offsets": -5})):
+        with pytest.raises(ConfigError, match="it is an array of"):
+            variants.select(bad)
+    with pytest.raises(ConfigError, match="share their spaces"):
+        Variants(Lock(), lambda task: Lock(**task.kwargs)).select(Task(kwargs={"size": 5}))
+
+
 def test_a_simulators_arrays_are_changed_in_place_and_put_back():
     pytest.importorskip("mujoco")
     with gym.make("InvertedPendulum-v5") as env:
@@ -106,6 +125,8 @@ def test_a_simulators_arrays_are_changed_in_place_and_put_back():
         ([Task(env="Acrobot-v1")], None, {}, "share their spaces"),
         ([Task(kwargs={"nope": 1})], None, {}, "Cannot make CartPole-v1"),
         ([Task(kwargs={"pay": len})], None, {}, "holds only numbers, text"),
+        ([Task(set={"gravity": "heavy"})], None, {}, "Task 0 cannot change gravity: it is a number"),
+        ([Task(set={"action_space": {"n": 3}})], None, {}, "write the whole path with dots"),
         ([Task()], [0], {}, "not all 0"),
         ([Task()], [1, 1], {}, "need as many weights"),
         ([], None, {}, "at least one task"),

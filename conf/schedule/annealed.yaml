@@ -1,4 +1,4 @@
-# PPO on a weak mountain car, whose engine starts strong and is annealed to its own.
+# PPO on a weak mountain car, whose engine starts three times as strong and is annealed to its own.
 steps: 150_000
 model:
   class_path: PPO

@@ -11,7 +11,7 @@ from lightning_rl.callbacks.solved import SolvedAt
 from lightning_rl.core.batches import Observation, Rollout, Round
 from lightning_rl.data.datamodule import IMPORTANCE
 from lightning_rl.data.evaluation import MAX_COPIES, Evaluator
-from lightning_rl.errors import ConfigError, at_least, one_of
+from lightning_rl.errors import ConfigError, at_least, notices, one_of
 from lightning_rl.extensions.consolidation import Consolidation
 from lightning_rl.functional.curricula import sequence_metrics
 from lightning_rl.runs.folder import RunFolder
@@ -31,7 +31,7 @@ class TaskSequence(Callback):
         method: Plain `finetune`; or hold the policy near what earlier tasks needed, by elastic weight
             consolidation (`ewc`) or direct minimisation (`dm`).
         strength: The penalty's weight λ. Default: 100 for `ewc`, 0.1 for `dm`.
-        steps_per_task: The budget of a task with no `steps` of its own. Default: an equal share of the run's.
+        steps_per_task: The budget of a task with no `steps`. Default: an equal share of what is left.
         episodes: Played on a finished task to find which weights matter to it.
         reset_critic: Give each task a new critic.
         keep_replay: Keep earlier tasks' experience in the replay, and so go on learning from it.
@@ -89,7 +89,8 @@ class TaskSequence(Callback):
             self._turn(trainer)
 
     def _turn(self, trainer: Any) -> None:
-        trainer.datamodule.set_tasks(weights=[float(task == self.task) for task in range(len(self._tasks))])
+        weights = [float(task == self.task) for task in range(len(self._tasks))]
+        trainer.datamodule.set_tasks(weights=weights, abandon=True)
         if self._solved is not None:
             self._solved.follow(self.task)
 
@@ -114,7 +115,11 @@ class TaskSequence(Callback):
             pl_module.report({f"task/{task.name}/steps_to_solve": spent})
             if last:
                 clock.solved_at_step, trainer.should_stop = clock.env_steps, True
-        budget = task.steps or self.steps_per_task or clock.budget // len(self._tasks)
+        budget = (
+            task.steps
+            or self.steps_per_task
+            or (clock.budget - self._starts[-1]) // (len(self._tasks) - self.task)
+        )
         moving = not last and (passed or spent >= budget)
         self._evaluation.poll(pl_module)
         if moving or clock.over:
@@ -122,7 +127,11 @@ class TaskSequence(Callback):
         self._scores |= {result.step: result.scores for result in self._evaluation.results}
         if moving or clock.over:
             self._report(pl_module)
-        if moving:
+        if clock.over and not last:
+            notices.warning(
+                f"The budget ended in task {task.name}, so the tasks after it were never trained."
+            )
+        elif moving:
             self._move_on(trainer, pl_module)
 
     def _report(self, algorithm: Any) -> None:
@@ -131,8 +140,11 @@ class TaskSequence(Callback):
         algorithm.report({f"continual/{name}": value for name, value in sequence_metrics(matrix).items()})
         if clock.ranks.rank == 0:
             folder = RunFolder(algorithm.trainer.default_root_dir).artifacts / "continual"
-            with clock.timing("log"):
-                write_matrix(folder, [task.name for task in self._tasks], self._scores, self._starts)
+            try:
+                with clock.timing("log"):
+                    write_matrix(folder, [task.name for task in self._tasks], self._scores, self._starts)
+            except OSError as error:  # The scores are among the metrics too.
+                notices.warning(f"Cannot write in {folder}: {error.strerror}.")
 
     def _move_on(self, trainer: Any, algorithm: Any) -> None:
         if self._penalty is not None:

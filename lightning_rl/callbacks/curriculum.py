@@ -44,10 +44,15 @@ class Curriculum(Callback):
         between(0, 1, "curriculum", epsilon=epsilon)
         between(-1e30, 1e30, "curriculum", threshold=threshold)
         positive("curriculum", temperature=temperature)
+        if temperature is not None and teacher != "slope":
+            raise ConfigError("--curriculum.temperature needs --curriculum.teacher slope.")
+        if threshold is not None and teacher != "ordered":
+            raise ConfigError("--curriculum.threshold needs --curriculum.teacher ordered.")
         self.teacher, self.window, self.epsilon, self.temperature = teacher, window, epsilon, temperature
         self.absolute, self.threshold, self.episodes = absolute, threshold, episodes
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._dismissed = False
         if self.teacher is None:
             return
         self._tasks = trainer.datamodule.claim_tasks("--curriculum.teacher")
@@ -59,7 +64,9 @@ class Curriculum(Callback):
         #: For `ordered`: the present task, and its latest returns.
         self._stage, self._returns = 0, deque[float](maxlen=self.episodes)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._dismissed:
+            trainer.datamodule.set_tasks(trainer.datamodule.source.tasks)
         if self.teacher is not None:
             evaluation = find_evaluation(trainer)
             self._target = evaluation.target if evaluation else None
@@ -125,6 +132,7 @@ class Curriculum(Callback):
         return {"points": list(map(list, self._points)), "stage": self._stage, "returns": list(self._returns)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._dismissed = self.teacher is None  # Its last chances would otherwise stay for good.
         if self.teacher is not None:
             self._points, self._stage = list(map(deque, state_dict["points"])), state_dict["stage"]
             self._returns.extend(state_dict["returns"])

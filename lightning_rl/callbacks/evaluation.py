@@ -61,14 +61,14 @@ class Evaluation(Callback):
         max_steps: int = MAX_EPISODE_STEPS,
         video: Literal["never", "end", "always"] = "never",
         background: bool = False,
-        task: str | None = None,
+        task: str | int | None = None,
     ) -> None:
         at_least(1, "eval", episodes=episodes, max_steps=max_steps)
         one_of(("never", "end", "always"), "eval", video=video)
         self.cadence = Cadence("eval", every, every_seconds)
         self.episodes, self.deterministic = episodes, deterministic
         self.max_steps, self.video, self.background = max_steps, video, background
-        self.task = task
+        self.task = None if task is None else str(task)
         #: The place of `task` in the datamodule's list.
         self.target: int | None = None
         #: The latest evaluation's mean return on each task.

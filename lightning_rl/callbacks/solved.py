@@ -56,10 +56,17 @@ class SolvedAt(Callback):
         if self.retain is not None and not (self._tasks and self._has_goal):
             raise ConfigError("--solved.retain needs --data.tasks, and --solved.at or a task's solved_at.")
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         periodic = self._evaluation is not None and self._evaluation.cadence.enabled
         if self._has_goal and self.by == "evaluation" and not periodic:
             raise ConfigError("--solved.by evaluation needs evaluations, and --eval.every is 0.")
+        target = self._evaluation.target if self._evaluation else None
+        judged = self.at is not None or (target is not None and self._tasks[target].solved_at is not None)
+        if self._has_goal and not judged and not trainer.datamodule.tasks_claimed_by:
+            raise ConfigError(
+                "A task's solved_at counts in a sequence, in an ordered curriculum, or as --eval.task. "
+                "To require a return of every task, use --solved.at with --solved.retain."
+            )
 
     def follow(self, task: int) -> None:
         """Judge this task of a sequence, and leave it to the caller of `passes` to act on that."""
@@ -83,7 +90,8 @@ class SolvedAt(Callback):
         self._returns.extend(returns)
         self._wait -= len(returns)
         own = None if task is None else self._tasks[task].solved_at
-        if (threshold := self.at if own is None else own) is None or evaluation is None:
+        threshold = self.at if own is None else own
+        if threshold is None or evaluation is None:
             return False
 
         def good(score: float, scores: list[float]) -> bool:

@@ -56,6 +56,7 @@ def _parse(args: list[str]) -> argparse.Namespace:
     add("--episodes", type=count, metavar="N", help=f"default: {EPISODES}; {WATCHED_EPISODES} with --render")
     add("--seed", type=count, default=0, metavar="N", help="chooses the episodes; default: 0")
     add("--max_steps", type=count, metavar="N", help="cut a longer episode; default: as in training")
+    add("--task", metavar="NAME", help="play only this task; default: --eval.task, or else each")
     acting = parser.add_mutually_exclusive_group().add_argument
     acting("--deterministic", action="store_true", help="take the most likely action")
     acting("--sampled", action="store_true", help="sample actions; default: as training evaluated")
@@ -112,6 +113,9 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
     apply_layer(config, options.overrides)
     source, policy = make_source(config["data"]), build_policy(saved, options.trust_code)
     trained = saved["config"].get("eval") or {}
+    only = options.task or (None if "data.tasks" in options.overrides else trained.get("task"))
+    source = dataclasses.replace(source, only_task=None if only is None else str(only))
+    _check_tasks(source, saved["config"]["data"].get("tasks") or [], options.overrides)
     deterministic = options.deterministic or (not options.sampled and trained.get("deterministic", True))
     max_steps = options.max_steps or trained.get("max_steps", MAX_EPISODE_STEPS)
     how = (derive_seed(options.seed, FRESH_SEEDS), deterministic, max_steps)
@@ -128,22 +132,37 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
     return {
         "env_steps": saved["env_steps"],
         "env": source.name,
-        "overrides": flatten(options.overrides),
+        "overrides": flatten(options.overrides) | ({"task": options.task} if options.task else {}),
         "deterministic": deterministic,
         "seed": options.seed,
         "episodes": len(played),
         "tasks": {
             task.name: mean_return(group)
             for task, group in zip(source.tasks, by_task(played, len(source.tasks)), strict=True)
+            if group
         },
         "mean": statistics.fmean(returns),
         "std": statistics.stdev(returns) if len(played) > 1 else None,
-        "interval": mean_interval(returns),
+        # Tasks are played on the same seeds, and the gaps between them are no chance variation.
+        "interval": mean_interval([statistics.fmean(returns[seed::episodes]) for seed in range(episodes)]),
         "returns": returns,
         "lengths": [episode.length for episode in played],
         "metrics": {name.removeprefix("/"): value for name, value in summarize(played, "").items()},
         "video": str(options.video) if options.video else None,
     }
+
+
+def _check_tasks(source: "EnvSource", trained_on: list[Any], overrides: dict[str, Any]) -> None:
+    names = [task["name"] for task in trained_on]
+    if source.task_id and [task.name for task in source.tasks] != names:
+        raise ConfigError(
+            f"The policy knows a task by its place, so --data.tasks must be named {', '.join(names)}, in "
+            "that order. To play one of them, use --task."
+        )
+    if "data.env" in overrides and "data.tasks" not in overrides and any(task.env for task in source.tasks):
+        raise ConfigError(
+            "The run's tasks name environments of their own. Pass --data.tasks with --data.env."
+        )
 
 
 def _refuse_foreign_code(data: dict[str, Any], overrides: dict[str, Any]) -> None:

@@ -36,10 +36,10 @@ CALLBACKS: dict[str, type[Callback]] = {
     "ratio": callbacks.ReplayRatio,
     "eval": callbacks.Evaluation,
     "solved": callbacks.SolvedAt,
-    "report": callbacks.Report,
     "continual": callbacks.TaskSequence,
     "curriculum": callbacks.Curriculum,
     "schedule": callbacks.ParameterSchedule,
+    "report": callbacks.Report,
     "log": callbacks.TrainingMetrics,
     "checkpoint": callbacks.Checkpoints,
 }

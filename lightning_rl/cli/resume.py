@@ -16,6 +16,7 @@ FIXED = {
     "mlflow.experiment",
     "runners.count",
     "continual.method",
+    "eval.task",
 }
 # These two step the same adapters, so a run can move between them.
 INTERCHANGEABLE = {"in_process", "subprocess"}

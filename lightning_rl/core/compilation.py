@@ -141,6 +141,7 @@ class Compiled:
 
 def _collect(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
     """`tree_flatten`'s order, at a fifth of its cost."""
+    signature.append(tuple(value) if isinstance(value, dict) else len(value))
     for part in value.values() if isinstance(value, dict) else value:
         if isinstance(part, Tensor):
             tensors.append(part.contiguous())

@@ -150,7 +150,7 @@ class EnvDataModule(LightningDataModule):
         ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
         self._check_pairing(algorithm, needs, ranks)
         self.clock, self._saved, self._saved_rng = Clock(self.clock.budget, ranks), None, None
-        self.task_mix, self._claimant = None, ""
+        self.task_mix, self.tasks_claimed_by, self._emptied_at = None, "", 0
         seed = int(torch.randint(2**31, ())) if options["seed"] is None else options["seed"]
         self.seed: int = ranks.gather(seed)[0]
         seed_globals(self.seed)
@@ -196,7 +196,9 @@ class EnvDataModule(LightningDataModule):
         seed_globals(self.seed)
 
     def empty_replay(self) -> None:
+        """Updates then wait for as many steps as the warm-up took."""
         if self.replay is not None:
+            self._emptied_at = self.clock.env_steps
             self.replay = None  # First, so that there is memory for the next.
             self.replay = self._new_replay(seed=self.own_seed(REPLAY, self.clock.env_steps))
 
@@ -229,6 +231,7 @@ class EnvDataModule(LightningDataModule):
         tasks: Sequence[Any] | None = None,
         weights: Sequence[float] | None = None,
         factors: Mapping[str, Sequence[float]] | None = None,
+        abandon: bool | None = None,
     ) -> None:
         """Change what new training episodes draw from. What is left out stays; new tasks get equal weights.
 
@@ -239,6 +242,7 @@ class EnvDataModule(LightningDataModule):
             tasks: As for the constructor.
             weights: The tasks' relative chances.
             factors: For any task, the (low, high) range of a further factor on each of these attributes.
+            abandon: Truncate at once an episode whose task has weight 0.
         """
         if self.supply is None:
             raise ConfigError("Tasks can be set only during fit. Call set_tasks from a callback.")
@@ -251,6 +255,7 @@ class EnvDataModule(LightningDataModule):
             listed,
             plain(usual if weights is None else weights),
             plain(old.factors if factors is None else factors),
+            old.abandon if abandon is None else abandon,
         )
         if self.source.lifelong and any(task.build for task in listed):
             raise ConfigError("--data.lifelong keeps one environment, so its tasks can only set and scale.")
@@ -261,9 +266,11 @@ class EnvDataModule(LightningDataModule):
         """The listed tasks, for the one callback that chooses among them."""
         if len(self.source.tasks) < 2:
             raise ConfigError(f"{option} needs at least two --data.tasks.")
-        if self._claimant:
-            raise ConfigError(f"{self._claimant} and {option} would both choose the task. Leave out one.")
-        self._claimant = option
+        if self.tasks_claimed_by:
+            raise ConfigError(
+                f"{self.tasks_claimed_by} and {option} would both choose the task. Leave out one."
+            )
+        self.tasks_claimed_by = option
         return self.source.tasks
 
     def train_dataloader(self) -> "Rounds":
@@ -322,7 +329,7 @@ class EnvDataModule(LightningDataModule):
                 self.replay.extend(batch.rollout)
         self._meter.add(self.supply.metrics)
         clock.env_steps += batch.steps
-        batch.earning_steps = max(clock.env_steps - max(before, self.warmup_steps), 0)
+        batch.earning_steps = max(clock.env_steps - max(before, self._emptied_at + self.warmup_steps), 0)
         return batch
 
     def _collect(self, supply: Supply) -> Round:
@@ -373,6 +380,7 @@ class EnvDataModule(LightningDataModule):
             "clock": self.clock.state_dict(),
             "tasks": self.task_mix and self.task_mix.describe(),
             "runners": self.runners.count,
+            "emptied_at": self._emptied_at,
             "ranks": self.clock.ranks.gather_at_first(own),
         }
 
@@ -385,6 +393,7 @@ class EnvDataModule(LightningDataModule):
             )
         self.seed, own = state_dict["seed"], state_dict["ranks"][ranks.rank]
         self.clock.load_state_dict(state_dict["clock"])
+        self._emptied_at = state_dict["emptied_at"]
         self._saved, self._saved_rng = own["collector"], own["rng"]
         if self.supply is not None:
             self.supply.tasks = self.task_mix = state_dict["tasks"] and TaskMix.from_description(

@@ -27,11 +27,7 @@ CUT = "cut"
 
 
 def _signature(spaces: Spaces) -> Any:
-    """What a policy depends on. Observation bounds may differ between an environment's variants."""
-    inputs = [
-        (x.path, x.shape, x.kind, x.kind == "discrete" and (x.low.tolist(), x.counts)) for x in spaces.inputs
-    ]
-    return inputs, spaces.describe()["action"], spaces.masked
+    return [leaf.signature for leaf in spaces.inputs], spaces.describe()["action"], spaces.masked
 
 
 def for_evaluation(source: EnvSource, policy: Policy) -> EnvSource:

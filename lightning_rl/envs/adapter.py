@@ -51,7 +51,7 @@ class Adapter(gym.Env):
         _IN_USE[id(env.unwrapped)] = self
         self.env, self.spaces = env, spaces
         self._own, self._variants = env, Variants(env, make_task)
-        self._mix = mix
+        self._mix, self._abandoned = mix, False
         #: The running episode's task, and its place in the mix.
         self._task: tuple[int, Task] | None = None
         self._refuse_late_mask = action_masks and not spaces.masked and bool(spaces.choices)
@@ -79,8 +79,10 @@ class Adapter(gym.Env):
 
     def assign(self, mix: TaskMix) -> None:
         self._mix = mix
+        self._abandoned = self._task is not None and mix.abandons(self._task[0])
 
     def _adopt(self, task: tuple[int, Task] | None) -> None:
+        self._abandoned = False
         others = self._mix.tasks if self._mix else ()
         self.env, self._task = self._variants.select(task[1] if task else Task(), others), task
         self._mask_method = mask_method(self.env) if self.spaces.masked else None
@@ -134,7 +136,7 @@ class Adapter(gym.Env):
                 observation, reward, terminated, truncated, info = result
                 total += reward if type(reward) is float else np.asarray(reward, float).item()
                 self._frames += 1
-                truncated = truncated or self._frames >= self._limit
+                truncated = truncated or self._frames >= self._limit or self._abandoned
                 if info:
                     _keep_reports(info, kept)
                     if self._refuse_late_mask and MASK in info:
@@ -184,6 +186,8 @@ class Adapter(gym.Env):
         exact = exact and all(map(np.array_equal, self._arrays, saved["observation"]))
         if not exact:
             self.reset()
+        if self._mix is not None:
+            self.assign(self._mix)
         return exact, self._arrays
 
     def _replay(self, actions: list[np.ndarray]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from lightning_rl.envs.adapter import Adapter
 from lightning_rl.envs.reading import END_REASON, EnvironmentFault
 from lightning_rl.envs.seeding import derive_seed
-from lightning_rl.envs.tasks import Task
+from lightning_rl.envs.tasks import Task, TaskMix
 
 #: The end reason of a stretch of steps that stands in for an episode in the statistics.
 WINDOW = "lifelong_window"
@@ -25,6 +25,9 @@ class Stream(Adapter):
         self.window = window
         #: While restoring: the changes to make again.
         self._script: dict[int, Any] | None = None
+
+    def assign(self, mix: TaskMix) -> None:
+        self._mix = mix  # There is no episode to abandon.
 
     def _begin(self, task: tuple[int, Task] | None) -> tuple[Any, dict[str, Any]]:
         self._steps, self._chunks = 0, list[list[np.ndarray]]()

@@ -44,6 +44,8 @@ class EnvSource:
     tasks: Sequence[Any] = ()
     task_id: bool = False
     lifelong: int | None = None
+    #: For evaluation: the name of the one task to play.
+    only_task: str | None = None
 
     def __post_init__(self) -> None:
         one_of(VECTORIZATIONS, "data", vectorization=self.vectorization)
@@ -58,10 +60,16 @@ class EnvSource:
 
     def each_task(self) -> list[TaskMix | None]:
         """For every task, the mix that has only it; or just None."""
-        places = range(len(self.tasks))
-        return [TaskMix(self.tasks, [float(other == place) for other in places]) for place in places] or [
-            None
-        ]
+        places, names = range(len(self.tasks)), [task.name for task in self.tasks]
+        if self.only_task not in (None, *names):
+            raise ConfigError(
+                f"There is no task {self.only_task}. The run has: {', '.join(names) or 'none'}."
+            )
+        return [
+            TaskMix(self.tasks, [float(other == place) for other in places])
+            for place in places
+            if self.only_task in (None, names[place])
+        ] or [None]
 
     @property
     def name(self) -> str:

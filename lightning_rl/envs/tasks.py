@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import numbers
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -14,6 +15,7 @@ import numpy as np
 
 from lightning_rl.envs.reading import LOG_PREFIX
 from lightning_rl.errors import ConfigError, suggest
+from lightning_rl.spaces import Layout
 
 #: Carries a step's task among the `log/…` values, which every kind of batch already passes on.
 TASK = f"{LOG_PREFIX}lightning_rl.task"
@@ -73,7 +75,7 @@ def _storable(value: Any) -> Any:
 
 
 KINDS = {
-    "name": (str | int | float, "text"),
+    "name": (str | int, "text; quote it"),
     "env": (str, "an id or an import path"),
     "wrappers": (list | tuple, "a list"),
     "solved_at": (int | float, "a number"),
@@ -101,7 +103,7 @@ def read_tasks(listed: Sequence[Any]) -> list[Task]:
                 raise ConfigError(
                     f"A task has no {key}.{suggest(key, KINDS) or ' It has ' + ', '.join(KINDS) + '.'}"
                 )
-            if not isinstance(value, KINDS[key][0]):  # type: ignore[arg-type]
+            if isinstance(value, bool) or not isinstance(value, KINDS[key][0]):  # type: ignore[arg-type]
                 raise ConfigError(f"A task's {key} must be {KINDS[key][1]}, but is {value}.")
         name = str(given.get("name", place))
         if not re.fullmatch(r"\w[\w.-]*", name) or name in (task.name for task in tasks):
@@ -122,6 +124,8 @@ class TaskMix:
     weights: Sequence[float]
     #: Ranges from which each episode draws further factors, by attribute.
     factors: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    #: Whether a running episode is truncated once its task's weight is 0.
+    abandon: bool = False
 
     def __post_init__(self) -> None:
         if not self.tasks:
@@ -132,6 +136,9 @@ class TaskMix:
                 f"{len(self.tasks)} tasks need as many weights, none negative and not all 0, but they are "
                 f"{list(self.weights)}."
             )
+
+    def abandons(self, place: int) -> bool:
+        return self.abandon and not (place < len(self.weights) and self.weights[place])
 
     def draw(self, seed: int) -> tuple[int, Task]:
         generator = random.Random(seed)
@@ -191,18 +198,19 @@ class Variants:
                     *parents, name = path.split(".")
                     owner = functools.reduce(_attribute, parents, env.unwrapped)
                     nominal = copy.copy(_attribute(owner, name))
-                    changed = np.multiply(nominal, value).tolist() if scaling else value
+                    changed = _scaled(nominal, value) if scaling else _checked(nominal, copy.deepcopy(value))
                     _assign(owner, name, changed)
                 except (AttributeError, TypeError, ValueError) as error:
-                    raise ConfigError(f"A task cannot change {path}: {error}") from error
+                    raise ConfigError(f"Task {task.name} cannot change {path}: {error}") from error
                 self._nominal.append((owner, name, nominal))
         return env
 
     def _build(self, task: Task) -> gym.Env:
         assert self._make is not None
         env, own = self._make(task), self._built[""]
-        alike = gym.spaces.utils.is_space_dtype_shape_equiv
-        if not (alike(env.observation_space, own.observation_space) and env.action_space == own.action_space):
+        if not (
+            _alike(env.observation_space, own.observation_space) and env.action_space == own.action_space
+        ):
             env.close()
             raise ConfigError(
                 f"The tasks of a run share their spaces, but task {task.name} has {env.observation_space} "
@@ -234,6 +242,31 @@ def _attribute(owner: Any, name: str) -> Any:
     if name.startswith("__") or not hasattr(owner, name):  # A checkpoint's tasks may come from anyone.
         raise AttributeError(f"{type(owner).__name__} has no {name}.{suggest(name, dir(owner))}")
     return getattr(owner, name)
+
+
+def _alike(a: gym.Space, b: gym.Space) -> bool:
+    return [leaf.signature for leaf in Layout(a).leaves] == [leaf.signature for leaf in Layout(b).leaves]
+
+
+def _scaled(nominal: Any, factor: Any) -> Any:
+    product = np.multiply(nominal, factor)
+    if np.asarray(nominal).dtype.kind in "iu" and (product == product.round()).all():
+        product = product.astype(int)
+    return _checked(nominal, tuple(product.tolist()) if isinstance(nominal, tuple) else product.tolist())
+
+
+def _checked(nominal: Any, value: Any) -> Any:
+    """The value, unless it would be silently stretched or rounded, or is of another kind altogether."""
+    if isinstance(nominal, np.ndarray):
+        if np.shape(value) != nominal.shape or (nominal.dtype.kind != "f" and np.any(np.mod(value, 1))):
+            raise ValueError(
+                f"it is an array of {nominal.dtype} with shape {nominal.shape}, and {value} is not"
+            )
+    elif isinstance(value, dict) and not isinstance(nominal, dict | None):
+        raise ValueError("write the whole path with dots, as in model.opt.timestep")
+    elif isinstance(nominal, numbers.Real) and not isinstance(value, numbers.Real | None):
+        raise ValueError(f"it is a number, and {value!r} is not")
+    return value
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:

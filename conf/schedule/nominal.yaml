@@ -1,0 +1,20 @@
+# schedule/annealed's baseline: the weak car from the start.
+steps: 150_000
+model:
+  class_path: PPO
+  init_args:
+    lr: 1e-3
+    epochs: 4
+    batch_size: 256
+data:
+  env: MountainCarContinuous-v0
+  time_limit: 300
+  tasks: [{name: weak, scale: {power: 0.5}}]
+  num_envs: 8
+  rollout_steps: 128
+eval:
+  every: 10_240
+  episodes: 10
+solved:
+  at: 85
+  by: evaluation
