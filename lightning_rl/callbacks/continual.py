@@ -131,7 +131,7 @@ class TaskSequence(Callback):
             notices.warning(
                 f"The budget ended in task {task.name}, so the tasks after it were never trained."
             )
-        elif moving:
+        if moving:
             self._move_on(trainer, pl_module)
 
     def _report(self, algorithm: Any) -> None:

@@ -105,7 +105,8 @@ class Curriculum(Callback):
             and self._stage < len(self._tasks) - 1
         ):
             own = self._tasks[self._stage].solved_at
-            if statistics.fmean(self._returns) >= (self.threshold if own is None else own):
+            threshold = self.threshold if own is None else own
+            if threshold is not None and statistics.fmean(self._returns) >= threshold:
                 self._stage += 1
                 self._returns.clear()
 

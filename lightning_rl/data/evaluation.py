@@ -99,9 +99,17 @@ class Evaluator:
                 f"The policy takes {policy.spaces.summary()}, but {source.name} has {spaces.summary()}."
             )
 
-    def play(self, *args: Any, **kwargs: Any) -> list[Episode]:
+    def play(
+        self,
+        episodes: int,
+        seed: int,
+        deterministic: bool = True,
+        max_steps: int = MAX_EPISODE_STEPS,
+        on_step: Callable[[], None] | None = None,
+        keep: Callable[[Rollout], Any] | None = None,
+    ) -> list[Episode]:
         """The function `play`, in these environments and on each of their tasks."""
-        return play(self.collector, *args, **kwargs, mixes=self.mixes)
+        return play(self.collector, episodes, seed, deterministic, max_steps, on_step, keep, self.mixes)
 
     def render(self) -> Any:
         if not isinstance(self.envs, EnvBatch):

@@ -103,7 +103,7 @@ def read_tasks(listed: Sequence[Any]) -> list[Task]:
                 raise ConfigError(
                     f"A task has no {key}.{suggest(key, KINDS) or ' It has ' + ', '.join(KINDS) + '.'}"
                 )
-            if isinstance(value, bool) or not isinstance(value, KINDS[key][0]):  # type: ignore[arg-type]
+            if isinstance(value, bool) or not isinstance(value, KINDS[key][0]):
                 raise ConfigError(f"A task's {key} must be {KINDS[key][1]}, but is {value}.")
         name = str(given.get("name", place))
         if not re.fullmatch(r"\w[\w.-]*", name) or name in (task.name for task in tasks):
@@ -112,7 +112,8 @@ def read_tasks(listed: Sequence[Any]) -> list[Task]:
             )
         if not given.get("steps", 1) >= 1:
             raise ConfigError(f"Task {name}'s steps must be at least 1.")
-        tasks.append(Task(**given | {"name": name}))
+        given["name"] = name
+        tasks.append(Task(**given))
     return tasks
 
 
@@ -157,7 +158,7 @@ class TaskMix:
 
     @staticmethod
     def from_description(description: dict[str, Any]) -> "TaskMix":
-        return TaskMix(**description | {"tasks": read_tasks(description["tasks"])})
+        return replace(TaskMix(**description), tasks=read_tasks(description["tasks"]))
 
 
 class ShowTask(gym.ObservationWrapper):

@@ -34,7 +34,7 @@ class Permute(gym.ObservationWrapper):
         ):
             raise ValueError(f"{order} is not an order of the entries of {space}")
         self.order = np.array(order)
-        self.observation_space = gym.spaces.Box(space.low[order], space.high[order], dtype=space.dtype.type)  # type: ignore[union-attr]
+        self.observation_space = gym.spaces.Box(space.low[order], space.high[order], dtype=space.dtype.type)
 
     def observation(self, observation: Any) -> np.ndarray:
         return observation[self.order]
