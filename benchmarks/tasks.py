@@ -1,6 +1,7 @@
 """Each many-task mechanism against its ablation, by `sweep` and `compare`."""
 
 import argparse
+import math
 import shutil
 import subprocess
 import sys
@@ -43,9 +44,11 @@ def run(*arguments: object) -> None:
 def row(preset: str, folders: list[RunFolder], study: Study) -> dict[str, str]:
     summaries = [folder.read_summary() for folder in folders]
     solved = [summary["solved_at_step"] for summary in summaries]
+    middle = stats.censored_median(solved)
+    median = f"{middle:,.0f}" if math.isfinite(middle) else "unsolved"
     cells = {
         "Preset": f"`{preset}`",
-        "Steps to solved": f"{stats.censored_median(solved):,.0f} ({report.listing(solved, ',')})",
+        "Steps to solved": f"{median} ({report.listing(solved, ',')})",
     }
     for metric in study.metrics:
         values = [summary["metrics"][metric] for summary in summaries]
