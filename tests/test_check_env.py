@@ -98,7 +98,12 @@ def check(capfd):
 def test_a_sound_environment_passes(check, fault):
     report = check(fault)
     assert report["findings"] == [] and report["resume"]["exact"]
-    assert [name for name, why in report["algorithms"].items() if not why] == ["DQN", "PPO", "PolicyGradient"]
+    assert [name for name, why in report["algorithms"].items() if not why] == [
+        "DQN",
+        "PPO",
+        "DreamerV3",
+        "PolicyGradient",
+    ]
     assert report["spaces"]["masked"] == bool(fault)
     assert (report["random"]["mean"], report["random"]["length"]) == (10, 10)
     assert not report["video"]["works"]

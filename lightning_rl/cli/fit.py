@@ -46,10 +46,10 @@ Train an agent. The same command with the same --run_dir resumes it.
   --data.env_kwargs.KEY VALUE   an argument of the environment
   --data.wrappers '[PATH]'      wrappers, innermost first
   --data.vectorization MODE     in_process, subprocess, native or envpool
-  --data.tasks '[TASK, ...]'    variants of the environment, as in {scale: {gravity: 2}}
+  --data.tasks '[TASK, ...]'    variants of the environment, as in {{scale: {{gravity: 2}}}}
   --continual.method NAME       train on them in order: finetune, ewc or dm
   --curriculum.teacher NAME     or choose among them: slope, uniform, hardest or ordered
-  --schedule.start.ATTR FACTOR  scale an attribute of the environment, and anneal it back
+  --schedule.start '{{g: 0.5}}'   scale attributes of the environment, and anneal them back
   --runners.count N             collect in this many processes; --runners.max_lag 1 lets them work ahead
   --runners.engine ray          run them on Ray; --runners.ray_address joins a cluster
   --ratio.updates_per_step X    replay updates per environment step; or --ratio.replayed_per_step

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
@@ -21,10 +21,11 @@ from lightning_rl.data.replay import Replay
 from lightning_rl.data.runners import RunnerPool, Runners
 from lightning_rl.data.sequences import SequenceReplay
 from lightning_rl.data.supply import Supply
+from lightning_rl.data.task_setting import TaskSetting
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource, Vectorization
-from lightning_rl.envs.tasks import Task, TaskMix, read_tasks, try_tasks
+from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import (
     ConfigError,
     RunnerLost,
@@ -44,7 +45,7 @@ warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec", module="lig
 TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE = range(5)
 
 
-class EnvDataModule(LightningDataModule):
+class EnvDataModule(TaskSetting, LightningDataModule):
     """Collects one round of experience per Lightning batch, and alone counts environment steps.
 
     Options left unset take the algorithm's defaults.
@@ -137,9 +138,6 @@ class EnvDataModule(LightningDataModule):
         self.replay: Replay | SequenceReplay | None = None
         self.supply: Supply | None = None
         self._started = self._weights_only = False
-        #: What new training episodes draw from.
-        self.task_mix: TaskMix | None = None
-        self._tried_tasks: set[str] = set()
         self._saved: dict[str, Any] | None = None
         self._saved_rng: dict[str, Any] | None = None
 
@@ -150,7 +148,7 @@ class EnvDataModule(LightningDataModule):
         ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
         self._check_pairing(algorithm, needs, ranks)
         self.clock, self._saved, self._saved_rng = Clock(self.clock.budget, ranks), None, None
-        self.task_mix, self.tasks_claimed_by, self._emptied_at = None, "", 0
+        self._emptied_at = 0
         seed = int(torch.randint(2**31, ())) if options["seed"] is None else options["seed"]
         self.seed: int = ranks.gather(seed)[0]
         seed_globals(self.seed)
@@ -190,8 +188,7 @@ class EnvDataModule(LightningDataModule):
                 batch_device=device,
             )
             self.replay = self._new_replay(seed=self.own_seed(REPLAY))
-        if self.source.tasks:
-            self.set_tasks(self.source.tasks)
+        self._begin_tasks()
         # Again, so that the networks do not depend on what making the environments drew.
         seed_globals(self.seed)
 
@@ -225,53 +222,6 @@ class EnvDataModule(LightningDataModule):
                 f"{type(algorithm).__name__} cannot learn from an older policy's rollouts, so "
                 "--runners.max_lag must be 0."
             )
-
-    def set_tasks(
-        self,
-        tasks: Sequence[Any] | None = None,
-        weights: Sequence[float] | None = None,
-        factors: Mapping[str, Sequence[float]] | None = None,
-        abandon: bool | None = None,
-    ) -> None:
-        """Change what new training episodes draw from. What is left out stays; new tasks get equal weights.
-
-        An environment adopts the change at its next reset, and stamps every step and episode with its task's
-        place in the list. Call this from a callback's `setup` on, and alike on every rank.
-
-        Args:
-            tasks: As for the constructor.
-            weights: The tasks' relative chances.
-            factors: For any task, the (low, high) range of a further factor on each of these attributes.
-            abandon: Truncate at once an episode whose task has weight 0.
-        """
-        if self.supply is None:
-            raise ConfigError("Tasks can be set only during fit. Call set_tasks from a callback.")
-        if not self.supply.takes_tasks:
-            raise ConfigError(f"Tasks need single Gymnasium environments, and {self.source.name} is not one.")
-        old = self.task_mix or TaskMix(read_tasks([Task()]), [1.0])
-        listed, usual = (old.tasks, old.weights) if tasks is None else (read_tasks(tasks), [1.0] * len(tasks))
-        # As plain data, which is how a checkpoint will give it back.
-        mix = TaskMix(
-            listed,
-            plain(usual if weights is None else weights),
-            plain(old.factors if factors is None else factors),
-            old.abandon if abandon is None else abandon,
-        )
-        if self.source.lifelong and any(task.build for task in listed):
-            raise ConfigError("--data.lifelong keeps one environment, so its tasks can only set and scale.")
-        try_tasks(mix, self.source.make_task, self._tried_tasks)
-        self.supply.tasks = self.task_mix = mix
-
-    def claim_tasks(self, option: str) -> Sequence[Task]:
-        """The listed tasks, for the one callback that chooses among them."""
-        if len(self.source.tasks) < 2:
-            raise ConfigError(f"{option} needs at least two --data.tasks.")
-        if self.tasks_claimed_by:
-            raise ConfigError(
-                f"{self.tasks_claimed_by} and {option} would both choose the task. Leave out one."
-            )
-        self.tasks_claimed_by = option
-        return self.source.tasks
 
     def train_dataloader(self) -> "Rounds":
         # Only now are the weights loaded and on their device.

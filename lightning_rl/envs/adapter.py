@@ -19,7 +19,8 @@ from lightning_rl.envs.reading import (
     read_observation,
 )
 from lightning_rl.envs.seeding import SEEDS, derive_seed
-from lightning_rl.envs.tasks import TASK, ShowTask, Task, TaskMix, Variants
+from lightning_rl.envs.tasks import TASK, Task, TaskMix
+from lightning_rl.envs.variants import ShowTask, Variants
 from lightning_rl.errors import ConfigError
 from lightning_rl.spaces import MASK, Spaces
 

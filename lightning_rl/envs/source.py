@@ -16,7 +16,8 @@ from lightning_rl.envs.copies import LocalCopies, SubprocessCopies
 from lightning_rl.envs.lifelong import Stream
 from lightning_rl.envs.pool import EnvPoolVector
 from lightning_rl.envs.reading import find_spaces, mask_method
-from lightning_rl.envs.tasks import ShowTask, Task, TaskMix, read_tasks
+from lightning_rl.envs.tasks import Task, TaskMix, read_tasks
+from lightning_rl.envs.variants import ShowTask
 from lightning_rl.envs.workers import start_workers
 from lightning_rl.errors import ConfigError, at_least, between, one_of
 from lightning_rl.imports import plain
