@@ -3,7 +3,8 @@ import pytest
 from lightning_rl.cli.config import presets, read_yaml
 from tests.helpers import fit
 
-SOLVABLE = [name for name, path in presets().items() if "solved" in read_yaml(path)]
+BASELINES = ("curriculum/uniform", "curriculum/hardest", "schedule/nominal")  # These are meant to fail.
+SOLVABLE = [name for name, path in presets().items() if "solved" in read_yaml(path) and name not in BASELINES]
 
 
 @pytest.mark.usefixtures("quick_workers")
