@@ -10,7 +10,7 @@ from lightning_rl.callbacks.score_matrix import write_matrix
 from lightning_rl.callbacks.solved import SolvedAt
 from lightning_rl.core.batches import Observation, Rollout, Round
 from lightning_rl.data.datamodule import IMPORTANCE
-from lightning_rl.data.evaluation import MAX_COPIES, Evaluator
+from lightning_rl.data.evaluation import Evaluator, copies_for
 from lightning_rl.errors import ConfigError, at_least, notices, one_of
 from lightning_rl.extensions.consolidation import Consolidation
 from lightning_rl.functional.curricula import sequence_metrics
@@ -169,8 +169,7 @@ class TaskSequence(Callback):
             chosen = torch.randperm(wave.reward.numel(), generator=generator)[:MAX_STATES]
             seen.append({name: part.flatten(0, 1)[chosen] for name, part in obs.items()})
 
-        copies = data.num_envs if data.source.vectorization == "subprocess" else MAX_COPIES
-        evaluator = Evaluator(policy, data.source, min(self.episodes, copies))
+        evaluator = Evaluator(policy, data.source, copies_for(self.episodes, data.source, data.num_envs))
         evaluator.mixes = [evaluator.mixes[self.task]]
         try:
             evaluator.play(self.episodes, seed, False, self._evaluation.max_steps, keep=keep)

@@ -11,7 +11,7 @@ from lightning_rl.core.batches import Rollout
 from lightning_rl.core.clock import Cadence
 from lightning_rl.data.datamodule import EVALUATION
 from lightning_rl.data.episodes import by_task, mean_return, summarize
-from lightning_rl.data.evaluation import CUT, MAX_COPIES, MAX_EPISODE_STEPS, record_video
+from lightning_rl.data.evaluation import CUT, MAX_EPISODE_STEPS, copies_for, record_video
 from lightning_rl.data.player import Player, Trial
 from lightning_rl.data.serialization import weights_of
 from lightning_rl.errors import (
@@ -102,9 +102,8 @@ class Evaluation(Callback):
             self._open(trainer.datamodule, pl_module)
 
     def _open(self, data: Any, pl_module: Any) -> None:
-        # A process per episode would cost more to start than it saves.
-        copies = data.num_envs if data.source.vectorization == "subprocess" else MAX_COPIES
-        self._player = Player(pl_module.policy, data.source, max(min(self._share(pl_module), copies), 1))
+        copies = copies_for(self._share(pl_module), data.source, data.num_envs)
+        self._player = Player(pl_module.policy, data.source, copies)
         if self.background and self.cadence.enabled:
             self._player.move_to_worker(data.supply.stock, data.runners.timeout)
         if self._pending is not None:
@@ -226,9 +225,8 @@ class Evaluation(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self.score, self.scores = state_dict["step"], state_dict["score"], state_dict["scores"]
         self.cadence.done(state_dict["last_step"])
-        self._pending = copy.deepcopy(
-            state_dict["pending"]
-        )  # A checkpoint's tensors are mapped from its file.
+        # Copied, since a checkpoint's tensors are mapped from its file.
+        self._pending = copy.deepcopy(state_dict["pending"])
 
 
 def find_evaluation(trainer: Any) -> Evaluation | None:

@@ -30,6 +30,12 @@ def _signature(spaces: Spaces) -> Any:
     return [leaf.signature for leaf in spaces.inputs], spaces.describe()["action"], spaces.masked
 
 
+def copies_for(episodes: int, source: EnvSource, training_copies: int) -> int:
+    """How many environments a run evaluates in. A process per episode would cost more than it saves."""
+    most = training_copies if source.vectorization == "subprocess" else MAX_COPIES
+    return max(min(episodes, most), 1)
+
+
 def for_evaluation(source: EnvSource, policy: Policy) -> EnvSource:
     return dataclasses.replace(
         source, time_limit_jitter=0.0, lifelong=None, action_masks=policy.spaces.masked
