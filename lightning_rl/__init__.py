@@ -3,12 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lightning_rl.catalog import ALGORITHMS
 from lightning_rl.version import __version__ as __version__
 
 # Names are imported on first use, so that `--help` and the MLflow process never load torch.
 _EXPORTS = {
-    "algorithms": ["DQN", "PPO", "SAC", "TD3", "DreamerV3", "PolicyGradient"],
+    "algorithms": list(ALGORITHMS),
     "callbacks": [
+        "Adaptation",
+        "Goals",
+        "OnlineVAE",
         "Checkpoints",
         "Curriculum",
         "Evaluation",

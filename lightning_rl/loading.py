@@ -10,19 +10,26 @@ import torch
 
 from lightning_rl.core.checkpoint_io import read_checkpoint
 from lightning_rl.errors import CheckpointError, suggest
-from lightning_rl.imports import import_object, path_of
-from lightning_rl.networks.greedy import GreedyPolicy
+from lightning_rl.imports import import_object
 from lightning_rl.networks.policy import Policy
-from lightning_rl.networks.squashed import DeterministicPolicy, SquashedGaussianPolicy
-from lightning_rl.networks.stochastic import StochasticPolicy
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.spaces import Spaces
 
 Which = Literal["last", "best"]
+#: What a checkpoint may name without `trust_code`. By name, since some take seconds to import.
 BUILT_IN = {
-    *map(path_of, (StochasticPolicy, GreedyPolicy, SquashedGaussianPolicy, DeterministicPolicy)),
-    "lightning_rl.networks.latent.LatentPolicy",  # By name, since it imports TorchRL, which takes seconds.
+    f"lightning_rl.networks.{name}"
+    for name in (
+        "contextual.ContextPolicy",
+        "greedy.GreedyPolicy",
+        "latent.LatentPolicy",
+        "locomotion.LocomotionPolicy",
+        "squashed.DeterministicPolicy",
+        "squashed.SquashedGaussianPolicy",
+        "stochastic.StochasticPolicy",
+        "wandering.RandomPolicy",
+    )
 }
 
 

@@ -99,10 +99,10 @@ def test_a_sound_environment_passes(check, fault):
     report = check(fault)
     assert report["findings"] == [] and report["resume"]["exact"]
     assert [name for name, why in report["algorithms"].items() if not why] == [
-        "DQN",
         "PPO",
-        "DreamerV3",
         "PolicyGradient",
+        "DQN",
+        "DreamerV3",
     ]
     assert report["spaces"]["masked"] == bool(fault)
     assert (report["random"]["mean"], report["random"]["length"]) == (10, 10)

@@ -4,11 +4,13 @@ from lightning_rl.cli.config import presets, read_yaml
 from tests.helpers import fit
 
 BASELINES = ("curriculum/uniform", "curriculum/hardest", "schedule/nominal")  # These are meant to fail.
-SOLVABLE = [name for name, path in presets().items() if "solved" in read_yaml(path) and name not in BASELINES]
+# The presets that learn from data sets are started by the tests of their algorithms.
+ONLINE = [name for name in presets() if not name.startswith(("offline/", "meta/", "vae/"))]
+SOLVABLE = [name for name in ONLINE if "solved" in read_yaml(presets()[name]) and name not in BASELINES]
 
 
 @pytest.mark.usefixtures("quick_workers")
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", ONLINE)
 def test_every_preset_starts_and_learns_from_a_round(name):
     preset = read_yaml(presets()[name])
     if preset["data"].get("vectorization") == "envpool":

@@ -94,12 +94,12 @@ def test_priorities_set_how_often_rows_are_drawn_and_weights_undo_it():
     replay.extend(collector.collect(2))
     wanted = torch.tensor([1.0, 1.0, 4.0, 4.0, 16.0, 16.0])
     next(replay.batches(1, 0.0))
-    assert set(replay._drawn.tolist()) == set(range(6))
-    replay.write_back(wanted[replay._drawn])
+    assert set(replay.drawn.tolist()) == set(range(6))
+    replay.write_back(wanted[replay.drawn])
     counts = torch.zeros(6)
     for batch in replay.batches(300, 0.0):
-        counts += replay._drawn.bincount(minlength=6)
-        undone = batch.weight * wanted[replay._drawn].sqrt()
+        counts += torch.from_numpy(replay.drawn).bincount(minlength=6)
+        undone = batch.weight * wanted[replay.drawn].sqrt()
         torch.testing.assert_close(undone, undone[:1].expand(32))
     torch.testing.assert_close(counts / counts.sum(), wanted.sqrt() / 14, atol=0.015, rtol=0)
 

@@ -1,10 +1,14 @@
-"""One algorithm a file."""
+"""One algorithm a file. Each is imported on first use."""
 
-from lightning_rl.algorithms.dqn import DQN
-from lightning_rl.algorithms.dreamer import DreamerV3
-from lightning_rl.algorithms.policy_gradient import PolicyGradient
-from lightning_rl.algorithms.ppo import PPO
-from lightning_rl.algorithms.sac import SAC
-from lightning_rl.algorithms.td3 import TD3
+import importlib
+from typing import Any
 
-__all__ = ["DQN", "PPO", "SAC", "TD3", "DreamerV3", "PolicyGradient"]
+from lightning_rl.catalog import ALGORITHMS
+
+__all__ = list(ALGORITHMS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ALGORITHMS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{ALGORITHMS[name]}"), name)

@@ -137,7 +137,7 @@ class DreamerV3(Algorithm):
         self.slow_critic = frozen_copy(self.critic)
 
     def configure_optimizers(self) -> Any:
-        self.optimizer = LaProp(self.parameters(), self.size.lr, warmup=self.size.lr_warmup)
+        self.optimizer = LaProp(self.own_parameters(), self.size.lr, warmup=self.size.lr_warmup)
         return self.optimizer
 
     def update(self, batch: Sequences) -> Tensor:
@@ -204,7 +204,7 @@ class DreamerV3(Algorithm):
             action = self.policy.distribution(latent, self.world.allowed(latent)).sample()
             return self.world.imagine(latent, self.policy.action_input(action)), action
 
-        states, actions = scan(dream, start, [start.new_zeros(self.horizon)], self.parameters())
+        states, actions = scan(dream, start, [start.new_zeros(self.horizon)], self.own_parameters())
         return torch.cat([start.unsqueeze(0), states]), actions
 
     def behavior_losses(self, start: Tensor, terminal: Tensor) -> tuple[Metrics, Metrics, Tensor]:

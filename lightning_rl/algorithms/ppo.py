@@ -122,7 +122,7 @@ class PPO(Algorithm):
         self.restart(self.critic, self._new_critic())
 
     def configure_optimizers(self) -> Any:
-        self.optimizer = Adam(self.parameters(), self.lr, eps=1e-5)
+        self.optimizer = Adam(self.own_parameters(), self.lr, eps=1e-5)
         return self.optimizer
 
     def anneal(self, progress: float) -> None:

@@ -1,10 +1,13 @@
 """Callbacks schedule and observe. The run folder is the trainer's `default_root_dir`."""
 
+from lightning_rl.callbacks.adaptation import Adaptation
 from lightning_rl.callbacks.checkpoints import Checkpoints
 from lightning_rl.callbacks.continual import TaskSequence
 from lightning_rl.callbacks.curriculum import Curriculum
 from lightning_rl.callbacks.evaluation import Evaluation
+from lightning_rl.callbacks.goals import Goals
 from lightning_rl.callbacks.metrics import TrainingMetrics
+from lightning_rl.callbacks.online_vae import OnlineVAE
 from lightning_rl.callbacks.progress import Progress
 from lightning_rl.callbacks.record import RunRecord
 from lightning_rl.callbacks.report import Report
@@ -16,10 +19,13 @@ from lightning_rl.callbacks.warm_start import WarmStart
 from lightning_rl.core.ratio import ReplayRatio
 
 __all__ = [
+    "Adaptation",
     "Checkpoints",
     "Curriculum",
     "Evaluation",
+    "Goals",
     "MLflowTracking",
+    "OnlineVAE",
     "ParameterSchedule",
     "Progress",
     "ReplayRatio",

@@ -37,6 +37,8 @@ class TaskSequence(Callback):
         keep_replay: Keep earlier tasks' experience in the replay, and so go on learning from it.
     """
 
+    fixed_options = frozenset({"method"})
+
     def __init__(
         self,
         method: Method | None = "finetune",

@@ -26,6 +26,8 @@ class WarmStart(Callback):
             return
         theirs = load_checkpoint(self.run, tracking_uri=self.tracking_uri)["state_dict"]
         mine = {name: value for name, value in pl_module.state_dict().items() if "_extra_state" not in name}
+        # A run may add an extension, which then begins untrained.
+        mine = {name: mine[name] for name in mine if name in theirs or not name.startswith("extensions.")}
         groups = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in mine))
         chosen = [name for name in mine if fnmatchcase(name, self.pattern)]
         if not chosen:

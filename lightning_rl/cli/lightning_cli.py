@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_rl import algorithms, callbacks
+from lightning_rl.catalog import CALLBACKS
 from lightning_rl.cli import program
 from lightning_rl.cli.learners import RankLauncher
 from lightning_rl.cli.messages import has_parts, members, reword, wrong_type
@@ -30,19 +31,6 @@ from lightning_rl.imports import import_object, path_of
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import dump_yaml, flatten
 
-# Each has a key of its own, since a second config file would replace a list of callbacks. In running order.
-CALLBACKS: dict[str, type[Callback]] = {
-    "mlflow": callbacks.MLflowTracking,
-    "ratio": callbacks.ReplayRatio,
-    "eval": callbacks.Evaluation,
-    "solved": callbacks.SolvedAt,
-    "continual": callbacks.TaskSequence,
-    "curriculum": callbacks.Curriculum,
-    "schedule": callbacks.ParameterSchedule,
-    "report": callbacks.Report,
-    "log": callbacks.TrainingMetrics,
-    "checkpoint": callbacks.Checkpoints,
-}
 # Inside a `dict[str, Any]` the parser would read text as YAML again, and turn "no" into false.
 UNTYPED = {
     "data.env_kwargs": dict | None,
@@ -52,8 +40,6 @@ UNTYPED = {
     "schedule.start": dict | None,
     "schedule.end": dict | None,
 }
-#: Sections that do nothing until one of these options is set.
-SWITCHES = {"continual": ["method"], "curriculum": ["teacher"], "schedule": ["start", "end"]}
 TRAINER_DEFAULTS = {"logger": False, "devices": 1, "enable_model_summary": False}
 
 
@@ -120,15 +106,14 @@ class FitCLI(LightningCLI):
         add("--threads", type=int | None, help="torch's threads. Default: by the networks' size.")
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for key, callback in CALLBACKS.items():
-            parser.add_lightning_class_args(callback, key)
+        for key, section in CALLBACKS.items():
+            parser.add_lightning_class_args(getattr(callbacks, section.callback), key)
+            parser.set_defaults({f"{key}.{switch}": None for switch in section.switches})
         parser.add_class_arguments(Runners, "runners")
         parser.link_arguments("runners", "data.runners", apply_on="instantiate")
         parser.link_arguments("seed", "data.seed")
         parser.link_arguments("steps", "data.steps")
-        parser.set_defaults(
-            {"data.wrappers": [], "data.tasks": [], "continual.method": None, "curriculum.teacher": None}
-        )
+        parser.set_defaults({"data.wrappers": [], "data.tasks": []})
         for action in parser._actions:
             if action.dest.startswith("trainer.") and action.dest.removeprefix("trainer.") in REFUSED_OPTIONS:
                 action.help = argparse.SUPPRESS
@@ -193,8 +178,8 @@ class FitCLI(LightningCLI):
         config = self.config
         if config.init_weights != "*" and not config.init_from:
             raise ConfigError("--init_weights needs --init_from.")
-        for section, switches in SWITCHES.items():
-            if not any(config[section][switch] for switch in switches):
+        for section, (_, _, switches, _) in CALLBACKS.items():
+            if switches and not any(config[section][switch] for switch in switches):
                 for name, value in config[section].items():
                     if name not in switches and value != self.parser.get_default(f"{section}.{name}"):
                         raise ConfigError(f"--{section}.{name} needs --{section}.{switches[0]}.")

@@ -6,25 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lightning_rl.catalog import ALGORITHMS, CALLBACKS
 from lightning_rl.cli.config import find_config, parse_yaml, read_yaml
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import RunFolder
 
 DEFAULT_PRESET = "ppo/cartpole"
 DEFAULT_MODEL = "PPO"
-MODELS = {
-    "ppo": "PPO",
-    "dqn": "DQN",
-    "sac": "SAC",
-    "td3": "TD3",
-    "pg": "PolicyGradient",
-    "dreamer": "DreamerV3",
-}
-MODELS |= {name.lower(): name for name in MODELS.values()}
-#: Options whose flag is taken as typed, even if it looks like a number.
+MODELS = {alias: name for name, module in ALGORITHMS.items() for alias in (name.lower(), module)}
+MODELS["pg"] = "PolicyGradient"
+#: Options whose flag is taken as typed, even if it looks like a number. So are the `…_from` options.
 TEXT = {
     "run_dir",
-    "init_from",
     "init_weights",
     "model",
     "data.env",
@@ -47,21 +40,8 @@ TIED_TO_MODEL = {
 #: Flags that refer to the class named by the flag before them.
 CLASS_ARGUMENTS = ("trainer.callbacks.", "trainer.logger.")
 #: The headings besides `model`, and an option of each.
-SECTIONS = {
-    "data": "env",
-    "runners": "count",
-    "ratio": "updates_per_step",
-    "eval": "every",
-    "solved": "at",
-    "report": "every",
-    "continual": "method",
-    "curriculum": "teacher",
-    "schedule": "start",
-    "log": "every",
-    "checkpoint": "every",
-    "mlflow": "enabled",
-    "trainer": "accelerator",
-}
+SECTIONS = {"data": "env", "runners": "count", "trainer": "accelerator"}
+SECTIONS |= {key: section.example for key, section in CALLBACKS.items()}
 
 
 @dataclass
@@ -149,7 +129,7 @@ def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
 
 def flag_value(name: str, text: str) -> Any:
     """Words, numbers, quoted text, lists and mappings are YAML. Other text, such as `#fff`, is as typed."""
-    if name in TEXT or name.startswith("mlflow.tags.") or "${" in text:
+    if name in TEXT or name.endswith("_from") or name.startswith("mlflow.tags.") or "${" in text:
         return text
     is_yaml = re.fullmatch(r"""\s*([-+]?[\w.][\w.+-]*|["'\[{].*)\s*""", text, re.DOTALL)
     return parse_yaml(text, f"--{name}") if is_yaml else text

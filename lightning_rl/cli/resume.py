@@ -2,37 +2,19 @@
 
 from typing import Any
 
+from lightning_rl import callbacks
+from lightning_rl.catalog import CALLBACKS
 from lightning_rl.cli.options import model_name
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.data.datamodule import EnvDataModule
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import flatten
 
-FIXED = {
-    "seed",
-    "model",
-    "init_from",
-    "init_weights",
-    "mlflow.experiment",
-    "runners.count",
-    "continual.method",
-    "eval.task",
-}
+FIXED = {"seed", "model", "init_from", "init_weights", "mlflow.experiment", "runners.count", "eval.task"}
 # These two step the same adapters, so a run can move between them.
 INTERCHANGEABLE = {"in_process", "subprocess"}
 # Sections that act only through further training.
-LEARNING = {
-    "steps",
-    "model",
-    "data",
-    "runners",
-    "ratio",
-    "eval",
-    "solved",
-    "continual",
-    "curriculum",
-    "schedule",
-}
+LEARNING = {"steps", "model", "data", "runners", *(key for key, part in CALLBACKS.items() if part.learning)}
 
 
 def _is_fixed(name: str, old: Any, new: Any, algorithm: type[Algorithm]) -> bool:
@@ -42,6 +24,9 @@ def _is_fixed(name: str, old: Any, new: Any, algorithm: type[Algorithm]) -> bool
         return {old, new} != INTERCHANGEABLE
     if section == "data":
         return option not in EnvDataModule.adjustable_options
+    if section in CALLBACKS:
+        callback = getattr(callbacks, CALLBACKS[section].callback)
+        return name in FIXED or option in getattr(callback, "fixed_options", ())
     return name in FIXED or (section == "model" and option in algorithm.fixed_options)
 
 

@@ -1,5 +1,6 @@
 """The base of every algorithm: it runs a round, and a subclass says what one update is."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -14,6 +15,7 @@ from lightning_rl.core.adam import Adam
 from lightning_rl.core.batches import Needs, Rollout, Round
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.compilation import Compiled
+from lightning_rl.core.extension import Extension
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.ratio import ReplayRatio
 from lightning_rl.core.trainer_checks import check_trainer
@@ -85,6 +87,7 @@ class Algorithm(LightningModule):
         #: The run's options, kept in its checkpoints.
         self.run_config: dict[str, Any] | None = None
         self._compiled_steps: dict[str, Compiled] = {}
+        self._extension_states: dict[str, Any] = {}
 
     # What a subclass supplies.
 
@@ -112,6 +115,10 @@ class Algorithm(LightningModule):
 
     # What a subclass calls.
 
+    def own_parameters(self) -> list[nn.Parameter]:
+        """All but the extensions', which have optimisers of their own."""
+        return [param for name, param in self.named_parameters() if not name.startswith("extensions.")]
+
     def learn(self, step: Callable[..., Metrics], *args: Any) -> Metrics:
         """Run one update, compiled if asked. Its results named `group/name` are averaged and logged.
 
@@ -136,8 +143,8 @@ class Algorithm(LightningModule):
         else:
             params = [param for group in optimizer.param_groups for param in group["params"]]
         total = loss
-        for extension in self.extensions.values():
-            if (penalty := extension.penalty(params)) is not None:  # type: ignore[operator]
+        for extension in self._extensions.values():
+            if (penalty := extension.penalty(params)) is not None:
                 total = total + penalty
         grads = torch.autograd.grad(total, params, allow_unused=True, materialize_grads=True)
         grads = tuple(self.clock.ranks.mean_each(grads))
@@ -169,6 +176,10 @@ class Algorithm(LightningModule):
 
     # The loop.
 
+    @property
+    def _extensions(self) -> dict[str, Extension]:
+        return self.extensions._modules  # type: ignore[return-value]
+
     def configure_callbacks(self) -> list[Callback]:
         present = self.trainer.callbacks  # type: ignore[attr-defined]
         return [] if any(isinstance(callback, ReplayRatio) for callback in present) else [ReplayRatio()]
@@ -183,8 +194,7 @@ class Algorithm(LightningModule):
             self.build(data.spaces)
         elif self.policy.spaces.describe() != data.spaces.describe():
             raise ConfigError(f"This {type(self).__name__} was built for an environment with other spaces.")
-        extension: Any
-        for name, extension in self.extensions.items():
+        for name, extension in self._extensions.items():
             if reason := extension.refusal(self):
                 raise ConfigError(f"{name} cannot extend {type(self).__name__}: {reason}")
             extension.build(self)
@@ -197,6 +207,13 @@ class Algorithm(LightningModule):
         if self.clock.ranks.size > 1:  # Networks that were built before `fit` were not seeded by it.
             for part in (*self.parameters(), *self.buffers()):
                 torch.distributed.broadcast(part.detach(), 0)
+        states, self._extension_states = self._extension_states, {}
+        for name, extension in self._extensions.items():
+            extension.optimizers = extension.configure_optimizers()
+            if name in states:
+                extension.restore(states[name]["snapshot"])
+                for optimizer, state in zip(extension.optimizers, states[name]["optimizers"], strict=True):
+                    optimizer.load_state_dict(state)
         groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
         self._settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
 
@@ -214,13 +231,13 @@ class Algorithm(LightningModule):
             self.anneal(progress)
             self.policy.set_learning(True)
             if batch.replay is None:
-                self.update(rollout.to(self.device))
+                self.update(self._rewrite(rollout.to(self.device)))
                 # Only now, so that the update saw the inputs that the policy acted on.
                 self._observe(rollout)
             else:
                 self._observe(rollout)
                 for drawn in batch.replay.batches(batch.updates, progress):
-                    if (result := self.update(drawn)) is not None:
+                    if (result := self.update(self._rewrite(drawn))) is not None:
                         batch.replay.write_back(result)
             self.policy.set_learning(False)
             self._share_buffers()
@@ -235,6 +252,13 @@ class Algorithm(LightningModule):
 
     def _observe(self, rollout: Rollout) -> None:
         self.policy.preprocess.observe(rollout.obs, self.clock.ranks)
+        for extension in self._extensions.values():
+            extension.observe(self, rollout)
+
+    def _rewrite(self, batch: Any) -> Any:
+        for extension in self._extensions.values():
+            batch = extension.rewrite(self, batch)
+        return batch
 
     def _share_buffers(self) -> None:
         """A user's encoder may keep statistics, as batch norm does. So may its copies, in target networks."""
@@ -280,13 +304,21 @@ class Algorithm(LightningModule):
         }
         checkpoint["extra_states"] = self.clock.ranks.gather_at_first(extra)[1:]
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(dict(self.hparams))
-        if "optimizer_states" not in checkpoint:
+        if "optimizer_states" in checkpoint:
+            states = {
+                name: {"snapshot": part.snapshot(), "optimizers": [o.state_dict() for o in part.optimizers]}
+                for name, part in self._extensions.items()
+            }
+            checkpoint["extensions"] = self.clock.ranks.gather_at_first(states)
+        else:
             # Lightning adds the datamodule, and so the replay, even when asked for weights only.
             checkpoint.pop(type(self.trainer.datamodule).__qualname__, None)  # type: ignore[attr-defined]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not hasattr(self, "policy"):  # `load_from_checkpoint`, with no trainer.
             self.build(Spaces.from_description(checkpoint["policy"]["spaces"]))
+            weights = checkpoint["state_dict"].items()
+            checkpoint["state_dict"] = {k: v for k, v in weights if not k.startswith("extensions.")}
         saved, now = Spaces.from_description(checkpoint["policy"]["spaces"]), self.policy.spaces
         if saved.describe() != now.describe():
             raise ConfigError(
@@ -296,5 +328,8 @@ class Algorithm(LightningModule):
         self.meter.load_state_dict(checkpoint["meter"])
         if 0 < self.global_rank <= len(checkpoint["extra_states"]):
             checkpoint["state_dict"].update(checkpoint["extra_states"][self.global_rank - 1])
+        if self.global_rank < len(checkpoint.get("extensions", ())):
+            # Copied, since a checkpoint's tensors are mapped from its file.
+            self._extension_states = copy.deepcopy(checkpoint["extensions"][self.global_rank])
         # The clock says where the run stands. Lightning's own counters would call a stopped epoch done.
         checkpoint.pop("loops", None)

@@ -1,16 +1,26 @@
 """What can be added to an algorithm without changing it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.batches import Rollout
 
 if TYPE_CHECKING:
     from lightning_rl.core.algorithm import Algorithm
 
 
 class Extension(nn.Module):
-    """A child module of an algorithm, put in its `extensions` before or during `setup`."""
+    """A child module of an algorithm, put in its `extensions` before or during `setup`.
+
+    `observe`, `rewrite` and `penalty` are the hooks, and all are optional. They may learn, through
+    `algorithm.minimize`, and log, through `algorithm.meter`. Extensions run in the order they were added.
+    """
+
+    #: What `configure_optimizers` returned. The algorithm saves them.
+    optimizers: Sequence[Adam] = ()
 
     def refusal(self, algorithm: "Algorithm") -> str | None:
         """Why it cannot serve this algorithm, whose networks are built; None if it can."""
@@ -19,6 +29,24 @@ class Extension(nn.Module):
     def build(self, algorithm: "Algorithm") -> None:
         """Create whatever depends on the algorithm's networks."""
 
+    def configure_optimizers(self) -> Sequence[Adam]:
+        """Called once the weights are on their device."""
+        return ()
+
+    def observe(self, algorithm: "Algorithm", rollout: Rollout) -> None:
+        """See this rank's fresh data, raw: after an on-policy update, and before those from replay."""
+
+    def rewrite(self, algorithm: "Algorithm", batch: Any) -> Any:
+        """What `update` gets in place of `batch`, which must be left as it is."""
+        return batch
+
     def penalty(self, params: Sequence[Tensor]) -> Tensor | None:
         """A term to add to the loss of an optimiser that moves `params`. It may be compiled."""
         return None
+
+    def snapshot(self) -> dict[str, Any]:
+        """What a resumed run needs besides weights and optimisers, such as memories; one per rank."""
+        return {}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Take back a `snapshot`, whose tensors are on the CPU."""

@@ -64,7 +64,8 @@ class Replay:
         at_once = BYTES_PER_DRAW // (2 * stack * frame_bytes * needs.batch_size)
         self._batches_per_draw = 1 if needs.priority else max(at_once, 1)
         self._has_invalid = False
-        self._drawn = torch.zeros(0, dtype=torch.int64)
+        #: The rows of the batch that was yielded last, for `gather` and `locate`.
+        self.drawn = np.zeros(0, np.int64)
 
     def _make_sampler(self) -> Any:
         if self.needs.priority is None:
@@ -107,14 +108,14 @@ class Replay:
             self.sampler.beta = anneal("linear", progress, self.needs.priority[1], 1.0)
         for done in range(0, count, self._batches_per_draw):
             wanted = min(self._batches_per_draw, count - done)
-            self._drawn, weight = self._draw(wanted * size)
-            batch = self.gather(self._drawn.numpy())._replace(weight=weight)
+            index, weight = self._draw(wanted * size)
+            rows = index.numpy()
+            batch = self.gather(rows)._replace(weight=weight)
             if self.batch_device != self.device or weight is not None:
                 batch = Transitions(*(move(part, self.batch_device) for part in batch))
-            if wanted == 1:
-                yield batch
-            else:
-                yield from map(Transitions, *(_split(part, size) for part in batch[:-1]))
+            parts = [batch] if wanted == 1 else map(Transitions, *(_split(part, size) for part in batch[:-1]))
+            for self.drawn, part in zip(rows.reshape(wanted, size), parts, strict=True):
+                yield part
 
     def _sample(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
         if self.needs.priority or self.device.type == "cpu":
@@ -135,19 +136,39 @@ class Replay:
         # Relative to the batch's largest: the buffer's rarest row would shrink every step.
         return index, None if weight is None else (weight / weight.max()).float()
 
-    def gather(self, index: np.ndarray) -> Transitions:
+    def locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These rows' times and environments, as `frames` takes them."""
+        newest, (row, env) = self.frames.time - 1, np.divmod(index, self.num_envs)
+        return newest - (newest - row) % self.rows, env
+
+    def _ahead(self, time: np.ndarray, env: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The times that n-step sums span, as [n, batch], and the last of them that each sum reaches."""
+        times = time + np.arange(self.needs.n_step)[:, None]
+        stops = (self.frames.slot[self.frames.cell(times, env)] >= 0) | (times >= self.frames.time - 1)
+        stops[-1] = True
+        return times, time + stops.argmax(0)
+
+    def steps(self, index: np.ndarray) -> tuple[Transitions, Tensor]:
+        """The single steps that these rows' n-step sums span, n × batch of them, on the batches' device.
+
+        Also each step's weight in its sum, as [n, batch]: γᵏ, or 0 after the sum's end.
+        """
+        time, env = self.locate(index)
+        times, last = self._ahead(time, env)
+        weight = self.needs.gamma ** (times - time) * (times <= last)
+        single = self.gather((np.minimum(times, last) % self.rows * self.num_envs + env).ravel(), True)
+        moved = Transitions(*(move(part, self.batch_device) for part in single))
+        return moved, torch.from_numpy(weight).float().to(self.batch_device)
+
+    def gather(self, index: np.ndarray, single: bool = False) -> Transitions:
         """The transitions from these rows. n-step sums stop at an episode's end or the newest step."""
-        newest, needs = self.frames.time - 1, self.needs
-        row, env = np.divmod(index, self.num_envs)
-        time = last = newest - (newest - row) % self.rows
+        needs, (time, env) = self.needs, self.locate(index)
         rows = self.table.index_select(0, torch.from_numpy(index).to(self.device))
-        if needs.n_step == 1:
+        if needs.n_step == 1 or single:
+            last = time
             reward, discount = rows[:, REWARD].contiguous(), needs.gamma * (1 - rows[:, TERMINATED])
         else:
-            times = time + np.arange(needs.n_step)[:, None]
-            stops = (self.frames.slot[self.frames.cell(times, env)] >= 0) | (times >= newest)
-            stops[-1] = True
-            last = time + stops.argmax(0)
+            times, last = self._ahead(time, env)
             ahead = self.table[self._row(np.minimum(times, last), env)]
             length = torch.from_numpy(last - time + 1).to(self.device)
             reward, discount = n_step_return(
@@ -158,7 +179,7 @@ class Replay:
 
     def write_back(self, priorities: Tensor) -> None:
         # A NaN would wreck the tree before the loss check can name it.
-        self.sampler.update_priority(self._drawn, priorities.cpu().nan_to_num(1.0, 1.0))
+        self.sampler.update_priority(torch.from_numpy(self.drawn), priorities.cpu().nan_to_num(1.0, 1.0))
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows only; TorchRL's own would write the whole capacity."""

@@ -1,0 +1,53 @@
+"""The built-in algorithms and the sections of `fit`'s options, by name. No torch here."""
+
+from typing import NamedTuple
+
+#: The algorithms that learn any task online, by their modules, which are also their short names.
+AGENTS = {
+    "PPO": "ppo",
+    "PolicyGradient": "policy_gradient",
+    "DQN": "dqn",
+    "SAC": "sac",
+    "TD3": "td3",
+    "DreamerV3": "dreamer",
+}
+ALGORITHMS = AGENTS | {
+    "RandomAgent": "random",
+    "Distance": "distance",
+    "Locomotion": "locomotion",
+    "BC": "bc",
+    "AWAC": "awac",
+    "IQL": "iql",
+    "MetaAWAC": "meta_awac",
+    "VAE": "vae",
+}
+
+
+class Section(NamedTuple):
+    """A callback's options. A resumed run cannot change those in the callback's `fixed_options`."""
+
+    callback: str
+    #: An option to show in messages.
+    example: str
+    #: The section does nothing until one of these options is set.
+    switches: tuple[str, ...] = ()
+    #: Whether it acts only through further training.
+    learning: bool = True
+
+
+#: In running order. Each callback has a key of its own, since a second config file would replace a list.
+CALLBACKS = {
+    "mlflow": Section("MLflowTracking", "enabled", learning=False),
+    "ratio": Section("ReplayRatio", "updates_per_step"),
+    "vae": Section("OnlineVAE", "latents", ("latents",)),
+    "goals": Section("Goals", "relabel", ("relabel",)),
+    "eval": Section("Evaluation", "every"),
+    "solved": Section("SolvedAt", "at"),
+    "meta": Section("Adaptation", "tasks"),
+    "continual": Section("TaskSequence", "method", ("method",)),
+    "curriculum": Section("Curriculum", "teacher", ("teacher",)),
+    "schedule": Section("ParameterSchedule", "start", ("start", "end")),
+    "report": Section("Report", "every", learning=False),
+    "log": Section("TrainingMetrics", "every", learning=False),
+    "checkpoint": Section("Checkpoints", "every", learning=False),
+}
