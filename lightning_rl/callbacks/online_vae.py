@@ -1,6 +1,113 @@
+"""Acting on the latents of a VAE that is trained alongside."""
+
+from collections.abc import Sequence
+from typing import Any
+
 from lightning.pytorch import Callback
+
+from lightning_rl.callbacks.tracking import MLflowTracking
+from lightning_rl.core.clock import Cadence
+from lightning_rl.core.extension import Extension
+from lightning_rl.data.datamodule import EnvDataModule
+from lightning_rl.data.replay import Replay
+from lightning_rl.errors import ConfigError, at_least, positive
+from lightning_rl.extensions.online_vae import Latents
+from lightning_rl.loading import load_checkpoint
+from lightning_rl.networks.vae import vae_options
+
+NAME = "vae"
 
 
 class OnlineVAE(Callback):
-    def __init__(self, latents: int | None = None) -> None:
-        pass
+    """Shows SAC, TD3 or DQN the latents of its images, and retrains their VAE from replay on a schedule.
+
+    Args:
+        latents: The size of the latent space.
+        channels: Widths of the convolutions, each of which halves the image. Default: down to about 4 × 4.
+        hidden: Widths of the layers between those and the latents.
+        keys: The parts of the observation to encode, all of one shape. Default: the images.
+        beta: The weight of the KL term.
+        lr: Adam's learning rate.
+        batch_size: Frames per update.
+        first_updates: Updates when the warm-up ends, before the agent's first.
+        updates: Updates at each later retraining.
+        every: Steps between retrainings. 0 turns them off.
+        frozen: Never train it. The encoder stays random, or as `weights_from` has it.
+        weights_from: Start from the VAE of this run folder, checkpoint or MLflow run id.
+    """
+
+    fixed_options = frozenset({"latents", "channels", "hidden", "keys", "weights_from"})
+
+    def __init__(
+        self,
+        latents: int | None = 16,
+        channels: Sequence[int] | None = None,
+        hidden: Sequence[int] = (128,),
+        keys: Sequence[str] | None = None,
+        beta: float = 1.0,
+        lr: float = 1e-3,
+        batch_size: int = 64,
+        first_updates: int = 2000,
+        updates: int = 100,
+        every: int = 1000,
+        frozen: bool = False,
+        weights_from: str | None = None,
+    ) -> None:
+        positive(NAME, lr=lr)
+        at_least(0, NAME, beta=beta, first_updates=first_updates, updates=updates, every=every)
+        at_least(1, NAME, batch_size=batch_size)
+        #: The policy's `vae` option; None if this is off.
+        self.options = None if latents is None else vae_options(NAME, latents, channels, hidden, keys)
+        self.every, self.weights_from = every, weights_from
+        self.training = (*((0, 0) if frozen else (first_updates, updates)), batch_size, beta, lr)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self.options is None:
+            return
+        require_transitions("--vae.latents", pl_module, trainer.datamodule)
+        if hasattr(pl_module, "policy") and pl_module.policy.options.get("vae") != self.options:
+            raise ConfigError(f"This {type(pl_module).__name__} was built with another VAE, or with none.")
+        pl_module.policy_options["vae"] = self.options
+        if NAME not in pl_module.extensions:  # A second `fit` keeps the decoder.
+            install(pl_module, NAME, Latents(Cadence(NAME, self.every, None), *self.training))
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.options is None or self.weights_from is None or trainer.ckpt_path is not None:
+            return
+        uri = next((other.uri for other in trainer.callbacks if isinstance(other, MLflowTracking)), None)
+        saved, latents = load_checkpoint(self.weights_from, tracking_uri=uri), pl_module.extensions[NAME]
+        if (theirs := saved["policy"]["options"].get("vae")) is None:
+            raise ConfigError(f"--vae.weights_from {self.weights_from} holds no VAE.")
+        # The decoder belongs to the algorithm `VAE`, or to this extension.
+        weights = {key.removeprefix(f"extensions.{NAME}."): part for key, part in saved["state_dict"].items()}
+        halves = {"policy.preprocess.encoder.": latents.stage.encoder, "decoder.": latents.decoder}
+        for prefix, half in halves.items():
+            try:
+                half.load_state_dict(
+                    {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+                )
+            except RuntimeError as error:
+                needed = [
+                    f"--vae.{name} '{'null' if value is None else value}'"
+                    for name, value in theirs.items()
+                    if name != "keys" and value != self.options[name]
+                ]
+                advice = f"Pass {' '.join(needed)}." if needed else "It was trained on another shape."
+                raise ConfigError(f"The VAE in {self.weights_from} does not fit. {advice}") from error
+
+
+def require_transitions(option: str, algorithm: Any, data: Any) -> None:
+    if type(data) is not EnvDataModule:
+        raise ConfigError(f"{option} serves training in an environment, and not from a data set.")
+    if not isinstance(data.replay, Replay):
+        raise ConfigError(
+            f"{option} needs a replay of transitions, and {type(algorithm).__name__} has none. Use SAC, TD3 "
+            "or DQN."
+        )
+
+
+def install(algorithm: Any, name: str, extension: Extension, after: str | None = None) -> None:
+    """Put an extension first, or else second to `after`: a reward that it replaces must hold no bonus yet."""
+    others = {key: algorithm.extensions.pop(key) for key in list(algorithm.extensions) if key != after}
+    others.pop(name, None)
+    algorithm.extensions.update({name: extension} | others)

@@ -14,6 +14,7 @@ from lightning_rl.imports import import_object, path_of, plain
 from lightning_rl.networks.actions import ActionMap
 from lightning_rl.networks.encoders import DefaultEncoder
 from lightning_rl.networks.preprocess import Preprocess
+from lightning_rl.networks.vae import LatentPreprocess
 from lightning_rl.spaces import MASK, Spaces, label
 
 
@@ -41,6 +42,7 @@ class Policy(nn.Module):
         encoder: str | None = None,
         encoder_kwargs: dict[str, Any] | None = None,
         default_encoder: tuple[type[nn.Module], dict[str, Any]] = (DefaultEncoder, {}),
+        vae: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.spaces = spaces
@@ -51,7 +53,10 @@ class Policy(nn.Module):
             "encoder": encoder,
             "encoder_kwargs": encoder_kwargs,
         }
-        self.preprocess = Preprocess(spaces, frame_stack, normalize_observations)
+        reading = (spaces, frame_stack, normalize_observations)
+        self.preprocess = LatentPreprocess(*reading, **vae) if vae else Preprocess(*reading)
+        if vae:
+            self.options["vae"] = vae
         self.action_map = ActionMap(spaces)
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
         shapes = self.preprocess.shapes

@@ -1,0 +1,126 @@
+"""Acting on the latents of a VAE that learns from the agent's replay (Nair et al., arXiv 1807.04742)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.batches import Rollout, Transitions
+from lightning_rl.core.clock import Cadence
+from lightning_rl.core.extension import Extension
+from lightning_rl.extensions.relabelling import DESIRED, replay_of
+from lightning_rl.networks.vae import LatentPreprocess, VAEDecoder, elbo_terms, gallery, latent_key
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.pictures import COLUMNS, save_gallery
+
+#: Batches from which the latents' mean and spread are estimated.
+CALIBRATION_BATCHES = 16
+#: Latents that spread less than this differ only by rounding.
+MIN_SCALE = 1e-6
+
+
+class Latents(Extension):
+    """Trains the VAE whose encoder is in the policy, and encodes each sampled batch once for all networks.
+
+    Replay keeps raw observations, so no latent is ever older than the encoder.
+    """
+
+    #: Each latent's standard deviation over the replay, in the policy's units.
+    spread: Tensor
+
+    def __init__(
+        self, cadence: Cadence, first_updates: int, updates: int, batch_size: int, beta: float, lr: float
+    ) -> None:
+        super().__init__()
+        self.cadence, self.first_updates, self.updates = cadence, first_updates, updates
+        self.batch_size, self.beta, self.lr = batch_size, beta, lr
+        self.begun = False
+
+    def refusal(self, algorithm: Algorithm) -> str | None:
+        if not isinstance(algorithm.policy.preprocess, LatentPreprocess):
+            return "its policy was built without a VAE. Use a new model, which passes on `policy_options`."
+        return None
+
+    def build(self, algorithm: Algorithm) -> None:
+        # In a tuple, or it would be a child of this module too, and be saved twice.
+        self._stage: tuple[Any] = (algorithm.policy.preprocess,)
+        if not hasattr(self, "decoder"):
+            self.decoder = VAEDecoder(self.stage.encoder)
+            self.register_buffer("spread", torch.ones_like(self.stage.center))
+
+    @property
+    def stage(self) -> LatentPreprocess:
+        return self._stage[0]
+
+    def configure_optimizers(self) -> Sequence[Adam]:
+        return [Adam([*self.stage.encoder.parameters(), *self.decoder.parameters()], self.lr)]
+
+    def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
+        clock = algorithm.clock
+        warm = clock.env_steps >= algorithm.trainer.datamodule.warmup_steps  # type: ignore[attr-defined]
+        if self.cadence.due(clock) if self.begun else warm:
+            self._train(algorithm, self.updates if self.begun else self.first_updates)
+            self._calibrate(algorithm)
+            self.cadence.done(clock.env_steps)
+            self.begun = True
+
+    def _draw(self, algorithm: Algorithm) -> Tensor:
+        """Frames that the agent has seen. Goals are left out: it may never have been there."""
+        replay, stage = replay_of(algorithm), self.stage
+        names = [name for name in stage.keys if name != DESIRED] or stage.keys
+        rows = torch.randint(len(replay), (max(self.batch_size // len(names), 1),)).numpy()
+        obs = replay.frames.observation(*replay.locate(rows))
+        newest = {name: obs[name][:, -1] if stage.frames > 1 else obs[name] for name in names}
+        return torch.cat([stage.examples(name, part.to(algorithm.device)) for name, part in newest.items()])
+
+    def _train(self, algorithm: Algorithm, updates: int) -> None:
+        for _ in range(updates):
+            x = self._draw(algorithm)
+            reconstruction, kl = elbo_terms(self.stage.encoder(x), self.decoder, x)
+            algorithm.minimize(reconstruction + self.beta * kl, self.optimizers[0])
+            algorithm.meter.add(
+                {"loss/vae_reconstruction": reconstruction.detach(), "loss/vae_kl": kl.detach()}
+            )
+        if updates and algorithm.clock.ranks.rank == 0:
+            folder = RunFolder(algorithm.trainer.default_root_dir).artifacts / "vae"
+            rows = gallery(self.stage.encoder, self.decoder, x[:COLUMNS])
+            save_gallery(rows.float().numpy(), folder / f"step_{algorithm.clock.env_steps:09d}.png")
+
+    @torch.no_grad()
+    def _calibrate(self, algorithm: Algorithm) -> None:
+        """Give the replay's latents a mean of 0 and a total variance of 1.
+
+        The agent's inputs and rewards then keep their size as the encoder changes. One scale serves all
+        latents, or those that the VAE does not use would be blown up into noise.
+        """
+        stage, ranks = self.stage, algorithm.clock.ranks
+        z = torch.cat([stage.encoder(self._draw(algorithm)).mean for _ in range(CALIBRATION_BATCHES)])
+        stage.center.copy_(ranks.mean(z.mean(0)))
+        variance = ranks.mean((z - stage.center).square().mean(0))
+        stage.scale.copy_(variance.sum().sqrt().where(variance.sum() > MIN_SCALE**2, 1.0))
+        self.spread.copy_(variance.sqrt() / stage.scale)
+
+    def imagine(self, count: int) -> Tensor:
+        """Latents from the prior that fits the replay. In N(0, I), unused latents would be out of reach."""
+        return self.spread * torch.randn(count, len(self.spread), device=self.spread.device)
+
+    @torch.no_grad()
+    def rewrite(self, algorithm: Algorithm, batch: Transitions) -> Transitions:
+        obs, next_obs, stage = dict(batch.obs), dict(batch.next_obs), self.stage
+        shape = (len(batch.reward), *[stage.frames] * (stage.frames > 1), -1)
+        for name in stage.keys:
+            now, following = obs.pop(name), next_obs.pop(name)
+            z = obs[latent_key(name)] = stage.embed(name, now).view(shape)
+            same = torch.equal(now, following)  # As a goal is.
+            next_obs[latent_key(name)] = z if same else stage.embed(name, following).view(shape)
+        return batch._replace(obs=obs, next_obs=next_obs)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"begun": self.begun, "last_step": self.cadence.last_step}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.begun = saved["begun"]
+        self.cadence.done(saved["last_step"])
