@@ -43,7 +43,7 @@ class Checkpoints(Checkpoint):
         if trainer.ckpt_path is not None:
             # From the file itself, which after a kill can be newer than `last.ckpt`.
             with contextlib.suppress(CheckpointError):
-                self._best = read_checkpoint(self.folder.best).get("eval_return", -math.inf)
+                self._best = read_checkpoint(self.folder.best).get("score", -math.inf)
         elif self.folder.last.exists():
             raise ConfigError(
                 f"{self.folder.path} holds a run. Resume it with ckpt_path={str(self.folder.last)!r}, "
@@ -52,7 +52,7 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._signals.override_lightning(trainer)
-        self.cadence.done(pl_module.clock.env_steps)
+        self.cadence.done(pl_module.clock.step)
         if trainer.ckpt_path is None:
             self._keep_best(trainer, pl_module)
             self._save(trainer, pl_module)
@@ -77,7 +77,11 @@ class Checkpoints(Checkpoint):
         for result in evaluation.results if evaluation else ():
             if result.score >= self._best or clock.solved_at_step == result.step:
                 self._best = result.score
-                entries: dict[str, Any] = {"eval_return": result.score, "env_steps": result.step}
+                entries: dict[str, Any] = {"score": result.score, "step": result.step}
+                if evaluation and evaluation.plays:
+                    entries["eval_return"] = result.score
+                if not clock.offline:
+                    entries["env_steps"] = result.step
                 if result.state is not None:
                     entries["state_dict"] = result.state
                 with clock.timing("save"), trainer.datamodule.left_out():
@@ -89,7 +93,7 @@ class Checkpoints(Checkpoint):
             with trainer.datamodule.left_out():
                 trainer.save_checkpoint(self.folder.policy, weights_only=True)
             trainer.save_checkpoint(self.folder.last, weights_only=False)
-        self.cadence.done(algorithm.clock.env_steps)
+        self.cadence.done(algorithm.clock.step)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # So that `max_time` limits each process; restored, it would stop every resumed run at once.

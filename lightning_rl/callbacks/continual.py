@@ -9,8 +9,8 @@ from lightning_rl.callbacks.evaluation import find_evaluation
 from lightning_rl.callbacks.score_matrix import write_matrix
 from lightning_rl.callbacks.solved import SolvedAt
 from lightning_rl.core.batches import Observation, Rollout, Round
-from lightning_rl.data.datamodule import IMPORTANCE
 from lightning_rl.data.evaluation import Evaluator, copies_for
+from lightning_rl.data.rounds import IMPORTANCE
 from lightning_rl.errors import ConfigError, at_least, notices, one_of
 from lightning_rl.extensions.consolidation import Consolidation
 from lightning_rl.functional.curricula import sequence_metrics

@@ -8,11 +8,11 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from lightning_rl.core.batches import Rollout
-from lightning_rl.core.clock import Cadence
-from lightning_rl.data.datamodule import EVALUATION
+from lightning_rl.core.clock import Cadence, Clock
 from lightning_rl.data.episodes import by_task, mean_return, summarize
 from lightning_rl.data.evaluation import CUT, MAX_EPISODE_STEPS, copies_for, record_video
 from lightning_rl.data.player import Player, Trial
+from lightning_rl.data.rounds import CONTEXT, EVALUATION
 from lightning_rl.data.serialization import weights_of
 from lightning_rl.errors import (
     ConfigError,
@@ -26,10 +26,12 @@ from lightning_rl.errors import (
 from lightning_rl.runs.folder import RunFolder
 
 VIDEO_STEPS = 1000
+HELD_OUT_LOSS = "holdout/loss"
 
 
 class Result(NamedTuple):
     step: int
+    #: The mean return; or with no environment, minus the held-out loss.
     score: float
     #: The mean return on each of the datamodule's tasks.
     scores: list[float]
@@ -39,6 +41,8 @@ class Result(NamedTuple):
 
 class Evaluation(Callback):
     """Plays a frozen copy of the policy in environments of its own: at step 0, periodically and at the end.
+
+    Offline, it also reports the losses on held-out data, and steps are updates.
 
     Args:
         every: Steps between evaluations. Default: a tenth of the budget. 0 turns them off.
@@ -88,29 +92,39 @@ class Evaluation(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.cadence.default_to(trainer.datamodule.clock.budget // 10)
         self.cadence.done(0)
-        self._names = names = [task.name for task in trainer.datamodule.source.tasks]
+        self._names = names = [task.name for task in trainer.datamodule.tasks]
         if self.task is not None and self.task not in names:
             raise ConfigError(
                 f"--eval.task {self.task} is not among --data.tasks.{suggest(self.task, names)}"
             )
+        #: Whether there is an environment to play in.
+        self.plays = trainer.datamodule.source is not None
+        if not self.plays and (self.background or self.video != "never"):
+            option = "background" if self.background else "video"
+            raise ConfigError(f"--eval.{option} needs a policy that is evaluated in a --data.env.")
         self.target = None if self.task is None else names.index(self.task)
         self.step, self._trained, self._pending, self.results = None, False, None, []
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._trained = True
-        if self._player is None:
+        if not self._trained:
             self._open(trainer.datamodule, pl_module)
 
     def _open(self, data: Any, pl_module: Any) -> None:
-        copies = copies_for(self._share(pl_module), data.source, data.num_envs)
-        self._player = Player(pl_module.policy, data.source, copies)
-        if self.background and self.cadence.enabled:
-            self._player.move_to_worker(data.supply.stock, data.runners.timeout)
-        if self._pending is not None:
-            self._player.begin(self._trial(pl_module, *self._pending[:2]))
-        elif self.cadence.enabled and pl_module.clock.env_steps == 0:
+        self._trained, clock = True, pl_module.clock
+        if self.plays:
+            copies = copies_for(self._share(pl_module), data.source, data.num_envs)
+            self._player = Player(pl_module.policy, data.source, copies)
+            if self.background and self.cadence.enabled:
+                self._player.move_to_worker(data.stock, data.runners.timeout)
+            if self._pending is not None:
+                self._player.begin(self._trial(pl_module, *self._pending[:2]))
+        if self._pending is None and self.cadence.enabled and self._at_start(clock):
             self._begin(pl_module)
             self._finish(pl_module, wait=not self.background)
+
+    def _at_start(self, clock: Clock) -> bool:
+        """Step 0 is evaluated with the weights that take the first step, so after any pretraining."""
+        return clock.step == 0 and not clock.pretraining
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
         self.results = []
@@ -122,14 +136,15 @@ class Evaluation(Callback):
         """Take in an evaluation that has ended, and begin one if it is time. Other callbacks may ask too."""
         clock = algorithm.clock
         self._finish(algorithm, wait=clock.over)
-        if self.cadence.enabled and self._pending is None and (self.cadence.due(clock) or clock.over):
+        unconditional = clock.over or self._at_start(clock)
+        if self.cadence.enabled and self._pending is None and (self.cadence.due(clock) or unconditional):
             self._begin(algorithm)
             self._finish(algorithm, wait=clock.over or not self.background)
-            self.cadence.done(clock.env_steps)
+            self.cadence.done(clock.step)
 
     def evaluate(self, algorithm: Any) -> float:
         """The mean return of the present policy; played at most once per step."""
-        if self._player is None:  # An earlier callback's `on_train_start` asks.
+        if not self._trained:  # An earlier callback's `on_train_start` asks.
             self._open(algorithm.trainer.datamodule, algorithm)
         self._finish(algorithm, wait=True)
         self._begin(algorithm)
@@ -143,25 +158,31 @@ class Evaluation(Callback):
     def _trial(self, algorithm: Any, step: int, weights: list[Tensor]) -> Trial:
         data = algorithm.trainer.datamodule
         how = (self._share(algorithm), data.own_seed(EVALUATION, step), self.deterministic, self.max_steps)
-        return Trial(weights, *how, bool(self.recorders), data.source.each_task())
+        contexts = data.contexts(data.own_seed(CONTEXT, step))
+        return Trial(weights, *how, bool(self.recorders), data.source.each_task(), contexts)
 
     def _begin(self, algorithm: Any) -> None:
-        assert self._player is not None
         clock = algorithm.clock
-        if self.step == clock.env_steps:
+        if self.step == clock.step:
             return
         with clock.timing("evaluate"):
-            trial = self._trial(algorithm, clock.env_steps, weights_of(algorithm.policy))
+            if losses := algorithm.trainer.datamodule.held_out_metrics(algorithm):
+                algorithm.report(losses)
+            if self._player is None:
+                self.step = clock.step
+                if HELD_OUT_LOSS in losses:
+                    self.results.append(Result(clock.step, -losses[HELD_OUT_LOSS], [], None))
+                return
+            trial = self._trial(algorithm, clock.step, weights_of(algorithm.policy))
             state = copy.deepcopy(algorithm.state_dict()) if self.background else None
-            self._pending = (clock.env_steps, trial.weights, state)
+            self._pending = (clock.step, trial.weights, state)
             self._player.begin(trial)
             if self.video == "always":
                 self._record(algorithm)
 
     def _finish(self, algorithm: Any, wait: bool) -> None:
-        assert self._player is not None
         clock = algorithm.clock
-        if self._pending is None or (not wait and clock.ranks.any(self._player.busy)):
+        if self._player is None or self._pending is None or (not wait and clock.ranks.any(self._player.busy)):
             return
         (step, _, state), self._pending = self._pending, None
         with clock.timing("evaluate"):
@@ -191,10 +212,11 @@ class Evaluation(Callback):
         if algorithm.clock.ranks.rank:
             return
         folder, data = RunFolder(algorithm.trainer.default_root_dir), algorithm.trainer.datamodule
-        path = folder.artifacts / "videos" / f"step_{algorithm.clock.env_steps:09d}.gif"
-        seed, steps = data.own_seed(EVALUATION, algorithm.clock.env_steps), min(self.max_steps, VIDEO_STEPS)
+        path = folder.artifacts / "videos" / f"step_{algorithm.clock.step:09d}.gif"
+        seed, steps = data.own_seed(EVALUATION, algorithm.clock.step), min(self.max_steps, VIDEO_STEPS)
+        contexts = data.contexts(data.own_seed(CONTEXT, algorithm.clock.step))
         try:
-            record_video(algorithm.policy, data.source, path, 1, seed, self.deterministic, steps)
+            record_video(algorithm.policy, data.source, path, 1, seed, self.deterministic, steps, contexts)
         except Exception as error:  # A renderer's trouble should not cost the run.
             reason = error if isinstance(error, LightningRLError) else repr(error)
             notices.warning(f"No videos will be recorded. {reason}")

@@ -45,7 +45,7 @@ class TrainingMetrics(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         clock = pl_module.clock
         self._learning_rounds, self._process = 0, psutil.Process()
-        self._mark = (clock.seconds, clock.env_steps, clock.updates)
+        self._mark = (clock.seconds, clock.step, clock.updates)
         self._round_end = self._mark[:2]
         self._startup: float | None = process_age()
 
@@ -57,17 +57,18 @@ class TrainingMetrics(Callback):
         totals["reward"] += batch.total_reward
         totals["earning_steps"] += batch.earning_steps
         now = clock.seconds
-        if self._learning_rounds >= SETTLING_ROUNDS:
-            totals["steady_steps"] += clock.env_steps - self._round_end[1]
+        pretrains = batch.rollout is None and not clock.offline
+        if self._learning_rounds >= SETTLING_ROUNDS and not pretrains:
+            totals["steady_steps"] += clock.step - self._round_end[1]
             totals["steady_seconds"] += now - self._round_end[0]
         self._learning_rounds += batch.replay is None or batch.updates > 0
-        self._round_end = (now, clock.env_steps)
-        if self.cadence.due(clock):
+        self._round_end = (now, clock.step)
+        if not clock.pretraining and (pretrains or self.cadence.due(clock)):
             self._report(pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         # An interrupted run keeps its part-filled window, so that its curve is the uninterrupted one.
-        if pl_module.clock.over and pl_module.clock.env_steps > self.cadence.last_step:
+        if pl_module.clock.over and pl_module.clock.step > self.cadence.last_step:
             self._report(pl_module)
         if self._totals["steady_seconds"]:
             steady = self._totals["steady_steps"] / self._totals["steady_seconds"]
@@ -76,14 +77,17 @@ class TrainingMetrics(Callback):
     def _report(self, algorithm: Any) -> None:
         clock, data, totals = algorithm.clock, algorithm.trainer.datamodule, self._totals
         with clock.timing("log"):
-            mark = (clock.seconds, clock.env_steps, clock.updates)
+            mark = (clock.seconds, clock.step, clock.updates)
             seconds, steps, updates = (now - then for now, then in zip(mark, self._mark, strict=True))
             totals["episodes"] += len(self._episodes)
             metrics = summarize(self._episodes, "train") | algorithm.meter.drain()
+            if not clock.offline:
+                metrics |= {
+                    "train/reward": totals["reward"] / max(clock.step - self.cadence.last_step, 1),
+                    "train/episodes": totals["episodes"],
+                    "train/frames": clock.step * data.source.action_repeat,
+                }
             metrics |= {
-                "train/reward": totals["reward"] / max(clock.env_steps - self.cadence.last_step, 1),
-                "train/episodes": totals["episodes"],
-                "train/frames": clock.env_steps * data.source.action_repeat,
                 "train/updates": clock.updates,
                 "perf/steps_per_second": steps / seconds,
                 "perf/updates_per_second": updates / seconds,
@@ -96,15 +100,18 @@ class TrainingMetrics(Callback):
                 metrics |= self._by_task([task.name for task in data.task_mix.tasks])
             if self._startup is not None:
                 metrics["time/startup"], self._startup = self._startup, None
+                metrics |= data.metrics
             if data.replay is not None:
                 metrics |= {
                     "replay/size": len(data.replay),
                     "replay/fill": len(data.replay) / data.replay.capacity,
                 }
                 if totals["earning_steps"]:
-                    metrics["replay/ratio"] = clock.updates / totals["earning_steps"]
+                    metrics["replay/ratio"] = (clock.updates - clock.pretrain_updates) / totals[
+                        "earning_steps"
+                    ]
             self._episodes, self._mark, totals["reward"] = [], mark, 0.0
-            self.cadence.done(clock.env_steps)
+            self.cadence.done(clock.step)
             algorithm.report(metrics)
 
     def _by_task(self, names: list[str]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Progress in environment steps."""
+"""Progress through the budget."""
 
 import statistics
 import sys
@@ -13,6 +13,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
+from lightning_rl.callbacks.evaluation import HELD_OUT_LOSS
 from lightning_rl.core.batches import Round
 
 REDRAW_SECONDS = 0.2
@@ -36,13 +37,13 @@ class Progress(ProgressBar):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         clock = pl_module.clock
         self._returns: deque[float] = deque(maxlen=25)
-        self._marks = deque([(time.monotonic(), clock.env_steps)], maxlen=50)
+        self._marks = deque([(time.monotonic(), clock.step)], maxlen=50)
         if self._enabled and sys.stdout.isatty():
             # The bar takes the width that the text leaves.
             bar = progress.BarColumn(bar_width=None, table_column=Column(ratio=1))
             columns = (bar, progress.TextColumn("{task.description}"))
             self._bar = progress.Progress(*columns, console=Console(), auto_refresh=False, expand=True)
-            self._task = self._bar.add_task("", total=clock.budget, completed=clock.env_steps)
+            self._task = self._bar.add_task("", total=clock.budget, completed=clock.step)
             self._bar.start()
 
     def on_train_batch_end(
@@ -55,14 +56,18 @@ class Progress(ProgressBar):
     def _show(self, clock: Any) -> None:
         if not self._enabled:
             return
-        self._marks.append((time.monotonic(), clock.env_steps))
+        self._marks.append((time.monotonic(), clock.step))
         (start, start_steps), (now, steps) = self._marks[0], self._marks[-1]
         speed = (steps - start_steps) / max(now - start, 1e-9)
-        parts = [f"{steps:,}/{clock.budget:,} steps"]
+        parts = [f"{steps:,}/{clock.budget:,} {'updates' if clock.offline else 'steps'}"]
+        if clock.pretraining:
+            parts.append(f"pretraining {clock.updates:,}/{clock.pretrain_updates:,}")
         if self._returns:
             parts.append(f"return {statistics.fmean(self._returns):,.1f}")
         if "eval/return" in clock.latest:
             parts.append(f"eval {clock.latest['eval/return']:,.1f}")
+        elif HELD_OUT_LOSS in clock.latest:
+            parts.append(f"held-out loss {clock.latest[HELD_OUT_LOSS]:,.4g}")
         parts.append(f"{speed:,.0f}/s")
         if speed and not clock.over:
             parts.append(f"{timedelta(seconds=round((clock.budget - steps) / speed))} left")
@@ -72,7 +77,7 @@ class Progress(ProgressBar):
             self._bar.update(self._task, completed=steps, description="  ".join(parts), refresh=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if len(self._marks) == 1 or self._marks[-1][1] != pl_module.clock.env_steps:
+        if len(self._marks) == 1 or self._marks[-1][1] != pl_module.clock.step:
             self._show(pl_module.clock)
         self._stop()
 

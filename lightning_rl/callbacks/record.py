@@ -114,6 +114,7 @@ class RunRecord(Callback):
         return {
             "format_version": FORMAT_VERSION,
             "status": status,
+            "step": clock.step,
             "env_steps": clock.env_steps,
             "updates": clock.updates,
             "solved_at_step": clock.solved_at_step,

@@ -18,7 +18,7 @@ class SolvedAt(Callback):
         at: The mean return to reach.
         window: How many of the latest training episodes are averaged.
         by: With `evaluation`, periodic evaluations alone decide. Use it where exploration holds
-            training returns down.
+            training returns down. Offline, they always do.
         retain: With tasks, the return that the tasks so far must also reach in that evaluation.
         retain_by: Whether the worst of them or their mean must. A mean can hide a lost task.
         retain_clip: Count no task's return above this, so that one cannot make up for another.
@@ -44,7 +44,8 @@ class SolvedAt(Callback):
         self._returns: deque[float] = deque(maxlen=window)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._clock, self._tasks = trainer.datamodule.clock, trainer.datamodule.source.tasks
+        self._clock, self._tasks = trainer.datamodule.clock, trainer.datamodule.tasks
+        self._by_evaluation = self.by == "evaluation" or self._clock.offline
         self._returns.clear()
         self._wait = 0
         #: The present task of a sequence.
@@ -53,12 +54,16 @@ class SolvedAt(Callback):
         self._has_goal = self.at is not None or any(task.solved_at is not None for task in self._tasks)
         if self._has_goal and self._evaluation is None:
             raise ConfigError("SolvedAt needs an Evaluation callback; Evaluation(every=0) only confirms.")
+        if self._has_goal and self._clock.offline and trainer.datamodule.source is None:
+            raise ConfigError(
+                "--solved.at is a return, so it needs a policy that is evaluated in a --data.env."
+            )
         if self.retain is not None and not (self._tasks and self._has_goal):
             raise ConfigError("--solved.retain needs --data.tasks, and --solved.at or a task's solved_at.")
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         periodic = self._evaluation is not None and self._evaluation.cadence.enabled
-        if self._has_goal and self.by == "evaluation" and not periodic:
+        if self._has_goal and self._by_evaluation and not periodic:
             raise ConfigError("--solved.by evaluation needs evaluations, and --eval.every is 0.")
         target = self._evaluation.target if self._evaluation else None
         judged = self.at is not None or (target is not None and self._tasks[target].solved_at is not None)
@@ -79,7 +84,7 @@ class SolvedAt(Callback):
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
     ) -> None:
         if self._stage is None and self.passes(pl_module, batch):
-            self._clock.solved_at_step = self._clock.env_steps
+            self._clock.solved_at_step = self._clock.step
             trainer.should_stop = True
 
     def passes(self, algorithm: Any, batch: Round) -> bool:
@@ -97,7 +102,7 @@ class SolvedAt(Callback):
         def good(score: float, scores: list[float]) -> bool:
             return (score if task is None else scores[task]) >= threshold and self._retains(scores)
 
-        if self.by == "evaluation":
+        if self._by_evaluation:
             evaluation.poll(algorithm)
             if not any(good(result.score, result.scores) for result in evaluation.results):
                 return False

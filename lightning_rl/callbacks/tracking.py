@@ -60,7 +60,7 @@ class MLflowTracking(RunRecord):
         for name, value in current.items():
             # MLflow's parameters cannot change, so a new value gets a name of its own.
             if request.get("current", {}).get(name, value) != value:
-                params[f"{name}.from_step_{algorithm.clock.env_steps}"] = value
+                params[f"{name}.from_step_{algorithm.clock.step}"] = value
             params.setdefault(name, value)
         request |= {
             "uri": store.public(self.uri),

@@ -16,6 +16,7 @@ COMMANDS = {
     "fit": "Train an agent, or resume a run (the default command).",
     "evaluate": "Score or watch a trained policy.",
     "export": "Write a policy as ONNX or .pt2, or register it in MLflow.",
+    "record": "Write a Minari data set of a policy's, random or mixed play.",
     "sweep": "Train over seeds and a grid of options.",
     "tune": "Search for hyperparameters with Optuna.",
     "compare": "Compare sweeps or runs, with intervals and curves.",

@@ -14,30 +14,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import COMMANDS, program
-from lightning_rl.cli.options import apply_layer
 from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.cli.run_env import recipe_code, run_source
 from lightning_rl.cli.shared_options import (
-    ENV_OPTIONS,
     ENV_OPTIONS_HELP,
     add_run_options,
     checkpoint_name,
     count,
-    make_source,
     take_env_options,
 )
 from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
-from lightning_rl.imports import import_object
 from lightning_rl.runs.folder import flatten
 
 if TYPE_CHECKING:
-    from lightning_rl.core.batches import Episode
+    from lightning_rl.core.batches import Episode, Transitions
     from lightning_rl.envs.source import EnvSource
     from lightning_rl.networks.policy import Policy
 
 EPISODES, WATCHED_EPISODES = 20, 3
 # A stream of seeds apart from training's, which chose `best.ckpt` and would flatter it.
 FRESH_SEEDS = 1000
-KNOWN_WRAPPER = re.compile(r"(gymnasium\.wrappers(\.\w+)*|lightning_rl\.envs\.wrappers)[.:]\w+")
 
 
 def _parse(args: list[str]) -> argparse.Namespace:
@@ -57,6 +53,7 @@ def _parse(args: list[str]) -> argparse.Namespace:
     add("--seed", type=count, default=0, metavar="N", help="chooses the episodes; default: 0")
     add("--max_steps", type=count, metavar="N", help="cut a longer episode; default: as in training")
     add("--task", metavar="NAME", help="play only this task; default: --eval.task, or else each")
+    add("--context", type=count, metavar="N", help="a meta-learner's steps per task; default: as in training")
     acting = parser.add_mutually_exclusive_group().add_argument
     acting("--deterministic", action="store_true", help="take the most likely action")
     acting("--sampled", action="store_true", help="sample actions; default: as training evaluated")
@@ -68,7 +65,7 @@ def _parse(args: list[str]) -> argparse.Namespace:
     options = parser.parse_args(args, argparse.Namespace(overrides=overrides))
     at_least(1, "", episodes=options.episodes, max_steps=options.max_steps)
     at_least(1, "", video_episodes=options.video_episodes)
-    at_least(0, "", seed=options.seed)
+    at_least(0, "", seed=options.seed, context=options.context)
     displays = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
     if options.render and sys.platform == "linux" and not any(map(os.environ.get, displays)):
         raise ConfigError("--render needs a display, and there is none. Use --video FILE.")
@@ -88,7 +85,7 @@ def main(args: list[str]) -> None:
     print(text if options.json else _describe(result), flush=True)
 
     # Each set of conditions has names of its own, apart from training's `eval/` curves.
-    label, step = _label(result), result["env_steps"]
+    label, step = _label(result), result["step"]
     stem = f"evaluations/{label}/step_{step:09d}_seed_{result['seed']}_episodes_{result['episodes']}"
     files = {f"{stem}.json": text.encode()}
     if options.video:
@@ -107,32 +104,33 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
     from lightning_rl.loading import build_policy, load_checkpoint
 
     saved = load_checkpoint(options.run, options.checkpoint or "last", uri)
-    config = {"data": {name: x for name, x in saved["config"]["data"].items() if name in ENV_OPTIONS}}
-    if not options.trust_code:
-        _refuse_foreign_code(config["data"], options.overrides)
-    apply_layer(config, options.overrides)
-    source, policy = make_source(config["data"]), build_policy(saved, options.trust_code)
+    source = run_source(saved["config"]["data"], options.overrides, options.trust_code)
+    policy = build_policy(saved, options.trust_code)
     trained = saved["config"].get("eval") or {}
     only = options.task or (None if "data.tasks" in options.overrides else trained.get("task"))
     source = dataclasses.replace(source, only_task=None if only is None else str(only))
     _check_tasks(source, saved["config"]["data"].get("tasks") or [], options.overrides)
+    source, contexts = _with_context(policy, source, saved["config"], options)
     deterministic = options.deterministic or (not options.sampled and trained.get("deterministic", True))
     max_steps = options.max_steps or trained.get("max_steps", MAX_EPISODE_STEPS)
     how = (derive_seed(options.seed, FRESH_SEEDS), deterministic, max_steps)
     episodes = options.episodes or (WATCHED_EPISODES if options.render else EPISODES)
     try:
         if options.video:  # First, so that a renderer's failure wastes no evaluation.
-            record_video(policy, source, options.video, options.video_episodes, *how)
-        played = _play(policy, _live(source) if options.render else source, episodes, options.render, how)
+            record_video(policy, source, options.video, options.video_episodes, *how, contexts)
+        shown = _live(source) if options.render else source
+        played = _play(policy, shown, episodes, options.render, how, contexts)
     except TrainingError as error:
         raise TrainingError(f"Evaluation in {source.name} failed: {error}.") from error
     if cut := sum(episode.end_reason == CUT for episode in played):
         notices.warning(f"{cut} of {len(played)} episodes were cut at {max_steps:,} steps (--max_steps).")
     returns = [episode.total_reward for episode in played]
     return {
+        "step": saved["step"],
         "env_steps": saved["env_steps"],
         "env": source.name,
-        "overrides": flatten(options.overrides) | ({"task": options.task} if options.task else {}),
+        "overrides": flatten(options.overrides)
+        | {name: x for name in ("task", "context") if (x := getattr(options, name)) is not None},
         "deterministic": deterministic,
         "seed": options.seed,
         "episodes": len(played),
@@ -152,6 +150,34 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
     }
 
 
+def _with_context(
+    policy: "Policy", source: "EnvSource", config: dict[str, Any], options: argparse.Namespace
+) -> tuple["EnvSource", list["Transitions"]]:
+    """A meta-learner plays the unseen tasks, or the one asked for, with context from the run's data set."""
+    from lightning_rl.networks.contextual import ContextPolicy
+
+    if not isinstance(policy, ContextPolicy):
+        if options.context is not None:
+            raise ConfigError("--context is for a meta-learner, and this policy takes none.")
+        return source, []
+    from lightning_rl.data.datasets.opening import open_table
+    from lightning_rl.data.datasets.sampling import draw_contexts
+    from lightning_rl.data.datasets.splitting import hold_out_tasks, unseen_source
+
+    data = config["data"]
+    if (code := recipe_code(data["dataset"])) and not options.trust_code:
+        raise ConfigError(
+            f"This checkpoint names code to import: {', '.join(code)}. If you trust it, pass --trust_code."
+        )
+    recorded_in = run_source(data, {}, options.trust_code) if isinstance(data["dataset"], dict) else source
+    table = open_table(data["dataset"], recorded_in, policy.spaces)
+    if source.only_task is None and "data.tasks" not in options.overrides:
+        source = unseen_source(source, table, hold_out_tasks(table, data["holdout"]))
+    names = [task.name for task in source.tasks if source.only_task in (None, task.name)]
+    size = policy.context_size if options.context is None else options.context
+    return source, draw_contexts(table, names, size, options.seed)
+
+
 def _check_tasks(source: "EnvSource", trained_on: list[Any], overrides: dict[str, Any]) -> None:
     names = [task["name"] for task in trained_on]
     if source.task_id and [task.name for task in source.tasks] != names:
@@ -163,40 +189,6 @@ def _check_tasks(source: "EnvSource", trained_on: list[Any], overrides: dict[str
         raise ConfigError(
             "The run's tasks name environments of their own. Pass --data.tasks with --data.env."
         )
-
-
-def _refuse_foreign_code(data: dict[str, Any], overrides: dict[str, Any]) -> None:
-    """A checkpoint may come from anyone, and importing a module runs it."""
-    from lightning_rl.envs.making import names_code
-    from lightning_rl.envs.tasks import read_tasks
-
-    foreign = {}
-    if "data.env" not in overrides and names_code(str(data.get("env"))):
-        foreign["--data.env"] = [str(data["env"])]
-    if "data.wrappers" not in overrides:
-        foreign["--data.wrappers"] = _unknown_wrappers(data.get("wrappers") or ())
-    if "data.tasks" not in overrides:
-        tasks = read_tasks(data.get("tasks") or ())
-        foreign["--data.tasks"] = [task.env for task in tasks if task.env and names_code(task.env)]
-        foreign["--data.tasks"] += [path for task in tasks for path in _unknown_wrappers(task.wrappers)]
-    if foreign := {option: paths for option, paths in foreign.items() if paths}:
-        raise ConfigError(
-            f"This checkpoint names code to import: {', '.join(x for xs in foreign.values() for x in xs)}. "
-            f"If you trust it, pass --trust_code, or name the code yourself with {' and '.join(foreign)}."
-        )
-
-
-def _unknown_wrappers(listed: Sequence[Any]) -> list[str]:
-    paths = [str(path) for one in listed for path in (one if isinstance(one, dict) else [one])]
-    return [path for path in paths if not _is_known_wrapper(path)]
-
-
-def _is_known_wrapper(path: str) -> bool:
-    import gymnasium as gym
-
-    # Those modules also expose whatever they import, so the name alone is not enough.
-    found = KNOWN_WRAPPER.fullmatch(path) and not re.search(r"\.py[.:]", path) and import_object(path)
-    return isinstance(found, type) and issubclass(found, gym.Wrapper | gym.vector.VectorWrapper)
 
 
 def _live(source: "EnvSource") -> "EnvSource":
@@ -216,7 +208,12 @@ def _live(source: "EnvSource") -> "EnvSource":
 
 
 def _play(
-    policy: "Policy", source: "EnvSource", episodes: int, alone: bool, how: tuple[int, bool, int]
+    policy: "Policy",
+    source: "EnvSource",
+    episodes: int,
+    alone: bool,
+    how: tuple[int, bool, int],
+    contexts: list["Transitions"],
 ) -> list["Episode"]:
     from lightning_rl.data.evaluation import MAX_COPIES, Evaluator
 
@@ -224,7 +221,7 @@ def _play(
     copies = 1 if alone else 4 if source.vectorization == "subprocess" else MAX_COPIES
     evaluator = Evaluator(policy, source, min(episodes, copies))
     try:
-        return evaluator.play(episodes, *how)
+        return evaluator.play(episodes, *how, contexts=contexts)
     finally:
         evaluator.close()
 
@@ -256,7 +253,7 @@ def _describe(result: dict[str, Any]) -> str:
         f"Mean return {result['mean']:,.2f}"
         + (f" (95% interval {interval[0]:,.2f} to {interval[1]:,.2f})" if interval else "")
         + f" over {result['episodes']:,} episode{'s' * (result['episodes'] > 1)}.",
-        f"  Policy:  {result['checkpoint']} checkpoint, step {result['env_steps']:,}, "
+        f"  Policy:  {result['checkpoint']} checkpoint, step {result['step']:,}, "
         + ("deterministic" if result["deterministic"] else "sampled"),
         f"  In:      {result['env']}{changes}",
         f"  Returns: {metrics['return_min']:,.2f} to {metrics['return_max']:,.2f}, "

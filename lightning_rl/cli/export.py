@@ -54,7 +54,8 @@ def main(args: list[str]) -> None:
         graph = PolicyGraph(build_policy(saved, options.trust_code))
         suffixes = [options.output.suffix] if options.output else []
         exported = {x: export(graph, x) for x in {*suffixes, *([".onnx"] if options.register else [])}}
-    about = {"checkpoint": which, "env_steps": saved["env_steps"], "env": saved["config"]["data"].get("env")}
+    about = {"checkpoint": which, "step": saved["step"], "env_steps": saved["env_steps"]}
+    about["env"] = saved["config"]["data"].get("env")
     result = about | graph.describe() | {"output": None, "model_uri": None}
     result["max_error"] = max(file.max_error for file in exported.values())
     files = {}
@@ -62,7 +63,7 @@ def main(args: list[str]) -> None:
         content = exported[options.output.suffix].content
         _write(options.output, content)
         result["output"] = str(options.output)
-        files[f"exports/step_{saved['env_steps']:09d}/{options.output.name}"] = content
+        files[f"exports/step_{saved['step']:09d}/{options.output.name}"] = content
     try:
         if options.register:
             result["model_uri"] = _register(results, options, graph, exported[".onnx"].content, about)
@@ -102,7 +103,7 @@ def _register(
 
 def _describe(result: dict[str, Any], results: Results) -> str:
     lines = [
-        f"Exported the checkpoint of step {result['env_steps']:,}. "
+        f"Exported the checkpoint of step {result['step']:,}. "
         f"It acts like the trained policy (largest error {result['max_error']:.1g})."
     ]
     for heading in ("inputs", "outputs"):

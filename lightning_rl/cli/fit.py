@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import program
-from lightning_rl.cli.options import Request, model_name, read_request, split_flags
+from lightning_rl.cli.options import Request, is_offline, model_name, read_request, split_flags
+from lightning_rl.cli.run_env import recipe_code
 from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
@@ -33,7 +34,7 @@ usage: {program} [fit] [--config PRESET_OR_FILE]... [--OPTION VALUE]...
 Train an agent. The same command with the same --run_dir resumes it.
 
   --config NAME                 a preset (see the presets command) or a YAML file; may repeat; flags win
-  --model NAME                  PPO, PolicyGradient, DQN, SAC, TD3, DreamerV3 or a class path
+  --model NAME                  PPO, PolicyGradient, DQN, SAC, TD3, DreamerV3, BC, AWAC, IQL or a class path
   --data.env ID                 a Gymnasium id, module:Id, or a factory's import path
   --steps N                     the budget in environment steps, as in 1e6
   --seed N                      one seed for everything
@@ -47,6 +48,8 @@ Train an agent. The same command with the same --run_dir resumes it.
   --data.wrappers '[PATH]'      wrappers, innermost first
   --data.vectorization MODE     in_process, subprocess, native or envpool
   --data.tasks '[TASK, ...]'    variants of the environment, as in {{scale: {{gravity: 2}}}}
+  --data.dataset NAME           learn from a Minari id or folder, .npz or HDF5; --steps is then updates
+  --data.prefill NAME           or replay one beside fresh steps; and --data.pretrain_updates
   --continual.method NAME       train on them in order: finetune, ewc or dm
   --curriculum.teacher NAME     or choose among them: slope, uniform, hardest or ordered
   --schedule.start '{{g: 0.5}}'   scale attributes of the environment, and anneal them back
@@ -80,7 +83,7 @@ def main(args: list[str]) -> None:
         model_parser(model_class(model_name(name))).print_help()
         return
     if "help-all" in flags:
-        parse(read_request([])).parser.print_help()
+        parse(read_request([arg for arg in args if arg != "--help-all"])).parser.print_help()
         return
     request = read_request([arg for arg in args if arg != "--print_config"])
     if "print_config" in flags:
@@ -165,15 +168,22 @@ def _follow(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     return {}
 
 
+def subject(config: dict[str, Any]) -> str:
+    """What a run learns from, in a few words."""
+    dataset, env = config["data"].get("dataset"), config["data"].get("env")
+    return env if dataset is None else dataset if isinstance(dataset, str) else f"{env} recordings"
+
+
 def _new_folder(config: dict[str, Any]) -> Path:
-    name = f"{config['model']['class_path'].rpartition('.')[2]}-{config['data']['env']}"
+    name = f"{config['model']['class_path'].rpartition('.')[2]}-{subject(config)}"
     slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:100]
     return Path("mlruns", f"{slug}-{time.strftime('%y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def _announce(config: dict[str, Any], folder: RunFolder) -> str:
-    what = f"{config['model']['class_path']} on {config['data']['env']}"
-    return f"Training {what} for up to {config['steps']:,} steps, in {folder.path}"
+    what = f"{config['model']['class_path']} on {subject(config)}"
+    unit = "updates" if is_offline(config) else "steps"
+    return f"Training {what} for up to {config['steps']:,} {unit}, in {folder.path}"
 
 
 def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
@@ -184,7 +194,7 @@ def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
     if "optimizer_states" not in saved:
         raise CheckpointError(f"{folder.last} holds only weights. Start a new run from it with --init_from.")
     changes = check_changes(saved, cli.model.run_config, cli.algorithm)
-    return "\n  changing ".join([f"Resuming {folder.path} from step {saved['env_steps']:,}", *changes])
+    return "\n  changing ".join([f"Resuming {folder.path} from step {saved['step']:,}", *changes])
 
 
 def _viewer(uri: str, folder: RunFolder) -> str:
@@ -206,8 +216,10 @@ def _needs_trust(cli: "FitCLI") -> bool:
 
     source = cli.datamodule.source
     in_tasks = any(task.wrappers or names_code(task.env or "") for task in source.tasks)
+    policy = cli.model.policy
+    in_recipe = hasattr(policy, "context_size") and recipe_code(cli.datamodule.options["dataset"])
     return bool(
-        names_code(source.name) or source.wrappers or in_tasks or foreign_code(cli.model.policy.describe())
+        names_code(source.name) or source.wrappers or in_tasks or in_recipe or foreign_code(policy.describe())
     )
 
 
@@ -216,18 +228,17 @@ def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     if not summary:
         return summary
     score, where = summary["metrics"].get("eval/return"), shlex.quote(str(folder.path))
-    result = (
-        f"Run {summary['status']} at step {summary['env_steps']:,} after {summary['wall_seconds']:,.1f} s"
-    )
-    lines = [
-        result + ("." if score is None else f": evaluation return {score:,.1f}."),
-        f"  Folder:  {folder.path}",
-    ]
+    result = f"Run {summary['status']} at step {summary['step']:,} after {summary['wall_seconds']:,.1f} s"
+    if score is not None:
+        result += f": evaluation return {score:,.1f}"
+    elif (loss := summary["metrics"].get("holdout/loss")) is not None:
+        result += f": held-out loss {loss:,.4g}"
+    lines = [f"{result}.", f"  Folder:  {folder.path}"]
     if (tracking := cli.config_init.mlflow).delivered:
         lines.append(f"  Curves:  {_viewer(store.public(tracking.uri), folder)}")
     if summary["status"] == "interrupted":
         lines.append(f"  Resume:  {program()} --run_dir {where}")
-    else:
+    elif cli.datamodule.source is not None:
         lines.append(f"  Next:    {program()} evaluate {where}{' --trust_code' * _needs_trust(cli)}")
     print("\n".join(lines), flush=True)
     return summary

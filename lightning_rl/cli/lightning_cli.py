@@ -1,6 +1,7 @@
 """The LightningCLI that checks `fit`'s options and builds the model, datamodule and trainer."""
 
 import argparse
+import inspect
 import re
 from types import NoneType
 from typing import Any, NoReturn
@@ -19,13 +20,12 @@ from lightning_rl.catalog import CALLBACKS
 from lightning_rl.cli import program
 from lightning_rl.cli.learners import RankLauncher
 from lightning_rl.cli.messages import has_parts, members, reword, wrong_type
-from lightning_rl.cli.options import Request
+from lightning_rl.cli.options import Request, is_offline
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_settings, refuse
 from lightning_rl.data.datamodule import EnvDataModule
+from lightning_rl.data.offline import OfflineDataModule
 from lightning_rl.data.runners import Runners
-from lightning_rl.data.torchrl_envs import spaces_of
-from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.errors import ConfigError, LightningRLError, suggest
 from lightning_rl.imports import import_object, path_of
 from lightning_rl.runs import store
@@ -35,6 +35,8 @@ from lightning_rl.runs.folder import dump_yaml, flatten
 UNTYPED = {
     "data.env_kwargs": dict | None,
     "mlflow.tags": dict | None,
+    "data.dataset": str | dict,
+    "data.prefill": str | dict | None,
     "data.wrappers": list,
     "data.tasks": list,
     "schedule.start": dict | None,
@@ -78,9 +80,10 @@ class FitCLI(LightningCLI):
     def __init__(self, request: Request) -> None:
         self.request = request
         self.algorithm = model_class(request.config["model"]["class_path"])
+        self.offline = is_offline(request.config)
         super().__init__(
             Algorithm,
-            EnvDataModule,
+            OfflineDataModule if self.offline else EnvDataModule,
             subclass_mode_model=True,
             save_config_callback=None,
             trainer_defaults=TRAINER_DEFAULTS,
@@ -95,7 +98,9 @@ class FitCLI(LightningCLI):
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add = parser.add_argument
         add("--seed", type=int, default=0, help="One seed for everything.")
-        add("--steps", type=int, default=100_000, help="The budget in environment steps.")
+        add(
+            "--steps", type=int, default=100_000, help="The budget in environment steps; offline, in updates."
+        )
         add("--run_dir", type=str | None, help="The run's folder. The same command resumes it.")
         add(
             "--init_from",
@@ -130,7 +135,7 @@ class FitCLI(LightningCLI):
         hints = {action.dest: action._typehint for action in actions if hasattr(action, "_typehint")}
         for name, value in given.items():
             self._check_option(name, value, hints)
-        if "data.env" not in given:
+        if "data.env" not in given and not self.offline:
             raise ConfigError("Name an environment with --data.env, or a preset with --config.")
         text = dump_yaml(config | {"model": config["model"] | {"class_path": path_of(self.algorithm)}})
         # `${model.lr}`, as the flag is spelled.
@@ -144,6 +149,11 @@ class FitCLI(LightningCLI):
         section, _, option = name.partition(".")
         if section == "trainer" and option in REFUSED_OPTIONS:
             raise refuse(option)
+        if section == "data" and f"data.{(first := option.partition('.')[0])}" not in hints:
+            if self.offline and first in inspect.signature(EnvDataModule).parameters:
+                raise ConfigError(f"--data.{first} does not apply to --data.dataset, which collects nothing.")
+            if not self.offline and first in inspect.signature(OfflineDataModule).parameters:
+                raise ConfigError(f"--data.{first} needs a data set in --data.dataset.")
         if name in hints:
             if value is None and not {NoneType, Any} & set(members(hints[name])):  # The parser lets it pass.
                 raise wrong_type(name, hints[name], value)
@@ -179,7 +189,11 @@ class FitCLI(LightningCLI):
         if config.init_weights != "*" and not config.init_from:
             raise ConfigError("--init_weights needs --init_from.")
         for section, (_, _, switches, _) in CALLBACKS.items():
-            if switches and not any(config[section][switch] for switch in switches):
+            if (on := [switch for switch in switches if config[section][switch]]) and self.offline:
+                raise ConfigError(
+                    f"--{section}.{on[0]} does not apply to --data.dataset, which collects nothing."
+                )
+            if switches and not on:
                 for name, value in config[section].items():
                     if name not in switches and value != self.parser.get_default(f"{section}.{name}"):
                         raise ConfigError(f"--{section}.{name} needs --{section}.{switches[0]}.")
@@ -220,8 +234,4 @@ class FitCLI(LightningCLI):
             return chosen
         if not torch.cuda.is_available():
             return "cpu"
-        envs = self.datamodule.source.open(1)
-        try:
-            return "gpu" if spaces_of(envs, False).has_images else "cpu"
-        finally:
-            envs.close(**({} if isinstance(envs, EnvBatch) else {"raise_if_closed": False}))
+        return "gpu" if self.datamodule.probe_spaces().has_images else "cpu"

@@ -12,7 +12,7 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import RunFolder
 
 DEFAULT_PRESET = "ppo/cartpole"
-DEFAULT_MODEL = "PPO"
+DEFAULT_MODEL, DEFAULT_OFFLINE_MODEL = "PPO", "IQL"
 MODELS = {alias: name for name, module in ALGORITHMS.items() for alias in (name.lower(), module)}
 MODELS["pg"] = "PolicyGradient"
 #: Options whose flag is taken as typed, even if it looks like a number. So are the `…_from` options.
@@ -64,6 +64,10 @@ def split_flags(args: list[str]) -> list[tuple[str, str | None]]:
         else:
             raise ConfigError(f"Unexpected argument {arg}. Options are written --name value; quote a list.")
     return pairs
+
+
+def is_offline(config: dict[str, Any]) -> bool:
+    return config.get("data", {}).get("dataset") is not None
 
 
 def model_name(name: str) -> str:
@@ -151,7 +155,7 @@ def read_request(args: list[str]) -> Request:
             files.append(read_yaml(find_config(text)))
         else:
             flags[name] = flag_value(name, text)
-    if not files and not {"model", "data.env", "data.tasks"} & flags.keys():
+    if not files and not {"model", "data.env", "data.tasks", "data.dataset"} & flags.keys():
         stored = RunFolder(Path(flags["run_dir"]).expanduser()).config if "run_dir" in flags else None
         files = [read_yaml(stored if stored and stored.is_file() else find_config(DEFAULT_PRESET))]
     for layer in [*files, flags]:
@@ -160,5 +164,6 @@ def read_request(args: list[str]) -> Request:
         first = next(iter(data["tasks"]), None)
         if env := first.get("env") if isinstance(first, dict) else first:
             data["env"] = env
-    request.config.setdefault("model", {}).setdefault("class_path", DEFAULT_MODEL)
+    model = DEFAULT_OFFLINE_MODEL if is_offline(request.config) else DEFAULT_MODEL
+    request.config.setdefault("model", {}).setdefault("class_path", model)
     return request

@@ -4,9 +4,10 @@ from typing import Any
 
 from lightning_rl import callbacks
 from lightning_rl.catalog import CALLBACKS
-from lightning_rl.cli.options import model_name
+from lightning_rl.cli.options import is_offline, model_name
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.data.datamodule import EnvDataModule
+from lightning_rl.data.offline import OfflineDataModule
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import flatten
 
@@ -31,10 +32,11 @@ def _is_fixed(name: str, old: Any, new: Any, algorithm: type[Algorithm]) -> bool
 
 
 def _why_over(checkpoint: dict[str, Any], config: dict[str, Any]) -> str | None:
-    step = checkpoint["env_steps"]
+    step = checkpoint["step"]
     if step >= config["steps"]:
         return f"The run is already at step {step:,}; pass a larger --steps"
-    solved = checkpoint[EnvDataModule.__qualname__]["clock"]["solved_at_step"] is not None
+    data = OfflineDataModule if is_offline(checkpoint["config"]) else EnvDataModule
+    solved = checkpoint[data.__qualname__]["clock"]["solved_at_step"] is not None
     if solved and checkpoint["config"].get("solved") == config["solved"]:
         return "The run is already solved; pass a higher --solved.at, or --solved.at null"
     return None

@@ -187,8 +187,6 @@ def _request(recipe: Recipe, extra: list[str]) -> Request:
 
 def _check(extra: list[str], recipes: dict[str, Recipe], ask: Ask) -> dict[str, dict[str, Any]]:
     """In a job's process: build each recipe's parts and open its environment, without training."""
-    from lightning_rl.data.torchrl_envs import spaces_of
-
     resolved, spaces = {}, {}
     for label, recipe in recipes.items():
         try:
@@ -198,10 +196,9 @@ def _check(extra: list[str], recipes: dict[str, Recipe], ask: Ask) -> dict[str, 
             with tempfile.TemporaryDirectory() as scratch:
                 cli.build(scratch)
             if (data := configs.digest(config["data"])) not in spaces:
-                with contextlib.closing(cli.datamodule.source.open(1)) as envs:
-                    spaces[data] = spaces_of(envs, False)
+                spaces[data] = cli.datamodule.probe_spaces()
             if reason := cli.algorithm.refusal(spaces[data]):
-                raise ConfigError(f"{cli.algorithm.__name__} cannot serve {config['data']['env']}: {reason}")
+                raise ConfigError(f"{cli.algorithm.__name__} cannot serve {fit.subject(config)}: {reason}")
         except LightningRLError as error:
             raise ConfigError(f"With {label}: {error}" if label else str(error)) from None
     return resolved

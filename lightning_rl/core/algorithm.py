@@ -104,6 +104,10 @@ class Algorithm(LightningModule):
         """Learn from a `Rollout`, or from a replay's batch. Any result is written back to that replay."""
         raise NotImplementedError
 
+    def held_out(self, batch: Any) -> Metrics:
+        """Offline: losses on a batch that is not learned from. With no evaluation, `loss` picks best.ckpt."""
+        return {}
+
     def anneal(self, progress: float) -> None:
         """Set scheduled values before a round's updates; `progress` is the budget's share spent before it."""
         for optimizer in self.trainer.optimizers:
@@ -166,7 +170,7 @@ class Algorithm(LightningModule):
 
     def report(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Log values at a step, by default the present one. `self.log` is slow and rounds large steps."""
-        step = self.clock.env_steps if step is None else step
+        step = self.clock.step if step is None else step
         metrics = {name: float(value) for name, value in metrics.items()}
         self.clock.latest.update(metrics)
         for listener in self.listeners:
@@ -226,16 +230,18 @@ class Algorithm(LightningModule):
 
     def training_step(self, batch: Round, batch_idx: int) -> None:
         rollout = batch.rollout
-        progress = min((self.clock.env_steps - batch.steps) / self.clock.budget, 1.0)
+        progress = min((self.clock.step - batch.steps) / self.clock.budget, 1.0)
         with self.clock.timing("update"):
             self.anneal(progress)
             self.policy.set_learning(True)
             if batch.replay is None:
+                assert rollout is not None
                 self.update(self._rewrite(rollout.to(self.device)))
                 # Only now, so that the update saw the inputs that the policy acted on.
                 self._observe(rollout)
             else:
-                self._observe(rollout)
+                if rollout is not None:
+                    self._observe(rollout)
                 for drawn in batch.replay.batches(batch.updates, progress):
                     if (result := self.update(self._rewrite(drawn))) is not None:
                         batch.replay.write_back(result)
@@ -272,7 +278,7 @@ class Algorithm(LightningModule):
         for name, value in sums.items():
             if not math.isfinite(value):
                 raise TrainingError(
-                    f"{type(self).__name__}'s {name} became {value} at step {self.clock.env_steps:,}. "
+                    f"{type(self).__name__}'s {name} became {value} at step {self.clock.step:,}. "
                     "Try a lower --model.lr, a --model.max_grad_norm or smaller rewards."
                 )
 
@@ -292,9 +298,9 @@ class Algorithm(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for name, value in checkpoint["state_dict"].items():
             if isinstance(value, Tensor) and name.startswith("policy.") and not value.isfinite().all():
-                raise TrainingError(f"The weights {name} are not finite at step {self.clock.env_steps:,}.")
+                raise TrainingError(f"The weights {name} are not finite at step {self.clock.step:,}.")
         checkpoint["format_version"] = FORMAT_VERSION
-        checkpoint["env_steps"] = self.clock.env_steps
+        checkpoint["step"], checkpoint["env_steps"] = self.clock.step, self.clock.env_steps
         checkpoint["policy"] = self.policy.describe()
         checkpoint["config"] = self.describe_run()
         checkpoint["meter"] = self.meter.state_dict()
@@ -316,6 +322,10 @@ class Algorithm(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not hasattr(self, "policy"):  # `load_from_checkpoint`, with no trainer.
+            if (
+                "vae" in checkpoint["policy"]["options"]
+            ):  # A callback set it, so it is not among the arguments.
+                self.policy_options["vae"] = checkpoint["policy"]["options"]["vae"]
             self.build(Spaces.from_description(checkpoint["policy"]["spaces"]))
             weights = checkpoint["state_dict"].items()
             checkpoint["state_dict"] = {k: v for k, v in weights if not k.startswith("extensions.")}

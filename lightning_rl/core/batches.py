@@ -1,10 +1,10 @@
 """What passes between a datamodule and an algorithm."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -53,6 +53,8 @@ class Rollout:
     task: Tensor | None = None
     #: The actions' log probabilities under the policy that took them, if that was an older one.
     log_prob: Tensor | None = None
+    #: Where each step ended, as [time, environment, 2], if the environment says; NaN where it did not.
+    position: Tensor | None = None
 
     @property
     def done(self) -> Tensor:
@@ -101,7 +103,7 @@ def _join(parts: Sequence[Rollout], axis: int) -> Rollout:
             return {name: join([value[name] for value in values]) for name in values[0]}
         if isinstance(values[0], list):
             return [item for value in values for item in value]
-        return None if values[0] is None else torch.cat(values, axis)
+        return None if any(value is None for value in values) else torch.cat(values, axis)
 
     names = [part.name for part in fields(Rollout) if part.name != "state"]
     return Rollout(state={}, **{name: join([getattr(part, name) for part in parts]) for name in names})
@@ -119,10 +121,29 @@ class Transitions(NamedTuple):
     weight: Tensor | None = None
 
 
+def each_tensor(function: Callable[..., Tensor], *batches: Transitions) -> Transitions:
+    """Apply a function to every tensor of a batch, or to the matching tensors of several."""
+
+    def apply(*parts: Any) -> Any:
+        if isinstance(parts[0], dict):
+            return {name: function(*(part[name] for part in parts)) for name in parts[0]}
+        return None if parts[0] is None else function(*parts)
+
+    return Transitions(*map(apply, *batches))
+
+
 def move(value: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
         return {name: move(part, device) for name, part in value.items()}
     return value.to(device) if isinstance(value, Tensor) else value
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Asks a data set for batches shaped [count, batch_size], each row from one episode or one task."""
+
+    count: int
+    by: Literal["episode", "task"]
 
 
 @dataclass(frozen=True)
@@ -141,6 +162,7 @@ class ReplayNeeds:
     length: int | None = None
     #: The width of the `latent` that the policy records, from which a replayed sequence starts.
     latent_size: int = 0
+    groups: Groups | None = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +175,9 @@ class Needs:
     replay: ReplayNeeds | None = None
     #: Whether an update with no replay corrects for `Rollout.log_prob`, so that runners may work ahead.
     corrects_lag: bool = False
+    learns_from: Literal["environment", "dataset", "either"] = "environment"
+    #: Offline: whether the policy's actions are worth evaluating.
+    acts: bool = True
 
 
 class BatchSource(Protocol):
@@ -163,17 +188,17 @@ class BatchSource(Protocol):
 
 
 class Round:
-    """One Lightning batch: fresh experience, and the right to make some updates.
+    """One Lightning batch: any fresh experience, and the right to make some updates.
 
     Not a dataclass, since Lightning would copy one field by field each round.
     """
 
-    def __init__(self, rollout: Rollout, replay: BatchSource | None) -> None:
+    def __init__(self, rollout: Rollout | None, replay: BatchSource | None, updates: int = 0) -> None:
         #: These two are this rank's own. The rest is about all ranks together.
         self.rollout, self.replay = rollout, replay
         self.steps, self.total_reward = 0, 0.0
         self.episodes: list[Episode] = []
         #: The steps of this round that come after the warm-up.
         self.earning_steps = 0
-        #: Replay updates to make; `ReplayRatio` grants them.
-        self.updates = 0
+        #: Replay updates to make. `ReplayRatio` grants them, except in a round with no rollout.
+        self.updates = updates

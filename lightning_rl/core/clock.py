@@ -13,8 +13,10 @@ from lightning_rl.errors import at_least, positive
 class Clock:
     """A run's one set of counters. Lightning's `global_step` counts neither environment steps nor updates."""
 
-    def __init__(self, budget: int, ranks: Ranks = ALONE) -> None:
-        self.budget = budget
+    def __init__(self, budget: int, ranks: Ranks = ALONE, offline: bool = False) -> None:
+        self.budget, self.offline = budget, offline
+        #: Updates that an online run makes on a data set, before its first step.
+        self.pretrain_updates = 0
         #: The learners that these counters are common to.
         self.ranks = ranks
         self.env_steps = 0
@@ -27,12 +29,21 @@ class Clock:
         self._origin = time.perf_counter()
 
     @property
+    def step(self) -> int:
+        """What the budget, cadences and curves count: environment steps, or offline, updates."""
+        return self.updates if self.offline else self.env_steps
+
+    @property
+    def pretraining(self) -> bool:
+        return self.updates < self.pretrain_updates
+
+    @property
     def progress(self) -> float:
-        return min(self.env_steps / self.budget, 1.0)
+        return min(self.step / self.budget, 1.0)
 
     @property
     def over(self) -> bool:
-        return self.env_steps >= self.budget or self.solved_at_step is not None
+        return self.step >= self.budget or self.solved_at_step is not None
 
     @property
     def status(self) -> str:
@@ -92,7 +103,7 @@ class Cadence:
 
     def due(self, clock: Clock) -> bool:
         """The same on every rank."""
-        if self.every and clock.env_steps // self.every > self.last_step // self.every:
+        if self.every and clock.step // self.every > self.last_step // self.every:
             return True
         seconds = self.every_seconds
         return seconds is not None and clock.ranks.any(time.monotonic() - self._last_time >= seconds)

@@ -29,8 +29,13 @@ class ReplayRatio(Callback):
         self._ratio = Fraction(0)
         self._credit = Fraction(0)
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         replay = pl_module.needs.replay
+        option = "updates_per_step" if self.updates_per_step else "replayed_per_step"
+        if (self.updates_per_step or self.replayed_per_step) and trainer.datamodule.clock.offline:
+            raise ConfigError(
+                f"--ratio.{option} does not apply to --data.dataset, where --steps counts updates."
+            )
         if replay is not None:
             ratio = self.updates_per_step or replay.updates_per_step
             if self.replayed_per_step:
@@ -38,14 +43,14 @@ class ReplayRatio(Callback):
             # As a fraction, since ten times the float 0.1 is less than one update.
             self._ratio = Fraction(ratio).limit_denominator(10**7)
         elif self.updates_per_step or self.replayed_per_step:
-            option = "updates_per_step" if self.updates_per_step else "replayed_per_step"
             raise ConfigError(
                 f"--ratio.{option} needs replay, and {type(pl_module).__name__} learns from fresh "
                 "rollouts. Set --data.rollout_steps, or PPO's --model.epochs and --model.batch_size."
             )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Round, batch_idx: int) -> None:
-        batch.updates, self._credit = divmod(self._credit + batch.earning_steps * self._ratio, 1)
+        if batch.rollout is not None:
+            batch.updates, self._credit = divmod(self._credit + batch.earning_steps * self._ratio, 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"credit": str(self._credit)}

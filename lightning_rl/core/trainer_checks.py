@@ -34,7 +34,7 @@ def refuse(option: str) -> ConfigError:
 
 def check_trainer(trainer: Any) -> None:
     if not hasattr(getattr(trainer, "datamodule", None), "clock"):
-        raise ConfigError("Pass an EnvDataModule to Trainer.fit.")
+        raise ConfigError("Pass an EnvDataModule or an OfflineDataModule to Trainer.fit.")
     check_settings(trainer)
 
 

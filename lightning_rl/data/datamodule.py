@@ -2,28 +2,28 @@
 
 import functools
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
-from torchrl.checkpoint import GlobalRNGState
 
-from lightning_rl.core.batches import Needs, Round
-from lightning_rl.core.clock import Clock
+from lightning_rl.core.batches import Round
 from lightning_rl.core.ranks import Ranks
-from lightning_rl.data.randomness import restore_globals, seed_globals
+from lightning_rl.data.datasets.sampling import Sampler
+from lightning_rl.data.evaluation import open_spaces
+from lightning_rl.data.pairing import check_online, refuse_extensions
+from lightning_rl.data.prefill import Prefilled, open_prefill
+from lightning_rl.data.randomness import seed_globals
 from lightning_rl.data.replay import Replay
+from lightning_rl.data.rounds import DATASET, GLOBALS, REPLAY, TRAINING, RoundDataModule, Rounds, round_sizes
 from lightning_rl.data.runners import RunnerPool, Runners
 from lightning_rl.data.sequences import SequenceReplay
 from lightning_rl.data.supply import Supply
 from lightning_rl.data.task_setting import TaskSetting
 from lightning_rl.envs.reading import EnvironmentFault
-from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource, Vectorization
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import (
@@ -37,15 +37,12 @@ from lightning_rl.errors import (
     positive,
 )
 from lightning_rl.imports import plain
+from lightning_rl.spaces import Spaces
 
-# Lightning 2.6 trips this warning of torch's on every dataloader; users can do nothing about it.
-warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec", module="lightning")
-
-# Streams of the run's seed.
-TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE = range(5)
+COUNTS = ("num_envs", "rollout_steps", "rollout_episodes", "warmup_steps", "buffer_size", "pretrain_updates")
 
 
-class EnvDataModule(TaskSetting, LightningDataModule):
+class EnvDataModule(TaskSetting, RoundDataModule):
     """Collects one round of experience per Lightning batch, and alone counts environment steps.
 
     Options left unset take the algorithm's defaults.
@@ -72,11 +69,15 @@ class EnvDataModule(TaskSetting, LightningDataModule):
         tasks: Variants of the environment: ids, or mappings of `Task`'s arguments. Each episode draws one.
         task_id: Show the policy which task it is in, under the observation's key `task`.
         lifelong: Never reset. Statistics, and changes of task, go by windows of this many steps.
+        prefill: A data set, named as for `OfflineDataModule`, that is replayed beside what is collected.
+        prefill_share: Its share of each batch. Default: its share of all the steps in replay.
+        pretrain_updates: Updates on it alone, before the first step.
         runners: Collect in other processes.
     """
 
-    #: The options that a resumed run may change.
-    adjustable_options = frozenset({"rollout_steps", "rollout_episodes", "warmup_steps", "buffer_device"})
+    adjustable_options = frozenset(
+        {"rollout_steps", "rollout_episodes", "warmup_steps", "buffer_device", "prefill_share"}
+    )
 
     def __init__(
         self,
@@ -100,25 +101,24 @@ class EnvDataModule(TaskSetting, LightningDataModule):
         tasks: Sequence[Any] = (),
         task_id: bool = False,
         lifelong: int | None = None,
+        prefill: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        prefill_share: float | None = None,
+        pretrain_updates: int | None = None,
         runners: Runners | None = None,
     ) -> None:
-        # Not `save_hyperparameters`, which would put a factory in the checkpoint as a pickle.
-        options = {
-            name: value for name, value in locals().items() if name not in ("self", "__class__", "runners")
-        }
-        super().__init__()
-        counts = ("num_envs", "seed", "rollout_steps", "rollout_episodes", "warmup_steps", "buffer_size")
-        self.options = plain(options) | {name: _whole(name, options[name]) for name in counts}
-        at_least(1, "", steps=steps)
-        between(0, 2**32 - 1, "", seed=seed)
+        super().__init__(dict(locals()), COUNTS, offline=False)
         at_least(1, "data", num_envs=num_envs, buffer_size=buffer_size)
         at_least(1, "data", rollout_steps=rollout_steps, rollout_episodes=rollout_episodes)
-        at_least(0, "data", warmup_steps=warmup_steps)
+        at_least(0, "data", warmup_steps=warmup_steps, pretrain_updates=pretrain_updates)
+        between(0, 1, "data", prefill_share=prefill_share)
         positive("data", reward_clip=reward_clip)
         one_of(("cpu", "model"), "data", buffer_device=buffer_device)
         if rollout_steps and rollout_episodes:
             raise ConfigError("Set --data.rollout_steps or --data.rollout_episodes, and the other to null.")
-        self.runners = runners or Runners()
+        if prefill is None and (pretrain_updates or prefill_share is not None):
+            raise ConfigError(
+                f"--data.{'pretrain_updates' if pretrain_updates else 'prefill_share'} needs --data.prefill."
+            )
         self.source = EnvSource(
             env,
             env_kwargs or {},
@@ -133,25 +133,29 @@ class EnvDataModule(TaskSetting, LightningDataModule):
             lifelong,
         )
         self.options["tasks"] = plain([task.describe() for task in self.source.tasks])
-        self.clock = Clock(int(steps))
         self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
         self.replay: Replay | SequenceReplay | None = None
         self.supply: Supply | None = None
-        self._started = self._weights_only = False
+        self.prefill: Sampler | None = None
+        self._prefill_name, self._started = prefill, False
         self._saved: dict[str, Any] | None = None
-        self._saved_rng: dict[str, Any] | None = None
+
+    @property
+    def stock(self) -> bool:
+        """Whether the environments are TorchRL's."""
+        return self.supply is not None and self.supply.stock
+
+    def probe_spaces(self) -> Spaces:
+        return open_spaces(self.source)
 
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
         algorithm: Any = self.trainer.lightning_module
         options, needs = self.options, algorithm.needs
         ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
-        self._check_pairing(algorithm, needs, ranks)
-        self.clock, self._saved, self._saved_rng = Clock(self.clock.budget, ranks), None, None
-        self._emptied_at = 0
-        seed = int(torch.randint(2**31, ())) if options["seed"] is None else options["seed"]
-        self.seed: int = ranks.gather(seed)[0]
-        seed_globals(self.seed)
+        check_online(algorithm, options, self.runners, ranks.size)
+        self._begin_run(ranks)
+        self._saved, self._emptied_at = None, 0
         usual = 1 if self.source.lifelong else needs.num_envs
         if count := self.runners.count:
             wanted = options["num_envs"] or math.ceil(usual / count) * count
@@ -169,28 +173,38 @@ class EnvDataModule(TaskSetting, LightningDataModule):
         self.rollout_steps: int = options["rollout_steps"] or default_steps
         self.warmup_steps, self.replay = 0, None
         if needs.replay is not None:
-            warmup, device = options["warmup_steps"], self.trainer.strategy.root_device
-            self.warmup_steps = needs.replay.warmup_steps if warmup is None else warmup
-            one_sequence_each = (needs.replay.length or 0) * self.num_envs * ranks.size
-            self.warmup_steps = max(self.warmup_steps, one_sequence_each)
-            if self.warmup_steps >= self.clock.budget:
-                notices.warning(
-                    f"The warm-up takes {self.warmup_steps:,} steps, so this run makes no updates."
-                )
-            self._new_replay = functools.partial(
-                SequenceReplay if needs.replay.length else Replay,
-                self.spaces,
-                needs.replay,
-                options["buffer_size"],
-                self.num_envs,
-                algorithm.frame_stack,
-                device=device if options["buffer_device"] == "model" else None,
-                batch_device=device,
-            )
-            self.replay = self._new_replay(seed=self.own_seed(REPLAY))
+            self._open_replay(algorithm, self.trainer.strategy.root_device)
         self._begin_tasks()
         # Again, so that the networks do not depend on what making the environments drew.
         seed_globals(self.seed)
+
+    def _open_replay(self, algorithm: Any, device: torch.device) -> None:
+        options, needs, warmup = self.options, algorithm.needs.replay, self.options["warmup_steps"]
+        usual = needs.warmup_steps
+        if self._prefill_name is not None:
+            self.prefill = open_prefill(
+                self._prefill_name, self.source, self.spaces, algorithm, self.own_seed(DATASET), device
+            )
+            self.metrics, self.clock.pretrain_updates = (
+                self.prefill.table.metrics,
+                options["pretrain_updates"] or 0,
+            )
+            usual = 0
+        one_sequence_each = (needs.length or 0) * self.num_envs * self.clock.ranks.size
+        self.warmup_steps = max(usual if warmup is None else warmup, one_sequence_each)
+        if self.warmup_steps >= self.clock.budget:
+            notices.warning(f"The warm-up takes {self.warmup_steps:,} steps, so this run makes no updates.")
+        self._new_replay = functools.partial(
+            SequenceReplay if needs.length else Replay,
+            self.spaces,
+            needs,
+            options["buffer_size"],
+            self.num_envs,
+            algorithm.frame_stack,
+            device=device if options["buffer_device"] == "model" else None,
+            batch_device=device,
+        )
+        self.replay = self._new_replay(seed=self.own_seed(REPLAY))
 
     def empty_replay(self) -> None:
         """Updates then wait for as many steps as the warm-up took."""
@@ -199,39 +213,24 @@ class EnvDataModule(TaskSetting, LightningDataModule):
             self.replay = None  # First, so that there is memory for the next.
             self.replay = self._new_replay(seed=self.own_seed(REPLAY, self.clock.env_steps))
 
-    def own_seed(self, *keys: int) -> int:
-        """A stream of the run's seed that no other rank has."""
-        rank = self.clock.ranks.rank
-        return derive_seed(self.seed, *keys, *([rank] if rank else []))
-
-    def _check_pairing(self, algorithm: Any, needs: Needs, ranks: Ranks) -> None:
-        given = [name for name in ("warmup_steps", "buffer_size") if self.options[name]]
-        if self.options["buffer_device"] != "cpu":
-            given.append("buffer_device")
-        if given and needs.replay is None:
-            raise ConfigError(f"--data.{given[0]} needs replay, and {type(algorithm).__name__} has none.")
-        sized = {
-            "--model.compile": algorithm.compile_update and needs.replay is None,
-            "--runners.count": self.runners.count,
-            "Training on several ranks": ranks.size > 1,
-        }
-        if self.rollout_episodes and (reason := next(filter(sized.get, sized), None)):
-            raise ConfigError(f"{reason} needs rollouts of one size: use --data.rollout_steps.")
-        if self.runners.max_lag and needs.replay is None and not needs.corrects_lag:
-            raise ConfigError(
-                f"{type(algorithm).__name__} cannot learn from an older policy's rollouts, so "
-                "--runners.max_lag must be 0."
-            )
-
-    def train_dataloader(self) -> "Rounds":
+    def train_dataloader(self) -> Rounds:
         # Only now are the weights loaded and on their device.
         assert self.trainer is not None and self.supply is not None
         if not self._started:
             self._start(self.supply, self.trainer.lightning_module)
-        return Rounds(self, self.supply.regular)
+        clock = self.clock
+        left = 0 if clock.over else clock.budget - clock.env_steps
+        # An upper bound where rounds vary: a vector environment can spend every other step on resets.
+        steps = self.rollout_steps * self.num_envs * clock.ranks.size
+        most = math.ceil(left / steps) if self.supply.regular and steps else 2 * left
+        return Rounds(self.rounds, most + len(round_sizes(clock.updates, clock.pretrain_updates)))
 
     def _start(self, supply: Supply, algorithm: Any) -> None:
         saved, clock = self._saved, self.clock
+        if self.prefill is not None:
+            refuse_extensions("--data.prefill", algorithm)
+            if saved is None:
+                self.prefill.measure(algorithm.policy.preprocess)
         try:
             fresh = supply.start(algorithm.policy, algorithm.compile_update, self.own_seed(TRAINING), saved)
         except TrainingError as error:
@@ -255,6 +254,9 @@ class EnvDataModule(TaskSetting, LightningDataModule):
         )
 
     def rounds(self) -> Iterator[Round]:
+        for updates in round_sizes(self.clock.updates, self.clock.pretrain_updates):
+            self._restore_randomness()
+            yield Round(None, self.prefill, updates)
         try:
             while not self.clock.over:
                 yield self.next_round()
@@ -265,18 +267,17 @@ class EnvDataModule(TaskSetting, LightningDataModule):
 
     def next_round(self) -> Round:
         assert self.supply is not None
-        if self._saved_rng is not None:
-            # Last of all, since restoring simulators and starting callbacks may draw numbers.
-            restore_globals(self._saved_rng)
-            self._saved_rng = None
+        self._restore_randomness()
         clock, before = self.clock, self.clock.env_steps
         with clock.timing("collect"):
             batch = self._collect(self.supply)
-            if self.replay is not None:
+            if self.replay is not None and batch.rollout is not None:
                 if (begun := batch.rollout.first.numpy()[0]).any():
                     # A replaced runner or a failed restore abandons episodes without ending them.
                     self.replay.cut(np.flatnonzero(begun))
                 self.replay.extend(batch.rollout)
+        if self.prefill is not None and isinstance(self.replay, Replay):
+            batch.replay = Prefilled(self.replay, self.prefill, self.options["prefill_share"])
         self._meter.add(self.supply.metrics)
         clock.env_steps += batch.steps
         batch.earning_steps = max(clock.env_steps - max(before, self._emptied_at + self.warmup_steps), 0)
@@ -307,15 +308,6 @@ class EnvDataModule(TaskSetting, LightningDataModule):
             batch.episodes += news[2]
         return batch
 
-    @contextmanager
-    def left_out(self) -> Iterator[None]:
-        """For weights-only saves. Lightning asks for our state even then, and that waits for runners."""
-        self._weights_only = True
-        try:
-            yield
-        finally:
-            self._weights_only = False
-
     def state_dict(self) -> dict[str, Any]:
         if self._weights_only:
             return {}
@@ -323,7 +315,8 @@ class EnvDataModule(TaskSetting, LightningDataModule):
         own = {
             "collector": supply.snapshot() if supply is not None and self._started else self._saved,
             "replay": None if self.replay is None else self.replay.state_dict(),
-            "rng": self._saved_rng or GlobalRNGState().state_dict(),
+            "prefill": None if self.prefill is None else self.prefill.state_dict(),
+            "rng": self._randomness(),
         }
         return {
             "seed": self.seed,
@@ -351,6 +344,8 @@ class EnvDataModule(TaskSetting, LightningDataModule):
             )
         if self.replay is not None:
             self.replay.load_state_dict(own["replay"])
+        if self.prefill is not None:
+            self.prefill.load_state_dict(own["prefill"])
 
     def teardown(self, stage: str) -> None:
         supply, started, self.supply, self._started = self.supply, self._started, None, False
@@ -365,29 +360,3 @@ class EnvDataModule(TaskSetting, LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("exception")  # Lightning skips it after an error.
-
-
-def _whole(name: str, value: float | None) -> int | None:
-    """From Python, counts are often written as `1e4`."""
-    if value is not None and not float(value).is_integer():
-        raise ConfigError(f"--data.{name} must be a whole number, but is {value}.")
-    return None if value is None else int(value)
-
-
-class Rounds:
-    """The train dataloader. It has a length because Lightning prefetches from a loader without one, which
-    would collect each round with the weights from before the previous update.
-    """
-
-    def __init__(self, data: EnvDataModule, regular: bool) -> None:
-        self.data = data
-        left = 0 if data.clock.over else data.clock.budget - data.clock.env_steps
-        # An upper bound where rounds vary: a vector environment can spend every other step on resets.
-        steps = data.rollout_steps * data.num_envs * data.clock.ranks.size
-        self._length = math.ceil(left / steps) if regular and steps else 2 * left
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Round]:
-        return self.data.rounds()

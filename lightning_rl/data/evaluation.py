@@ -4,9 +4,9 @@ import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from lightning_rl.core.batches import Episode, Rollout
+from lightning_rl.core.batches import Episode, Rollout, Transitions
 from lightning_rl.data.collector import RolloutCollector
 from lightning_rl.data.randomness import own_randomness
 from lightning_rl.data.torchrl_envs import open_collector, spaces_of
@@ -16,6 +16,7 @@ from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.envs.video import Video, render_without_display
 from lightning_rl.errors import ConfigError, at_least
+from lightning_rl.networks.contextual import ContextPolicy
 from lightning_rl.networks.policy import Policy
 from lightning_rl.spaces import Spaces
 
@@ -26,8 +27,17 @@ STEPS_AT_ONCE = 10
 CUT = "cut"
 
 
-def _signature(spaces: Spaces) -> Any:
+def signature(spaces: Spaces) -> Any:
+    """Equal for spaces that one policy can serve."""
     return [leaf.signature for leaf in spaces.inputs], spaces.describe()["action"], spaces.masked
+
+
+def open_spaces(source: EnvSource) -> Spaces:
+    envs: Any = source.open(1)
+    try:
+        return spaces_of(envs, source.action_masks)
+    finally:
+        envs.close(**({} if isinstance(envs, EnvBatch) else {"raise_if_closed": False}))
 
 
 def copies_for(episodes: int, source: EnvSource, training_copies: int) -> int:
@@ -51,16 +61,21 @@ def play(
     on_step: Callable[[], None] | None = None,
     keep: Callable[[Rollout], Any] | None = None,
     mixes: Sequence[TaskMix | None] = (None,),
+    contexts: Sequence[Transitions] = (),
 ) -> list[Episode]:
     """Play one episode in each copy, as often as needed: the first episodes to end would be short ones.
 
     `on_step` is called before each step of the first copy, and `keep` with each wave's experience. With
-    several `mixes`, each gets that many episodes, on the same seeds.
+    several `mixes`, each gets that many episodes, on the same seeds. A `ContextPolicy` is first given the
+    mix's own of the `contexts`.
     """
     if len(mixes) > 1:
         how = (episodes, seed, deterministic, max_steps, on_step, keep)
-        return [episode for mix in mixes for episode in play(collector, *how, [mix])]
+        each = (play(collector, *how, [mix], contexts[at : at + 1]) for at, mix in enumerate(mixes))
+        return [episode for group in each for episode in group]
     collector.assign(mixes[0])
+    if contexts:
+        cast(ContextPolicy, collector.agent).condition(contexts[0])
     played: list[Episode] = []
     with own_randomness(seed):
         while len(played) < episodes:
@@ -99,7 +114,7 @@ class Evaluator:
             self.envs = source.open(num_envs)
             self.collector = open_collector(self.envs, self.policy)
         spaces = spaces_of(self.envs, source.action_masks)
-        if _signature(spaces) != _signature(policy.spaces):
+        if signature(spaces) != signature(policy.spaces):
             self.close()
             raise ConfigError(
                 f"The policy takes {policy.spaces.summary()}, but {source.name} has {spaces.summary()}."
@@ -113,9 +128,12 @@ class Evaluator:
         max_steps: int = MAX_EPISODE_STEPS,
         on_step: Callable[[], None] | None = None,
         keep: Callable[[Rollout], Any] | None = None,
+        contexts: Sequence[Transitions] = (),
     ) -> list[Episode]:
         """The function `play`, in these environments and on each of their tasks."""
-        return play(self.collector, episodes, seed, deterministic, max_steps, on_step, keep, self.mixes)
+        return play(
+            self.collector, episodes, seed, deterministic, max_steps, on_step, keep, self.mixes, contexts
+        )
 
     def render(self) -> Any:
         if not isinstance(self.envs, EnvBatch):
@@ -152,6 +170,7 @@ def record_video(
     seed: int = 0,
     deterministic: bool = True,
     max_steps: int = MAX_EPISODE_STEPS,
+    contexts: Sequence[Transitions] = (),
 ) -> list[Episode]:
     """Play in one rendering copy of the environment, and write what it shows. Needs no display."""
     render_without_display()
@@ -161,7 +180,8 @@ def record_video(
         video = Video(
             path, (vector.metadata.get("render_fps") or 30 if vector else 30) / source.action_repeat
         )
-        played = evaluator.play(episodes, seed, deterministic, max_steps, lambda: video.add(evaluator.render))
+        how = (episodes, seed, deterministic, max_steps)
+        played = evaluator.play(*how, lambda: video.add(evaluator.render), contexts=contexts)
     finally:
         evaluator.close()
     video.write()

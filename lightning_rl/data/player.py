@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_rl.core.batches import Episode, Rollout
+from lightning_rl.core.batches import Episode, Rollout, Transitions
 from lightning_rl.data.collector import RolloutCollector
 from lightning_rl.data.evaluation import Evaluator, for_evaluation, play
 from lightning_rl.data.serialization import load_weights
@@ -27,6 +27,7 @@ class Trial(NamedTuple):
     max_steps: int
     keep_experience: bool
     mixes: list[TaskMix | None]
+    contexts: list[Transitions]
 
 
 def _play(collector: RolloutCollector, trial: Trial) -> tuple[list[Episode], list[Rollout]]:
@@ -34,7 +35,7 @@ def _play(collector: RolloutCollector, trial: Trial) -> tuple[list[Episode], lis
     waves: list[Rollout] = []
     keep = waves.append if trial.keep_experience else None
     how = (trial.episodes, trial.seed, trial.deterministic, trial.max_steps)
-    return play(collector, *how, keep=keep, mixes=trial.mixes), waves
+    return play(collector, *how, keep=keep, mixes=trial.mixes, contexts=trial.contexts), waves
 
 
 class Player:

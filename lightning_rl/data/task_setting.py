@@ -19,6 +19,10 @@ class TaskSetting:
     #: What new training episodes draw from.
     task_mix: TaskMix | None = None
 
+    @property
+    def tasks(self) -> Sequence[Task]:
+        return self.source.tasks
+
     def _begin_tasks(self) -> None:
         self.task_mix, self.tasks_claimed_by, self._tried_tasks = None, "", set[str]()
         if self.source.tasks:

@@ -44,3 +44,8 @@ def dueling_q(value: Tensor, advantage: Tensor) -> Tensor:
 
 def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
     return 1 - (target - prediction).var(correction=0) / (target.var(correction=0) + 1e-8)
+
+
+def expectile_loss(error: Tensor, expectile: float) -> Tensor:
+    """|τ − 1(u < 0)| u², least at the τ-expectile (Kostrikov et al., arXiv 2110.06169, section 4.1)."""
+    return torch.where(error < 0, 1 - expectile, expectile) * error.square()

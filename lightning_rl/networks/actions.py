@@ -1,5 +1,9 @@
 """From flat actions to actions that the environment's space contains."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -43,6 +47,9 @@ class _BoxAction(nn.Module):
         value = value.round() if self.integer else value
         return value.clamp(self.low, self.high).to(self.dtype).reshape(-1, *self.shape)
 
+    def invert(self, value: Tensor) -> Tensor:
+        return (value.double() - self.centre) / torch.where(self.radius > 0, self.radius, 1)
+
 
 class _DiscreteAction(nn.Module):
     start: Tensor
@@ -54,6 +61,9 @@ class _DiscreteAction(nn.Module):
 
     def forward(self, flat: Tensor) -> Tensor:
         return (flat[:, self.columns].long() + self.start).to(self.dtype).reshape(-1, *self.shape)
+
+    def invert(self, value: Tensor) -> Tensor:
+        return value.long() - self.start
 
 
 class ActionMap(nn.ModuleList):
@@ -72,3 +82,18 @@ class ActionMap(nn.ModuleList):
 
     def forward(self, flat: Tensor) -> list[Tensor]:
         return [part(flat) for part in self]
+
+    def invert(self, leaves: Sequence[Tensor]) -> Tensor:
+        """The flat actions that give a batch of the environment's."""
+        parts: list[Any] = list(self)
+        columns = {
+            part.columns.start: part.invert(leaf.reshape(len(leaf), math.prod(part.shape))).float()
+            for part, leaf in zip(parts, leaves, strict=True)
+        }
+        return torch.cat([columns[start] for start in sorted(columns)], -1)
+
+    def limits(self) -> tuple[Tensor, Tensor]:
+        """The least and greatest continuous numbers of a flat action that make a difference."""
+        boxes = [part for part in self if isinstance(part, _BoxAction)]
+        low, high = ([part.invert(getattr(part, end)) for part in boxes] for end in ("low", "high"))
+        return torch.cat([torch.zeros(0), *low]).float(), torch.cat([torch.zeros(0), *high]).float()

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,9 @@ FEW_RUNS = 5
 
 #: The scores that count as 0 and 1, by task or by environment.
 Bounds = Mapping[str, Sequence[float]]
+ENV_STEPS = "environment steps"
+#: The metrics of which less is better begin with one of these.
+LOSSES = ("holdout/", "loss/")
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Section:
     title: str
     measure: str
     rows: list[Row]
+    #: What its curves count.
+    unit: str = ENV_STEPS
 
 
 @dataclass
@@ -75,7 +80,15 @@ class Comparison:
 
 
 def compare(groups: Groups, metric: str, bounds: Bounds | None = None) -> Comparison:
-    """Compare the groups' complete runs by the last value of `metric`, where higher is better."""
+    """Compare the groups' complete runs by the last value of `metric`, where higher is better.
+
+    A loss is negated, under a name that says so.
+    """
+    if metric.startswith(LOSSES) and any(
+        run.score(metric) is not None for runs in groups.values() for run in runs
+    ):
+        groups = {label: [_negated(run, metric) for run in runs] for label, runs in groups.items()}
+        metric = f"-{metric}"
     tasks: dict[str, Groups] = {}
     for label, runs in groups.items():
         for run in runs:
@@ -84,7 +97,12 @@ def compare(groups: Groups, metric: str, bounds: Bounds | None = None) -> Compar
     if not tasks:
         raise _nothing_to_compare(groups, metric)
     sections = [
-        Section(task, metric, _ranked([_row(label, runs, metric) for label, runs in members.items()]))
+        Section(
+            task,
+            metric,
+            _ranked([_row(label, runs, metric) for label, runs in members.items()]),
+            _unit(members),
+        )
         for task, members in tasks.items()
     ]
     scores = {section.title: {row.label: row.scores for row in section.rows} for section in sections}
@@ -101,6 +119,18 @@ def compare(groups: Groups, metric: str, bounds: Bounds | None = None) -> Compar
         if any(len({len(members[label]) for members in shared.values()}) > 1 for label in labels):
             warnings.append("Tasks have unequal numbers of runs, so some weigh more in the overall score.")
     return Comparison(metric, groups, sections, _improvements(scores, labels), warnings)
+
+
+def _negated(run: Run, metric: str) -> Run:
+    if (score := run.score(metric)) is None:
+        return run
+    summary = run.summary | {"metrics": {f"-{metric}": -score}}
+    return replace(run, summary=summary, curve=[(step, -value) for step, value in run.curve])
+
+
+def _unit(groups: Groups) -> str:
+    units = {"updates" if run.offline else ENV_STEPS for runs in groups.values() for run in runs}
+    return ", or offline, ".join(sorted(units))
 
 
 def _nothing_to_compare(groups: Groups, metric: str) -> ConfigError:

@@ -51,9 +51,13 @@ def folder_name(label: str) -> str:
     return name if name == label else f"{name.strip('_')}-{digest(label)}"
 
 
+def subject(flat: Mapping[str, Any]) -> str:
+    return flat.get("data.env") or flat.get("data.dataset") or ""
+
+
 def default_name(config: Mapping[str, Any], *more: Any) -> str:
     """The same name for the same options, so that repeating a command finds its folder."""
     flat = essentials(config)
-    words = f"{str(flat.get('model', '')).rpartition('.')[2]} {flat.get('data.env', '')}"
+    words = f"{str(flat.get('model', '')).rpartition('.')[2]} {subject(flat)}"
     identity = [flat, flatten(config).get("mlflow.experiment"), *more]
     return "-".join([*re.findall(r"[a-z0-9]+", words.lower()), digest(identity)])

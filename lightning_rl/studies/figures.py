@@ -85,7 +85,7 @@ def curves_chart(section: Section, pens: Pens) -> bytes | None:
             marker = "o" if len(curve.steps) == 1 else None
             axes.fill_between(curve.steps, curve.low, curve.high, color=color, alpha=0.15, linewidth=0)
             lines += axes.plot(curve.steps, curve.value, color=color, linestyle=dashes, marker=marker)
-        axes.set(xlabel="environment steps", ylabel=printable(section.measure))
+        axes.set(xlabel=section.unit, ylabel=printable(section.measure))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.margins(x=0.01)
         axes.grid()

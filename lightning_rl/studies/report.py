@@ -131,7 +131,7 @@ def _runs_table(comparison: Comparison) -> Table:
     rows = []
     for label, runs in comparison.groups.items():
         for run in runs:
-            steps, seconds = run.summary.get("env_steps"), run.summary.get("wall_seconds")
+            steps, seconds = run.step, run.summary.get("wall_seconds")
             score = run.score(comparison.metric)
             cells = [label, run.task, run.source, run.status, str(run.options.get("seed"))]
             cells.append("-" if steps is None else f"{steps:,}")

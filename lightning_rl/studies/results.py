@@ -43,11 +43,20 @@ class Run:
         return self.options["steps"]
 
     @property
+    def offline(self) -> bool:
+        return any(configs.within(name, ("data.dataset",)) for name in self.options)
+
+    @property
+    def step(self) -> int | None:
+        """How much of the budget it has spent, if it has ended."""
+        return self.summary.get("updates" if self.offline else "env_steps")
+
+    @property
     def task(self) -> str:
-        """The environment, with its arguments."""
+        """The environment with its arguments, or else the data set."""
         prefix = "data.env_kwargs."
         given = {k.removeprefix(prefix): v for k, v in sorted(self.options.items()) if k.startswith(prefix)}
-        return f"{self.options.get('data.env')} {configs.describe(given)}".strip()
+        return f"{configs.subject(self.options)} {configs.describe(given)}".strip()
 
     def score(self, metric: str) -> float | None:
         """The metric's last value, if the run is complete."""

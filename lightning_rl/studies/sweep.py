@@ -128,7 +128,7 @@ def _train(
         if is_complete(folder):
             summary = folder.read_summary()
             score = summary["metrics"].get(METRIC)
-            news = f"{summary['status']} at step {summary['env_steps']:,}"
+            news = f"{summary['status']} at step {summary['step']:,}"
             news += "" if score is None else f", evaluation return {score:,.1f}"
         else:
             failures[name] = f"{outcome.error or 'It stopped early.'} See {log_path(folder)}"

@@ -109,6 +109,8 @@ def _check(launcher: Launcher, recipe: Recipe, space: Space) -> dict[str, Any]:
         config["eval"]["every"] == 0 and not config["eval"]["every_seconds"] for config in resolved.values()
     ):
         raise ConfigError("Trials are scored by their evaluations, and --eval.every is 0.")
+    if not resolved[""]["data"]["env"]:
+        raise ConfigError("Trials are scored by their evaluations, which need a --data.env.")
     return resolved[""]
 
 
@@ -200,7 +202,8 @@ class _Trials:
         if self._state(trial).state == TrialState.PRUNED:
             news = f"pruned at step {read_curve(folder.metrics, METRIC)[-1][0]:,}"
         elif is_complete(folder):
-            run = read_folder(folder.path)
+            if not (run := read_folder(folder.path)).curve:
+                raise ConfigError(f"Trials are scored by {METRIC}, which this algorithm does not log.")
             # A solved run keeps its score, or slower trials would only be measured against each other.
             for stage in range(run.curve[-1][0] * STAGES // run.budget, STAGES):
                 if stage and stage not in self._state(trial).intermediate_values:

@@ -1,0 +1,111 @@
+"""Advantage-weighted actor-critic (Nair et al., arXiv 2006.09359)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
+from lightning_rl.errors import at_least, between, positive
+from lightning_rl.functional.losses import td_target
+from lightning_rl.networks.action_values import ActionValues, actor_parameters
+from lightning_rl.networks.mlp import Activation, check_layers
+from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.spaces import Spaces
+
+
+def awac_losses(
+    policy: StochasticPolicy,
+    critics: ActionValues,
+    batch: Transitions,
+    features: Tensor,
+    next_features: Tensor,
+    beta: float,
+) -> Metrics:
+    """The critics evaluate the policy, and the policy clones the data, weighted by softmax(A / β).
+
+    Only the critics' loss reaches `features`: the actor's gradient is known to damage an encoder.
+    """
+    q = critics(features, batch.action)
+    pi = policy.distribution(features.detach(), batch.obs)
+    with torch.no_grad():
+        next_action = policy.distribution(next_features, batch.next_obs).sample()
+        target = td_target(batch.reward, batch.discount, critics.target(next_features, next_action))
+        advantage = q.amin(0) - critics(features, pi.sample()).amin(0)
+        weight = (advantage / beta).softmax(0)
+    return {
+        "critic": (q - target).square().mean(),
+        "actor": -(weight * pi.log_prob(batch.action)).sum(),
+        "q": q.detach().mean(),
+        # 1 when all weigh alike, which is cloning; near 0 when a few steps have all the weight.
+        "effective_batch": 1 / (len(weight) * weight.square().sum()),
+    }
+
+
+class AWAC(Algorithm):
+    """Advantage-weighted actor-critic, for any action space: offline, online, or one after the other.
+
+    Args:
+        lr: Adam's learning rate, for the actor and the critics.
+        gamma: The discount.
+        tau: How far the target critics move per update.
+        beta: The advantage that makes a step weigh e times more. Large values clone the data.
+        batch_size: Transitions per update.
+        n_step: Rewards summed before bootstrapping.
+        hidden: Layer widths of the actor and of each critic.
+        activation: The layers' activation.
+    """
+
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        lr: float = 3e-4,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        beta: float = 1.0,
+        batch_size: int = 256,
+        n_step: int = 1,
+        hidden: Sequence[int] = (256, 256),
+        activation: Activation = "relu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        positive("model", lr=lr, tau=tau, beta=beta)
+        between(0, 1, "model", gamma=gamma, tau=tau)
+        at_least(1, "model", batch_size=batch_size, n_step=n_step)
+        check_layers(hidden, activation)
+        self.needs = Needs(1, 1, ReplayNeeds(batch_size, gamma, n_step), learns_from="either")
+        self.lr, self.tau, self.beta = lr, tau, beta
+        self.layers = (hidden, activation)
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = StochasticPolicy(spaces, *self.layers, **self.policy_options)
+        self.critics = ActionValues(spaces, self.policy.features, *self.layers)
+
+    def configure_optimizers(self) -> Any:
+        self.critic_optimizer = Adam([*self.policy.encoder.parameters(), *self.critics.parameters()], self.lr)
+        self.actor_optimizer = Adam(actor_parameters(self.policy), self.lr)
+        return [self.critic_optimizer, self.actor_optimizer]
+
+    def update(self, batch: Transitions) -> None:
+        self.learn(self.step, batch)
+
+    def step(self, batch: Transitions) -> Metrics:
+        terms = self.held_out(batch)
+        metrics = {
+            "loss/critic": self.minimize(terms["critic"], self.critic_optimizer),
+            "loss/actor": self.minimize(terms["actor"], self.actor_optimizer),
+        }
+        self.critics.follow(self.tau)
+        return metrics | {"train/q": terms["q"], "train/effective_batch": terms["effective_batch"]}
+
+    def held_out(self, batch: Transitions) -> Metrics:
+        with torch.no_grad():
+            next_features = self.policy.encode(batch.next_obs)
+        return awac_losses(
+            self.policy, self.critics, batch, self.policy.encode(batch.obs), next_features, self.beta
+        )

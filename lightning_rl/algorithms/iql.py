@@ -1,0 +1,104 @@
+"""Implicit Q-learning (Kostrikov et al., arXiv 2110.06169)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
+from lightning_rl.errors import at_least, between, positive
+from lightning_rl.functional.losses import expectile_loss, td_target
+from lightning_rl.networks.action_values import ActionValues, actor_parameters
+from lightning_rl.networks.mlp import MLP, Activation, check_layers
+from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.spaces import Spaces
+
+MAX_WEIGHT = 100.0
+
+
+class IQL(Algorithm):
+    """Implicit Q-learning, for any action space. It never asks the value of an action outside the data.
+
+    Args:
+        lr: Adam's learning rate, for every network.
+        gamma: The discount.
+        tau: How far the target critics move per update.
+        expectile: With 0.5, V is the value of the data's behaviour; towards 1, of its best actions.
+        inverse_temperature: The paper's β: a step weighs exp(β A), and at most 100. 0 clones the data.
+        batch_size: Transitions per update.
+        n_step: Rewards summed before bootstrapping.
+        hidden: Layer widths of every network.
+        activation: The layers' activation.
+    """
+
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        lr: float = 3e-4,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        expectile: float = 0.7,
+        inverse_temperature: float = 3.0,
+        batch_size: int = 256,
+        n_step: int = 1,
+        hidden: Sequence[int] = (256, 256),
+        activation: Activation = "relu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        positive("model", lr=lr, tau=tau)
+        between(0, 1, "model", gamma=gamma, tau=tau, expectile=expectile)
+        at_least(0, "model", inverse_temperature=inverse_temperature)
+        at_least(1, "model", batch_size=batch_size, n_step=n_step)
+        check_layers(hidden, activation)
+        self.needs = Needs(1, 1, ReplayNeeds(batch_size, gamma, n_step), learns_from="either")
+        self.lr, self.tau, self.expectile, self.inverse_temperature = lr, tau, expectile, inverse_temperature
+        self.hidden, self.activation = hidden, activation
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = StochasticPolicy(spaces, self.hidden, self.activation, **self.policy_options)
+        self.critics = ActionValues(spaces, self.policy.features, self.hidden, self.activation)
+        self.value = MLP([self.policy.features, *self.hidden, 1], self.activation)
+
+    def configure_optimizers(self) -> Any:
+        valuing = (self.policy.encoder, self.critics, self.value)
+        self.critic_optimizer = Adam([param for part in valuing for param in part.parameters()], self.lr)
+        self.actor_optimizer = Adam(actor_parameters(self.policy), self.lr)
+        return [self.critic_optimizer, self.actor_optimizer]
+
+    def update(self, batch: Transitions) -> None:
+        self.learn(self.step, batch)
+
+    def step(self, batch: Transitions) -> Metrics:
+        terms = self.held_out(batch)
+        self.minimize(terms["value"] + terms["critic"], self.critic_optimizer)
+        self.minimize(terms["actor"], self.actor_optimizer)
+        self.critics.follow(self.tau)
+        return {f"loss/{name}": terms[name].detach() for name in ("value", "critic", "actor")} | {
+            "train/q": terms["q"]
+        }
+
+    def held_out(self, batch: Transitions) -> Metrics:
+        """The three losses. Only the critics' reaches the encoder."""
+        policy = self.policy
+        features = policy.encode(batch.obs)
+        with torch.no_grad():
+            slow_q = self.critics.target(features, batch.action)
+            target = td_target(
+                batch.reward, batch.discount, self.value(policy.encode(batch.next_obs)).squeeze(-1)
+            )
+        q = self.critics(features, batch.action)
+        advantage = slow_q - self.value(features.detach()).squeeze(-1)
+        weight = (self.inverse_temperature * advantage.detach()).clamp(max=math.log(MAX_WEIGHT)).exp()
+        return {
+            "value": expectile_loss(advantage, self.expectile).mean(),
+            "critic": (q - target).square().mean(),
+            "actor": -(
+                weight * policy.distribution(features.detach(), batch.obs).log_prob(batch.action)
+            ).mean(),
+            "q": q.detach().mean(),
+        }

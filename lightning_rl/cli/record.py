@@ -1,0 +1,97 @@
+"""`record`: write a Minari data set."""
+
+import argparse
+import re
+import shlex
+import statistics
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli.config import parse_yaml
+from lightning_rl.cli.run_env import run_source
+from lightning_rl.cli.shared_options import ENV_OPTIONS_HELP, count, take_env_options
+from lightning_rl.errors import ConfigError
+from lightning_rl.runs import store
+
+if TYPE_CHECKING:
+    from minari import MinariDataset
+
+POLICIES_HELP = """\
+a POLICY is one of these; several make a mix:
+  RUN                           a run folder, a checkpoint file or an MLflow run id
+  random                        uniformly random actions
+  module:function               a function from an observation to an action
+  '{policy: RUN, share: 3}'     any of those, with its own share, noise, epsilon, repeat or sampled
+
+the environment (default: the first run's):
+  --data.env ID                 a Gymnasium id, module:Id, or a factory's import path
+"""
+
+
+def _parse(args: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        f"{program()} record",
+        "%(prog)s POLICY... --output NAME [OPTIONS]",
+        COMMANDS["record"],
+        POLICIES_HELP + ENV_OPTIONS_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("policies", nargs="+", metavar="POLICY", help="who acts")
+    add("--output", required=True, metavar="NAME", help="a Minari id such as arm/mixed-v0, or a new folder")
+    add("--episodes", type=count, default=100, metavar="N", help="in all, or per task; default: 100")
+    add("--noise", type=float, default=0.0, metavar="X", help="Gaussian noise, where action bounds are ±1")
+    add("--epsilon", type=float, default=0.0, metavar="P", help="the chance of a random action")
+    add("--repeat", type=float, default=0.0, metavar="P", help="the chance of repeating the previous action")
+    add("--sampled", action="store_true", help="sample a run's actions instead of taking the most likely")
+    add("--seed", type=count, default=0, metavar="N", help="default: 0")
+    add("--max_steps", type=count, metavar="N", help="truncate a longer episode; default: 10,000")
+    add("--checkpoint", choices=("last", "best"), default="last", help="default: last")
+    add("--trust_code", action="store_true", help="allow importing the code that a checkpoint names")
+    add("--mlflow.tracking_uri", dest="uri", metavar="URI", help="where to look up a run id")
+    args, overrides = take_env_options(args)
+    return parser.parse_intermixed_args(args, argparse.Namespace(overrides=overrides))
+
+
+def main(args: list[str]) -> None:
+    options = _parse(args)
+    from lightning_rl.data.datasets.behaviour import RANDOM
+    from lightning_rl.data.datasets.recording import record
+    from lightning_rl.data.evaluation import MAX_EPISODE_STEPS
+    from lightning_rl.loading import build_policy, load_checkpoint
+
+    shared = {name: getattr(options, name) for name in ("noise", "epsilon", "repeat", "sampled")}
+    behaviours, names, settings = [], [], []
+    for text in options.policies:
+        given = shared | (parse_yaml(text, text) if text.startswith("{") else {"policy": text})
+        names.append(name := str(given.setdefault("policy", RANDOM)))
+        if name != RANDOM and not _names_function(name):
+            saved = load_checkpoint(name, options.checkpoint, store.resolve_uri(options.uri))
+            given["policy"] = build_policy(saved, options.trust_code)
+            if hasattr(given["policy"], "context_size"):
+                raise ConfigError(f"{name} needs context. From Python, call its adapt() and then record().")
+            settings.append(saved["config"]["data"])
+        behaviours.append(given)
+    source = run_source(settings[0] if settings else {}, options.overrides, options.trust_code)
+    max_steps = MAX_EPISODE_STEPS if options.max_steps is None else options.max_steps
+    dataset = record(options.output, source, behaviours, options.episodes, options.seed, max_steps)
+    print(_describe(dataset, names, options.output), flush=True)
+
+
+def _names_function(name: str) -> bool:
+    return bool(re.fullmatch(r".+:[A-Za-z_]\w*", name)) and not Path(name).expanduser().exists()
+
+
+def _describe(dataset: "MinariDataset", names: list[str], output: str) -> str:
+    notes: list[Any] = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
+    lines = [f"Recorded {dataset.total_episodes:,} episodes with {dataset.total_steps:,} steps."]
+    for part, name in enumerate(names):
+        returns = [note["rewards_sum"] for note in notes if note["behaviour"] == part]
+        lines.append(
+            f"  Policy:  {name}: {len(returns):,} episodes, mean return {statistics.fmean(returns):,.2f}"
+        )
+    lines.append(f"  Folder:  {dataset.storage.data_path.parent}")
+    lines.append(f"  Next:    {program()} --model IQL --data.dataset {shlex.quote(output)}")
+    return "\n".join(lines)

@@ -1,0 +1,66 @@
+"""Folders that are built once, by one process, and are either whole or absent."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import Progress
+
+from lightning_rl.errors import ConfigError
+
+CACHE_VARIABLE = "LIGHTNING_RL_CACHE"
+
+
+def cache_root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lightning_rl")
+    return Path(os.environ.get(CACHE_VARIABLE) or usual).expanduser()
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def build_once(target: Path, build: Callable[[Path], None], advice: str = "") -> bool:
+    """Have `build` fill a sibling, and rename it. False if `target` exists, or another process made it."""
+    if target.exists():
+        return False
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock")):
+            if target.exists():
+                return False
+            shutil.rmtree(partial, ignore_errors=True)  # What a killed process left.
+            try:
+                partial.mkdir()
+                build(partial)
+                partial.rename(target)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {target}: {error.strerror or error}.{advice}") from error
+    return True
+
+
+def cached(kind: str, name: str, build: Callable[[Path], None]) -> Path:
+    target = cache_root() / kind / name
+    build_once(target, build, f" {CACHE_VARIABLE} moves the cache.")
+    return target
+
+
+@contextmanager
+def progress_bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances it. Where there is no terminal, one line says what is going on."""
+    if not (shown := sys.stderr.isatty()):
+        print(f"{what}...", file=sys.stderr, flush=True)
+    with Progress(console=Console(stderr=True), disable=not shown) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda done: bar.advance(task, done)

@@ -1,0 +1,116 @@
+"""Finding and reading Minari's data sets."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import minari
+import numpy as np
+from filelock import FileLock
+from minari.storage import get_dataset_path
+
+from lightning_rl.data.datasets.writing import Steps, Unusable
+from lightning_rl.envs.reading import find_spaces
+from lightning_rl.errors import ConfigError, suggest
+from lightning_rl.spaces import MASK, Layout, Spaces, label
+
+ID = re.compile(r"(\w[-\w/]*\w/)?\w[-\w]*-v\d+")
+#: The entry of an episode's metadata that names its task.
+TASK = "task"
+
+
+def fetch(dataset_id: str) -> Path:
+    """The folder of a data set in Minari's own store, to which it is downloaded if need be."""
+    folder = get_dataset_path(dataset_id)
+    # Minari downloads in place, so a folder may be another process's or a killed one's half.
+    unfinished = get_dataset_path() / f".{dataset_id.replace('/', '.')}.downloading"
+    if (folder / "data").exists() and not unfinished.exists():
+        return folder
+    with FileLock(unfinished.with_suffix(".lock")):
+        if not (folder / "data").exists() or unfinished.exists():
+            unfinished.touch()
+            try:
+                with contextlib.redirect_stdout(sys.stderr):
+                    minari.download_dataset(dataset_id, force_download=folder.exists())
+            except Exception as error:
+                if not folder.exists():
+                    unfinished.unlink()
+                hint = suggest(dataset_id, minari.list_local_datasets())
+                raise ConfigError(
+                    f"There is no data set {dataset_id} here or in {get_dataset_path()}, and Minari could "
+                    f"not download it ({str(error).rstrip('.')}).{hint}"
+                ) from error
+            unfinished.unlink()
+    return folder
+
+
+class MinariFiles:
+    """A data set's folder, in any of Minari's storage formats."""
+
+    def __init__(self, folder: Path) -> None:
+        folder = folder / "data" if (folder / "data").is_dir() else folder
+        if not (folder / "metadata.json").is_file():
+            raise Unusable("it is a folder without Minari's data/metadata.json")
+        self.files = sorted(path for path in folder.rglob("*") if path.is_file())
+        self._dataset = minari.MinariDataset(folder)
+        self.steps = self._dataset.total_steps
+        if not self.steps:
+            raise Unusable("it has no steps")
+        self.env = self._dataset.env_spec.id if self._dataset.env_spec else None
+
+    def spaces(self, wanted: Spaces | None, use_masks: bool) -> Spaces:
+        """Its own; or an environment's, if they are the same to a policy."""
+        dataset = self._dataset
+        has_masks = MASK in (dataset[0].infos or {})
+        use_masks = use_masks if wanted is None else wanted.masked
+        own = find_spaces(dataset.observation_space, dataset.action_space, has_masks, use_masks)
+        if wanted is not None and wanted.masked and not own.masked:
+            raise Unusable("it lacks the environment's action masks. Pass --data.action_masks false")
+        if wanted is not None and _unordered(own) != _unordered(wanted):
+            raise Unusable(f"it has {own.summary()}, but the environment has {wanted.summary()}")
+        return wanted or own
+
+    def read(self, spaces: Spaces, scratch: Path) -> Iterator[Steps]:
+        notes = list(self._dataset.storage.get_episode_metadata(self._dataset.episode_indices))
+        for episode, note in zip(self._dataset.iterate_episodes(), notes, strict=True):
+            if steps := len(episode.rewards):
+                yield _steps_of(episode, steps, spaces, note.get(TASK))
+
+
+def _unordered(spaces: Spaces) -> Any:
+    """Minari sorts the keys of a Dict."""
+    actions = {x.path: (x.signature, x.low.tolist(), x.high.tolist()) for x in spaces.action.leaves}
+    return {leaf.path: leaf.signature for leaf in spaces.inputs}, actions
+
+
+def _steps_of(episode: Any, steps: int, spaces: Spaces, task: Any) -> Steps:
+    def column(name: str, values: Any, rows: int) -> np.ndarray:
+        if len(values) != rows:
+            raise Unusable(
+                f"episode {episode.id} has {steps:,} rewards, so {name} should have {rows:,} rows, but has "
+                f"{len(values):,}"
+            )
+        return np.asarray(values)
+
+    def leaves(root: str, layout: Layout, rows: int) -> dict[str, np.ndarray]:
+        parts = zip(layout.leaves, layout.flatten(getattr(episode, root)), strict=True)
+        return {leaf.name: column(label(leaf.path, root), part, rows) for leaf, part in parts}
+
+    obs = leaves("observations", spaces.observation, steps + 1)
+    if spaces.masked and MASK not in obs:
+        obs[MASK] = column(f"infos['{MASK}']", episode.infos[MASK], steps + 1)
+    terminated = column("terminations", episode.terminations, steps).astype(bool).ravel()
+    done = terminated | column("truncations", episode.truncations, steps).astype(bool).ravel()
+    done[-1] = True
+    return Steps(
+        {name: part[:-1] for name, part in obs.items()},
+        list(leaves("actions", spaces.action, steps).values()),
+        episode.rewards,
+        terminated,
+        done,
+        {name: part[1:][done] for name, part in obs.items()},
+        [None if task is None else str(task)] * int(done.sum()),
+    )

@@ -1,0 +1,204 @@
+"""Playing episodes into a Minari data set."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import minari
+import numpy as np
+import torch
+from gymnasium.envs.registration import EnvSpec
+from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_storage import MinariStorage
+from minari.namespace import create_namespace, list_local_namespaces
+from minari.storage import get_dataset_path
+
+from lightning_rl.core.batches import Rollout
+from lightning_rl.data.datasets.behaviour import (
+    Behaviour,
+    BehaviourPolicy,
+    nest,
+    raw_observation,
+    read_behaviours,
+)
+from lightning_rl.data.datasets.cache import build_once, progress_bar
+from lightning_rl.data.datasets.minari_files import ID, TASK
+from lightning_rl.data.evaluation import MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, open_spaces, play
+from lightning_rl.data.randomness import own_randomness
+from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigError, TrainingError, at_least
+from lightning_rl.spaces import MASK, Layout, Spaces
+from lightning_rl.version import __version__
+
+#: A stream of seeds apart from those that train and evaluate.
+RECORDING = 2000
+# Whole episodes are in memory until the longest of them ends.
+MAX_IMAGE_COPIES = 4
+
+
+def record(
+    output: str | os.PathLike[str],
+    env: str | Callable[..., Any] | EnvSource,
+    policies: Sequence[Any] = ("random",),
+    episodes: int = 100,
+    seed: int = 0,
+    max_steps: int = MAX_EPISODE_STEPS,
+) -> minari.MinariDataset:
+    """Write a new data set, which appears only once it is whole.
+
+    Args:
+        output: A Minari id such as `arm/mixed-v0`, for Minari's own store; or else a folder.
+        env: An id or a factory. An `EnvSource` with tasks gets `episodes` episodes of each.
+        policies: `Behaviour`s, mappings of their arguments, or just their policies.
+        episodes: How many to share among the policies.
+        seed: The same seed records the same data.
+        max_steps: Truncate an episode that lasts longer.
+    """
+    named = isinstance(output, str) and ID.fullmatch(output)
+    target = get_dataset_path(str(output)) if named else Path(output).expanduser()
+    dataset_id = str(output) if named else id_for(target.name)
+    source = env if isinstance(env, EnvSource) else EnvSource(env)
+    how = (dataset_id, source, read_behaviours(policies), episodes, seed, max_steps)
+    if not build_once(target, lambda folder: record_into(folder, *how)):
+        raise ConfigError(f"{target} exists, and is left as it is. Choose another --output.")
+    if (namespace := dataset_id.rpartition("/")[0]) and namespace not in list_local_namespaces():
+        create_namespace(namespace)
+    return minari.MinariDataset(target / "data")
+
+
+def id_for(name: str) -> str:
+    return name if ID.fullmatch(name) else f"{re.sub(r'[^A-Za-z0-9]+', '-', name).strip('-') or 'data'}-v0"
+
+
+def record_into(
+    folder: Path,
+    dataset_id: str,
+    source: EnvSource,
+    behaviours: Sequence[Behaviour],
+    episodes: int,
+    seed: int,
+    max_steps: int,
+) -> None:
+    at_least(1, "", episodes=episodes, max_steps=max_steps)
+    at_least(0, "", seed=seed)
+    bounds = np.rint(
+        np.cumsum([0, *(part.share for part in behaviours)]) / sum(b.share for b in behaviours) * episodes
+    )
+    if not (counts := np.diff(bounds).astype(int)).all():
+        raise ConfigError(f"{episodes} episodes are too few to give every policy its share.")
+    with own_randomness(0):
+        spaces = open_spaces(source)
+        players = [BehaviourPolicy(spaces, behaviour) for behaviour in behaviours]
+        storage = _new_storage(folder, dataset_id, source, spaces)
+    tasks = [task.name for task in source.tasks]
+    with progress_bar(f"Recording {source.name}", episodes * len(tasks or [None])) as advance:
+        for part, (player, count) in enumerate(zip(players, counts.tolist(), strict=True)):
+            for place, buffers in _waves(
+                player, source, count, derive_seed(seed, RECORDING, part), max_steps
+            ):
+                start = storage.total_episodes
+                storage.update_episodes(buffers)
+                notes = [
+                    {"behaviour": part, "rewards_sum": float(np.sum(buffer.rewards))}
+                    | ({TASK: tasks[place]} if tasks else {})
+                    for buffer in buffers
+                ]
+                storage.update_episode_metadata(notes, range(start, start + len(buffers)))
+                advance(len(buffers))
+
+
+def _new_storage(folder: Path, dataset_id: str, source: EnvSource, spaces: Spaces) -> MinariStorage:
+    storage = MinariStorage.new(
+        folder / "data",
+        _numeric_space(spaces.observation),
+        spaces.action.space,
+        _spec(source),
+        jpeg_encoding=False,  # A policy would learn from images that the environment never shows.
+    )
+    about = f"Recorded in {source.name} by lightning_rl {__version__}."
+    storage.update_metadata(
+        {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": about}
+    )
+    return storage
+
+
+def _numeric_space(layout: Layout) -> gym.Space:
+    """The space without its text, which no policy sees and no rollout holds."""
+
+    def build(part: Any) -> gym.Space:
+        if isinstance(part, dict):
+            return gym.spaces.Dict([(key, build(child)) for key, child in part.items()])
+        return gym.spaces.Tuple(map(build, part)) if isinstance(part, tuple) else part
+
+    parts = zip(layout.leaves, layout.flatten(layout.space), strict=True)
+    return build(nest(layout.space, {leaf.path: part for leaf, part in parts}))
+
+
+def _spec(source: EnvSource) -> EnvSpec | None:
+    """For Minari's `recover_environment`, where a spec can say all that shaped the episodes."""
+    if source.tasks or source.action_repeat > 1 or source.vectorization in ("native", "envpool"):
+        return None
+    with contextlib.closing(source.make()) as env:
+        spec = env.spec if isinstance(env, gym.Env) else None
+    if spec is None or any(wrapper.kwargs is None for wrapper in spec.additional_wrappers):
+        return None
+    spec = dataclasses.replace(spec, max_episode_steps=source.time_limit or spec.max_episode_steps)
+    try:
+        spec.to_json()
+    except (TypeError, ValueError):
+        return None
+    return spec
+
+
+def _waves(
+    policy: BehaviourPolicy, source: EnvSource, episodes: int, seed: int, max_steps: int
+) -> Iterator[tuple[int, list[EpisodeBuffer]]]:
+    """Each task's place, with as many of its episodes as are played at once."""
+    few = policy.spaces.has_images or source.vectorization == "subprocess"
+    copies = min(episodes, MAX_IMAGE_COPIES if few else MAX_COPIES)
+    with contextlib.closing(Evaluator(policy, source, copies)) as evaluator:
+        collector = evaluator.collector
+        for place, mix in enumerate(evaluator.mixes):
+            for done in range(0, episodes, collector.n_env):
+                count, waves = min(episodes - done, collector.n_env), list[Rollout]()
+                try:
+                    play(
+                        collector,
+                        count,
+                        derive_seed(seed, place, done),
+                        True,
+                        max_steps,
+                        None,
+                        waves.append,
+                        [mix],
+                    )
+                except TrainingError as error:
+                    raise TrainingError(f"Recording in {source.name} failed: {error}.") from error
+                yield place, [_first_episode(policy, waves[0], env) for env in range(count)]
+
+
+def _first_episode(policy: BehaviourPolicy, wave: Rollout, env: int) -> EpisodeBuffer:
+    spaces, steps = policy.spaces, int(wave.done[:, env].int().argmax()) + 1
+    obs = {
+        name: torch.cat([part[:steps, env], wave.next_obs[name][steps - 1 : steps, env]])
+        for name, part in wave.obs.items()
+    }
+    taken = zip(spaces.action.leaves, policy.action_map(wave.action[:steps, env]), strict=True)
+    beside = spaces.masked and all(leaf.name != MASK for leaf in spaces.observation.leaves)
+    columns: dict[str, Any] = {
+        "rewards": wave.reward,
+        "terminations": wave.terminated,
+        "truncations": wave.truncated,
+    }
+    return EpisodeBuffer(
+        observations=raw_observation(spaces, obs),
+        actions=nest(spaces.action.space, {leaf.path: part.numpy() for leaf, part in taken}),
+        infos={MASK: obs[MASK].numpy()} if beside else {},
+        **{name: column[:steps, env].numpy() for name, column in columns.items()},
+    )

@@ -1,0 +1,110 @@
+"""Drawing batches from some of a table's episodes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_rl.core.batches import ReplayNeeds, Transitions, each_tensor
+from lightning_rl.data.datasets.table import Table, frame_bytes, steps_per_chunk
+from lightning_rl.data.replay import BYTES_PER_DRAW
+from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.errors import ConfigError
+from lightning_rl.networks.preprocess import Preprocess
+
+
+class Sampler:
+    """Draws steps uniformly; or, where `needs.groups` asks, episodes or tasks and then steps of each.
+
+    Its index grows with the episodes and not with the steps. Draws depend on the seed and on how many came
+    before, and not on how they were divided among calls.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        episodes: np.ndarray,
+        needs: ReplayNeeds,
+        seed: int,
+        stack: int = 1,
+        device: torch.device | None = None,
+    ) -> None:
+        self.table, self.needs, self.stack, self.device = table, needs, stack, device
+        by = needs.groups.by if needs.groups else None
+        keys = {"episode": episodes, "task": table.task[episodes], None: np.zeros_like(episodes)}[by]
+        order = np.argsort(keys, kind="stable")
+        #: Sorted so that each group's steps are one run of places.
+        self.episodes = episodes[order]
+        self._places = np.concatenate([[0], np.cumsum((table.ends - table.starts)[self.episodes])])
+        firsts = np.unique(keys[order], return_index=True)[1]
+        self._bounds = self._places[[*firsts, -1]]
+        self.generator = np.random.default_rng(seed)
+
+    def __len__(self) -> int:
+        return int(self._places[-1])
+
+    def _rows(self, places: np.ndarray) -> np.ndarray:
+        index = np.searchsorted(self._places, places, "right") - 1
+        return self.table.starts[self.episodes[index]] + places - self._places[index]
+
+    def _steps(self, group: np.ndarray, uniform: np.ndarray) -> Transitions:
+        """For each number in [0, 1), a step of the group that it is broadcast against."""
+        low, high = self._bounds[group], self._bounds[group + 1]
+        rows = self._rows(low + (uniform * (high - low)).astype(np.int64))
+        flat = self.table.gather(rows.ravel(), self.needs.gamma, self.needs.n_step, self.stack)
+        return each_tensor(lambda part: part.to(self.device).reshape(*rows.shape, *part.shape[1:]), flat)
+
+    def batches(self, count: int, progress: float = 0.0) -> Iterator[Transitions]:
+        size, groups = self.needs.batch_size, self.needs.groups
+        shape = (groups.count, 1 + size) if groups else (1 + size,)
+        at_once = max(
+            BYTES_PER_DRAW // (2 * self.stack * frame_bytes(self.table.spaces) * int(np.prod(shape))), 1
+        )
+        for done in range(0, count, at_once):
+            uniform = self.generator.random((min(at_once, count - done), *shape))
+            drawn = self._steps(
+                (uniform[..., :1] * (len(self._bounds) - 1)).astype(np.int64), uniform[..., 1:]
+            )
+            yield from (each_tensor(_item(index), drawn) for index in range(len(uniform)))
+
+    def write_back(self, result: Any) -> None:
+        """A data set never changes."""
+
+    def measure(self, preprocess: Preprocess) -> None:
+        """Give a policy that standardises its observations the statistics of all of these."""
+        size = steps_per_chunk(self.table.spaces)
+        for start in range(0, len(self) if preprocess.normalize else 0, size):
+            preprocess.observe(
+                self.table.observation(self._rows(np.arange(start, min(start + size, len(self)))))
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.generator.bit_generator.state, "fingerprint": self.table.fingerprint}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["fingerprint"] != self.table.fingerprint:
+            raise ConfigError(
+                f"The data set {self.table.name} has changed since the run began. Start a new run; "
+                "--init_from keeps the weights."
+            )
+        self.generator.bit_generator.state = state["generator"]
+
+
+def draw_contexts(table: Table, tasks: Sequence[str], size: int, seed: int) -> list[Transitions]:
+    """`size` single steps of each named task. For one seed, fewer steps are the first of more."""
+    contexts: list[Transitions] = []
+    for name in tasks:
+        if name not in table.tasks:
+            raise ConfigError(f"{table.name} has no episodes of the task {name} to take context from.")
+        place = table.tasks.index(name)
+        own = Sampler(
+            table, np.flatnonzero(table.task == place), ReplayNeeds(size, 1.0), derive_seed(seed, place)
+        )
+        contexts += own.batches(1)
+    return contexts
+
+
+def _item(index: int) -> Callable[[Tensor], Tensor]:
+    return lambda part: part[index]

@@ -1,0 +1,192 @@
+"""The datamodule of offline training."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torchrl.envs import EnvBase
+
+from lightning_rl.core.batches import Round, Transitions
+from lightning_rl.core.meter import Meter
+from lightning_rl.core.ranks import ALONE
+from lightning_rl.data.datasets.sampling import Sampler, draw_contexts
+from lightning_rl.data.datasets.splitting import hold_out_episodes, hold_out_tasks, unseen_source
+from lightning_rl.data.datasets.table import Table
+from lightning_rl.data.evaluation import open_spaces
+from lightning_rl.data.pairing import check_offline, refuse_extensions
+from lightning_rl.data.randomness import own_randomness, seed_globals
+from lightning_rl.data.rounds import DATASET, RoundDataModule, Rounds, round_sizes
+from lightning_rl.data.runners import Runners
+from lightning_rl.envs.source import EnvSource, Vectorization
+from lightning_rl.envs.tasks import Task
+from lightning_rl.errors import ConfigError, between, notices
+from lightning_rl.imports import plain
+from lightning_rl.networks.contextual import ContextPolicy
+from lightning_rl.spaces import Spaces
+
+HELD_OUT_BATCHES = 16
+
+
+class OfflineDataModule(RoundDataModule):
+    """Draws every batch from a data set. The budget, cadences and curves count updates.
+
+    Args:
+        dataset: A Minari id or folder, an `.npz` or HDF5 file with D4RL's keys, or a recipe that is recorded
+            in `env` on first use: a mapping of `policies`, `episodes`, `seed` and `max_steps`.
+        env: Where to evaluate: a Gymnasium id, or a factory or its import path. The data must fit its spaces.
+        steps: The budget in updates.
+        seed: Seeds the networks, batches and evaluation. Default: drawn from torch's generator.
+        holdout: The share of the episodes that is kept from training, for held-out losses. Default: 0.1, or 0
+            where the policy is evaluated in `env`. For a meta-learner, the last 0.2 of the tasks.
+        env_kwargs: Arguments of the environment.
+        wrappers: Import paths, or `{path: arguments}`, innermost first.
+        vectorization: Step its copies in this process or in one process each; or use its native vector form,
+            or EnvPool's.
+        action_repeat: Frames per step; their rewards are summed.
+        time_limit: Frames per episode, in place of the registered limit.
+        action_masks: Obey an `action_mask` in the observations or infos.
+        tasks: Variants of the environment. Each is evaluated, and a recipe is recorded in each.
+        task_id: Show the policy which task it is in, under the observation's key `task`.
+        runners: Refused, as nothing is collected.
+    """
+
+    replay = task_mix = None
+    num_envs = 1
+
+    def __init__(
+        self,
+        dataset: str | os.PathLike[str] | Mapping[str, Any],
+        env: str | Callable[..., Any] | None = None,
+        steps: int = 100_000,
+        seed: int | None = None,
+        holdout: float | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        wrappers: Sequence[Any] = (),
+        vectorization: Vectorization = "in_process",
+        action_repeat: int = 1,
+        time_limit: int | None = None,
+        action_masks: bool = True,
+        tasks: Sequence[Any] = (),
+        task_id: bool = False,
+        runners: Runners | None = None,
+    ) -> None:
+        super().__init__(dict(locals()), (), offline=True)
+        between(0, 1, "data", holdout=holdout)
+        shaping = (env_kwargs or {}, wrappers, vectorization, action_repeat, time_limit, 0.0, action_masks)
+        self._dataset = dataset
+        self._env = None if env is None else EnvSource(env, *shaping, tasks, task_id)
+        if self._env is not None:
+            self.options["tasks"] = plain([task.describe() for task in self._env.tasks])
+        else:
+            given = {"env_kwargs": env_kwargs, "wrappers": wrappers, "time_limit": time_limit, "tasks": tasks}
+            given |= {"action_repeat": action_repeat != 1, "task_id": task_id}
+            if option := next(filter(given.get, given), None):
+                raise ConfigError(f"--data.{option} needs --data.env.")
+        #: Where the policy is evaluated, if anywhere.
+        self.source = self._env
+        self.tasks_claimed_by = ""
+
+    @property
+    def tasks(self) -> Sequence[Task]:
+        return self.source.tasks if self.source else ()
+
+    @property
+    def stock(self) -> bool:
+        """Whether the environments are TorchRL's."""
+        assert self.source is not None
+        with contextlib.closing(self.source.make()) as env:
+            return isinstance(env, EnvBase)
+
+    def _open(self) -> Table:
+        from lightning_rl.data.datasets.opening import open_table  # Online runs need not import Minari.
+
+        spaces = open_spaces(self._env) if self._env else None
+        return open_table(self._dataset, self._env, spaces, self.options["action_masks"])
+
+    def probe_spaces(self) -> Spaces:
+        return self._open().spaces
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        algorithm: Any = self.trainer.lightning_module
+        needs = algorithm.needs
+        check_offline(algorithm, self.runners, self.trainer.world_size)
+        self._begin_run(ALONE)
+        self.table, self._measured = self._open(), False
+        self.spaces, self.metrics = self.table.spaces, self.table.metrics
+        for remark in self.spaces.remarks():
+            notices.warning(remark)
+        self.source, share = self._env if needs.acts else None, self.options["holdout"]
+        if needs.replay.groups and needs.replay.groups.by == "task":
+            held = hold_out_tasks(self.table, share)
+            self.source = self.source and unseen_source(self.source, self.table, held)
+        else:
+            held = hold_out_episodes(self.table, share, evaluated=self.source is not None)
+        device = self.trainer.strategy.root_device
+        sampler = functools.partial(
+            Sampler, self.table, needs=needs.replay, stack=algorithm.frame_stack, device=device
+        )
+        self.sampler = sampler(np.flatnonzero(~held), seed=self.own_seed(DATASET))
+        self.held_out = sampler(np.flatnonzero(held), seed=0) if held.any() else None
+        seed_globals(self.seed)  # Again, so that the networks do not depend on what was already cached.
+
+    def train_dataloader(self) -> Rounds:
+        # Only now are the weights loaded and on their device.
+        assert self.trainer is not None
+        algorithm: Any = self.trainer.lightning_module
+        refuse_extensions("--data.dataset", algorithm)
+        if not self._measured:
+            self.sampler.measure(algorithm.policy.preprocess)
+            self._measured = True
+        return Rounds(
+            self.rounds, 0 if self.clock.over else len(round_sizes(self.clock.step, self.clock.budget))
+        )
+
+    def rounds(self) -> Iterator[Round]:
+        for updates in round_sizes(self.clock.step, self.clock.budget):
+            if self.clock.over:
+                return
+            self._restore_randomness()
+            yield Round(None, self.sampler, updates)
+
+    def held_out_batches(self, count: int = HELD_OUT_BATCHES) -> Iterator[Transitions]:
+        """The same batches at every call and in every run, so that their losses can be compared."""
+        if self.held_out is not None:
+            self.held_out.generator = np.random.default_rng(0)
+            yield from self.held_out.batches(count)
+
+    def held_out_metrics(self, algorithm: Any) -> dict[str, float]:
+        meter = Meter()
+        with own_randomness(0), torch.no_grad():
+            for batch in self.held_out_batches():
+                meter.add({f"holdout/{name}": value for name, value in algorithm.held_out(batch).items()})
+        meter.settle()
+        return meter.drain()
+
+    def contexts(self, seed: int, size: int | None = None) -> list[Transitions]:
+        assert self.trainer is not None
+        if not isinstance(policy := self.trainer.lightning_module.policy, ContextPolicy):
+            return []
+        names = [task.name for task in self.tasks]
+        return draw_contexts(self.table, names, policy.context_size if size is None else size, seed)
+
+    def claim_tasks(self, option: str) -> NoReturn:
+        raise ConfigError(f"{option} chooses what is collected, and --data.dataset collects nothing.")
+
+    def set_tasks(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.claim_tasks("A schedule or a change of tasks")
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._weights_only:
+            return {}
+        state = {"seed": self.seed, "clock": self.clock.state_dict(), "rng": self._randomness()}
+        return state | {"sampler": self.sampler.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.sampler.load_state_dict(state_dict["sampler"])
+        self.clock.load_state_dict(state_dict["clock"])
+        self.seed, self._saved_rng, self._measured = state_dict["seed"], state_dict["rng"], True
