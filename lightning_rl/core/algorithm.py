@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -106,6 +106,10 @@ class Algorithm(LightningModule):
 
     def held_out(self, batch: Any) -> Metrics:
         """Offline: losses on a batch that is not learned from. With no evaluation, `loss` picks best.ckpt."""
+        return {}
+
+    def review(self, batches: Iterator[Any]) -> Metrics:
+        """Offline: what is not a mean over the held-out batches, such as a ratio or a picture."""
         return {}
 
     def anneal(self, progress: float) -> None:

@@ -156,16 +156,18 @@ class OfflineDataModule(RoundDataModule):
     def held_out_batches(self, count: int = HELD_OUT_BATCHES) -> Iterator[Transitions]:
         """The same batches at every call and in every run, so that their losses can be compared."""
         if self.held_out is not None:
-            self.held_out.generator = np.random.default_rng(0)
-            yield from self.held_out.batches(count)
+            yield from self.held_out.reseeded(0).batches(count)
 
     def held_out_metrics(self, algorithm: Any) -> dict[str, float]:
+        if self.held_out is None:
+            return {}
         meter = Meter()
         with own_randomness(0), torch.no_grad():
             for batch in self.held_out_batches():
-                meter.add({f"holdout/{name}": value for name, value in algorithm.held_out(batch).items()})
+                meter.add(algorithm.held_out(batch))
+            meter.add(algorithm.review(self.held_out_batches()))
         meter.settle()
-        return meter.drain()
+        return {f"holdout/{name}": value for name, value in meter.drain().items()}
 
     def contexts(self, seed: int, size: int | None = None) -> list[Transitions]:
         assert self.trainer is not None

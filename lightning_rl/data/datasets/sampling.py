@@ -1,5 +1,6 @@
 """Drawing batches from some of a table's episodes."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,6 +45,12 @@ class Sampler:
 
     def __len__(self) -> int:
         return int(self._places[-1])
+
+    def reseeded(self, seed: int) -> "Sampler":
+        """A copy that draws independently of this one."""
+        other = copy.copy(self)
+        other.generator = np.random.default_rng(seed)
+        return other
 
     def _rows(self, places: np.ndarray) -> np.ndarray:
         index = np.searchsorted(self._places, places, "right") - 1
