@@ -10,8 +10,8 @@ from lightning_rl.errors import at_least, one_of
 
 View = Literal["state", "pictures", "scene"]
 VIEWS = ("state", "pictures", "scene")
-#: In units where the walls are at ±1: the longest move along an axis, and a dot's standard deviation.
-MOVE, BLUR = 0.25, 0.25
+#: A dot's standard deviation.
+BLUR = 0.25
 SIDE, ZOOM, STEPS = 16, 16, 20
 #: The picture reaches past the walls, so that a dot at a wall is whole.
 PIXELS = np.linspace(-1 - BLUR, 1 + BLUR, SIDE)
@@ -26,6 +26,7 @@ class Reach(gym.Env):
         view: `state` is a Gymnasium goal environment that pays −1 until the hand is within `tolerance`.
             `pictures` shows the hand, and the hand as it would look at the goal; `scene` shows a red hand and
             a green goal in one picture. These two pay minus the distance.
+        speed: The longest move along an axis, in units where the walls are at ±1.
         tolerance: How near counts as there.
         noise: The standard deviation of the camera's noise in each pixel, where white is 1.
     """
@@ -33,11 +34,12 @@ class Reach(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
 
     def __init__(
-        self, view: View = "state", tolerance: float = 0.1, noise: float = 0.0, render_mode: str | None = None
+        self, view: View = "state", speed: float = 0.25, tolerance: float = 0.1, noise: float = 0.0, render_mode: str | None = None
     ) -> None:
         one_of(VIEWS, "data.env_kwargs", view=view)
-        at_least(0, "data.env_kwargs", tolerance=tolerance, noise=noise)
-        self.view, self.tolerance, self.noise, self.render_mode = view, tolerance, noise, render_mode
+        at_least(0, "data.env_kwargs", speed=speed, tolerance=tolerance, noise=noise)
+        self.view, self.render_mode = view, render_mode
+        self.speed, self.tolerance, self.noise = speed, tolerance, noise
         self.action_space = gym.spaces.Box(-1, 1, (2,), np.float32)
         place = gym.spaces.Box(-1, 1, (2,), np.float32)
         grey, color = (gym.spaces.Box(0, 255, (SIDE, SIDE, channels), np.uint8) for channels in (1, 3))
@@ -56,7 +58,7 @@ class Reach(gym.Env):
         return self._observe(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        self.hand = (self.hand + MOVE * np.asarray(action, np.float32).clip(-1, 1)).clip(-1, 1)
+        self.hand = (self.hand + self.speed * np.asarray(action, np.float32).clip(-1, 1)).clip(-1, 1)
         self.time += 1
         distance, over = float(np.linalg.norm(self.hand - self.goal)), self.time >= STEPS
         reward = float(self.compute_reward(self.hand, self.goal, {})) if self.view == "state" else -distance

@@ -63,11 +63,11 @@ class VAEEncoder(nn.Module):
         self.convolutions = nn.ModuleList(
             nn.Conv2d(*pair, 3, 2, 1) for pair in itertools.pairwise(self.widths)
         )
-        self.mlp = MLP([math.prod(self.inner), *hidden, 2 * latents], "relu")
+        self.mlp = MLP([math.prod(self.inner), *hidden, 2 * latents], "silu")
 
     def forward(self, x: Tensor) -> Gaussian:
         for convolution in self.convolutions:
-            x = convolution(x).relu()
+            x = F.silu(convolution(x))
         mean, log_var = self.mlp(x.flatten(1)).chunk(2, -1)
         return Gaussian(mean, log_var.clamp(*LOG_VAR_RANGE))
 
@@ -78,7 +78,7 @@ class VAEDecoder(nn.Module):
     def __init__(self, encoder: VAEEncoder) -> None:
         super().__init__()
         self.shape, self.inner, self.is_image = encoder.shape, encoder.inner, len(encoder.shape) == 3
-        self.mlp = MLP([encoder.latents, *encoder.hidden[::-1], math.prod(self.inner)], "relu")
+        self.mlp = MLP([encoder.latents, *encoder.hidden[::-1], math.prod(self.inner)], "silu")
         pairs = itertools.pairwise(encoder.widths[::-1])
         self.convolutions = nn.ModuleList(nn.ConvTranspose2d(*pair, 4, 2, 1) for pair in pairs)
 
@@ -86,7 +86,7 @@ class VAEDecoder(nn.Module):
         """An image's logits, or a vector's mean."""
         x = self.mlp(z).reshape(-1, *self.inner)
         for convolution in self.convolutions:
-            x = convolution(x.relu())
+            x = convolution(F.silu(x))
         # Odd sides were rounded up on the way down.
         return x[..., : self.shape[1], : self.shape[2]].float() if self.is_image else x
 
