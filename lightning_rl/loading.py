@@ -22,6 +22,7 @@ BUILT_IN = {
     f"lightning_rl.networks.{name}"
     for name in (
         "contextual.ContextPolicy",
+        "encoding.EncodingPolicy",
         "greedy.GreedyPolicy",
         "latent.LatentPolicy",
         "locomotion.LocomotionPolicy",

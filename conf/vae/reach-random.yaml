@@ -21,10 +21,11 @@ eval:
   every: 1_000
   episodes: 100
 vae:
-  latents: 8
+  latents: 16
   channels: []
   hidden: [128, 64]
-  lr: 2e-3
+  beta: 0.5
+  lr: 3e-3
   first_updates: 1_500
   frozen: true
 goals:

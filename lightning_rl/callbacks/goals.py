@@ -8,10 +8,11 @@ from lightning.pytorch import Callback, Trainer
 from lightning_rl.callbacks.online_vae import NAME as VAE
 from lightning_rl.callbacks.online_vae import OnlineVAE, install, require_transitions
 from lightning_rl.data.randomness import own_randomness
+from lightning_rl.envs.goals import ACHIEVED, DESIRED, find_leaf, goal_function
 from lightning_rl.envs.making import construct
 from lightning_rl.errors import ConfigError, between, one_of
 from lightning_rl.extensions.goal_spaces import EnvGoals, LatentGoals
-from lightning_rl.extensions.relabelling import ACHIEVED, DESIRED, GoalSpace, Relabelling, Strategy, find_leaf
+from lightning_rl.extensions.relabelling import GoalSpace, Relabelling, Strategy
 from lightning_rl.networks.preprocess import Preprocess
 from lightning_rl.networks.vae import choose_keys
 from lightning_rl.spaces import Leaf, label
@@ -48,7 +49,7 @@ class Goals(Callback):
             return
         data = trainer.datamodule
         require_transitions("--goals.relabel", pl_module, data)
-        vae = next((c for c in trainer.callbacks if isinstance(c, OnlineVAE) and c.options is not None), None)
+        vae = next((c for c in trainer.callbacks if isinstance(c, OnlineVAE)), None)
         encoded = []
         if vae is not None and vae.options is not None:
             vae.setup(trainer, pl_module, stage)  # So that the order of the callbacks does not matter.
@@ -94,13 +95,14 @@ class Goals(Callback):
                 raise ConfigError(
                     f"--goals.relabel needs single Gymnasium environments, and {source.name} is not one."
                 )
-            if not env.has_wrapper_attr("compute_reward"):
+            construct(source.name, lambda: env.reset(seed=0))
+            if (reward := goal_function(env, "compute_reward", desired)) is None:
                 raise ConfigError(
                     f"--goals.relabel needs compute_reward, and {source.name} has none. For goals that are "
                     "images, set --vae.latents."
                 )
-            construct(source.name, lambda: env.reset(seed=0))
-            return EnvGoals(env, achieved, desired, data.reward_clip)
+            terminated = goal_function(env, "compute_terminated", desired)
+        return EnvGoals(achieved, desired, reward, terminated, data.reward_clip)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         env, self._env = self._env, None

@@ -5,7 +5,6 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from lightning_rl.callbacks.tracking import MLflowTracking
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.extension import Extension
 from lightning_rl.data.datamodule import EnvDataModule
@@ -28,7 +27,7 @@ class OnlineVAE(Callback):
         keys: The parts of the observation to encode, all of one shape. Default: the images.
         beta: The weight of the KL term.
         lr: Adam's learning rate.
-        batch_size: Frames per update.
+        batch_size: Steps per update.
         first_updates: Updates when the warm-up ends, before the agent's first.
         updates: Updates at each later retraining.
         every: Steps between retrainings. 0 turns them off.
@@ -74,10 +73,16 @@ class OnlineVAE(Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self.options is None or self.weights_from is None or trainer.ckpt_path is not None:
             return
-        uri = next((other.uri for other in trainer.callbacks if isinstance(other, MLflowTracking)), None)
+        uri = (pl_module.run_config or {}).get("mlflow", {}).get("tracking_uri")
         saved, latents = load_checkpoint(self.weights_from, tracking_uri=uri), pl_module.extensions[NAME]
         if (theirs := saved["policy"]["options"].get("vae")) is None:
             raise ConfigError(f"--vae.weights_from {self.weights_from} holds no VAE.")
+        standardised = (options["normalize_observations"] for options in (saved["policy"]["options"], pl_module.policy.options))
+        if not latents.decoder.is_image and any(standardised):
+            raise ConfigError(
+                "--vae.weights_from cannot serve vectors under --model.normalize_observations: each run has "
+                "statistics of its own."
+            )
         # The decoder belongs to the algorithm `VAE`, or to this extension.
         weights = {key.removeprefix(f"extensions.{NAME}."): part for key, part in saved["state_dict"].items()}
         halves = {"policy.preprocess.encoder.": latents.stage.encoder, "decoder.": latents.decoder}

@@ -11,10 +11,8 @@ from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout, Transitions
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.extension import Extension
-from lightning_rl.extensions.relabelling import DESIRED, replay_of
-from lightning_rl.networks.vae import LatentPreprocess, VAEDecoder, elbo_terms, gallery, latent_key
-from lightning_rl.runs.folder import RunFolder
-from lightning_rl.runs.pictures import COLUMNS, save_gallery
+from lightning_rl.extensions.relabelling import newest, replay_of
+from lightning_rl.networks.vae import LatentPreprocess, VAEDecoder, draw_gallery, elbo_terms, latent_key
 
 #: Batches from which the latents' mean and spread are estimated.
 CALIBRATION_BATCHES = 16
@@ -68,13 +66,9 @@ class Latents(Extension):
             self.begun = True
 
     def _draw(self, algorithm: Algorithm) -> Tensor:
-        """Frames that the agent has seen. Goals are left out: it may never have been there."""
         replay, stage = replay_of(algorithm), self.stage
-        names = [name for name in stage.keys if name != DESIRED] or stage.keys
-        rows = torch.randint(len(replay), (max(self.batch_size // len(names), 1),)).numpy()
-        obs = replay.frames.observation(*replay.locate(rows))
-        newest = {name: obs[name][:, -1] if stage.frames > 1 else obs[name] for name in names}
-        return torch.cat([stage.examples(name, part.to(algorithm.device)) for name, part in newest.items()])
+        obs = replay.frames.observation(*replay.locate(torch.randint(len(replay), (self.batch_size,)).numpy()))
+        return stage.seen({name: newest(replay, obs[name]).to(algorithm.device) for name in stage.keys})
 
     def _train(self, algorithm: Algorithm, updates: int) -> None:
         for _ in range(updates):
@@ -85,9 +79,8 @@ class Latents(Extension):
                 {"loss/vae_reconstruction": reconstruction.detach(), "loss/vae_kl": kl.detach()}
             )
         if updates and algorithm.clock.ranks.rank == 0:
-            folder = RunFolder(algorithm.trainer.default_root_dir).artifacts / "vae"
-            rows = gallery(self.stage.encoder, self.decoder, x[:COLUMNS])
-            save_gallery(rows.float().numpy(), folder / f"step_{algorithm.clock.env_steps:09d}.png")
+            run_dir = algorithm.trainer.default_root_dir
+            draw_gallery(self.stage.encoder, self.decoder, x, run_dir, algorithm.clock.step)
 
     @torch.no_grad()
     def _calibrate(self, algorithm: Algorithm) -> None:
@@ -109,10 +102,11 @@ class Latents(Extension):
 
     @torch.no_grad()
     def rewrite(self, algorithm: Algorithm, batch: Transitions) -> Transitions:
+        """The raw frames stay beside their latents, for other extensions."""
         obs, next_obs, stage = dict(batch.obs), dict(batch.next_obs), self.stage
         shape = (len(batch.reward), *[stage.frames] * (stage.frames > 1), -1)
         for name in stage.keys:
-            now, following = obs.pop(name), next_obs.pop(name)
+            now, following = obs[name], next_obs[name]
             z = obs[latent_key(name)] = stage.embed(name, now).view(shape)
             same = torch.equal(now, following)  # As a goal is.
             next_obs[latent_key(name)] = z if same else stage.embed(name, following).view(shape)

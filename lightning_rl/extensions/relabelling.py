@@ -13,19 +13,13 @@ from lightning_rl.data.futures import EpisodeEnds
 from lightning_rl.data.replay import Replay
 from lightning_rl.functional.returns import n_step_return
 from lightning_rl.networks.policy import rows
-from lightning_rl.spaces import Leaf, Spaces
 
 Strategy = Literal["future", "final"]
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
 def replay_of(algorithm: Any) -> Replay:
     """Looked up each time, since a sequence of tasks replaces it."""
     return algorithm.trainer.datamodule.replay
-
-
-def find_leaf(spaces: Spaces, key: str) -> Leaf | None:
-    return next((leaf for leaf in spaces.inputs if leaf.path == (key,)), None)
 
 
 class GoalSpace:
@@ -76,7 +70,7 @@ class Relabelling(Extension):
     @torch.no_grad()
     def rewrite(self, algorithm: Algorithm, batch: Transitions) -> Transitions:
         replay, key = replay_of(algorithm), self.goals.key(self.goals.desired)
-        goal, changed = self._choose(replay, _newest(replay, batch.next_obs[key]))
+        goal, changed = self._choose(replay, newest(replay, batch.next_obs[key]))
         reward, discount = self._score(replay, batch, goal, changed)
         algorithm.meter.add({"replay/relabelled_reward": reward.mean()})
 
@@ -103,7 +97,7 @@ class Relabelling(Extension):
             later = self._ends.last(time, env)
             if self.strategy == "future":
                 later = time + (place[chosen] * (later - time + 1)).astype(np.int64)
-            stored = _newest(replay, replay.frames.next_observation(later, env)[goals.achieved])
+            stored = newest(replay, replay.frames.next_observation(later, env)[goals.achieved])
             goal[torch.from_numpy(chosen)] = goals.read(goals.achieved, stored.to(goal.device)).to(goal.dtype)
         return goal, torch.from_numpy(changed).to(goal.device)
 
@@ -113,17 +107,17 @@ class Relabelling(Extension):
         """The rewards and discounts. A sum over n steps stops early where the new goal ends the episode."""
         goals, n, gamma = self.goals, replay.needs.n_step, replay.needs.gamma
         if n == 1:
-            achieved = _newest(replay, batch.next_obs[goals.key(goals.achieved)])
+            achieved = newest(replay, batch.next_obs[goals.key(goals.achieved)])
             reward, ends = goals.judge(achieved, goal, batch.discount == 0)
             return reward, gamma * ~ends
         steps, weight = replay.steps(replay.drawn)
         names = (goals.achieved, goals.desired)
-        achieved, original = (goals.read(name, _newest(replay, steps.next_obs[name])) for name in names)
+        achieved, original = (goals.read(name, newest(replay, steps.next_obs[name])) for name in names)
         goal = torch.cat([goal] * n).where(rows(changed.repeat(n), original), original)
         reward, ends = (part.view(n, -1) for part in goals.judge(achieved, goal, steps.discount == 0))
         ended_before = ends.cumsum(0) > ends
         return n_step_return(reward, ends, ((weight > 0) & ~ended_before).sum(0), gamma)
 
 
-def _newest(replay: Replay, stacked: Tensor) -> Tensor:
+def newest(replay: Replay, stacked: Tensor) -> Tensor:
     return stacked[:, -1] if replay.frames.stack > 1 else stacked

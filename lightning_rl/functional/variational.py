@@ -5,6 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_rl.functional.posteriors import kl_from_standard
+
+TINY = 1e-12
+
 
 class Gaussian(NamedTuple):
     mean: Tensor
@@ -13,12 +17,16 @@ class Gaussian(NamedTuple):
     def sample(self) -> Tensor:
         return self.mean + (0.5 * self.log_var).exp() * torch.randn(self.mean.shape, device=self.mean.device)
 
+    def in_sets(self, size: int) -> "Gaussian":
+        """From [example, latent] to [set, member, latent]."""
+        return Gaussian(self.mean.unflatten(0, (-1, size)), self.log_var.unflatten(0, (-1, size)))
+
 
 def gaussian_kl(q: Gaussian, p: Gaussian | None = None) -> Tensor:
     """KL(q ‖ p) = ½ Σ (σq²/σp² + (μq − μp)²/σp² − 1 − log σq²/σp²). By default p is N(0, I)."""
     if p is not None:
         q = Gaussian((q.mean - p.mean) * (-0.5 * p.log_var).exp(), q.log_var - p.log_var)
-    return 0.5 * (q.log_var.exp() + q.mean.square() - 1 - q.log_var).sum(-1)
+    return kl_from_standard(q.mean, q.log_var.exp())
 
 
 def moment_match(q: Gaussian) -> Gaussian:
@@ -27,11 +35,19 @@ def moment_match(q: Gaussian) -> Gaussian:
     return Gaussian(mean, (q.log_var.exp() + (q.mean - mean).square()).mean(1, keepdim=True).log())
 
 
-def set_spreads(z: Tensor) -> tuple[Tensor, Tensor]:
-    """For [set, member, latent], the variance within a set and that between sets, by latent.
+def set_statistics(q: Gaussian) -> dict[str, Tensor]:
+    """How tight sets of posteriors [set, member, latent] are. Shrinking the latents changes neither figure.
 
-    These are the unbiased estimates of a one-way analysis of variance: the means of small sets scatter even
-    where the sets do not differ.
+    With w and b a latent's variance of the means within and between sets, and σ² its posteriors' own:
+
+    - `set_tightness` = ½ Σ log(1 + b / (w + σ²)), in nats: how much narrower a set's Gaussian is than that of
+      all the data. An unused latent adds 0.
+    - `set_spread` = Σ w / Σ b.
+
+    w and b are those of a one-way analysis of variance, since the means of small sets scatter even where the
+    sets do not differ.
     """
-    within = z.var(1).mean(0)
-    return within, z.mean(1).var(0) - within / z.shape[1]
+    within = q.mean.var(1).mean(0)
+    between = (q.mean.mean(1).var(0) - within / q.mean.shape[1]).clamp(min=0)
+    tightness = 0.5 * (between / (within + q.log_var.exp().mean((0, 1)))).log1p().sum()
+    return {"set_tightness": tightness, "set_spread": within.sum() / between.sum().clamp(min=TINY)}

@@ -191,6 +191,16 @@ class Policy(nn.Module):
             ]
         return self.spaces.action.unflatten(arrays), tuple(s.cpu().numpy() for s in carried.values()) or None
 
+    @torch.no_grad()
+    def latents(self, observation: Any) -> dict[str, np.ndarray]:
+        """What a policy's VAE makes of one raw observation or a batch, for each part that it encodes."""
+        if not isinstance(stage := self.preprocess, LatentPreprocess):
+            raise ValueError("This policy was trained without a VAE.")
+        any_mask = np.ones(sum(self.spaces.choices)) if self.spaces.masked else None
+        obs, batched = self._read(observation, any_mask)
+        found = {name: stage.embed(name, obs[name]).cpu().numpy() for name in stage.keys}
+        return found if batched else {name: z[0] for name, z in found.items()}
+
     def _tensor(self, value: Any, dtype: np.dtype | None = None) -> Tensor:
         return torch.from_numpy(np.array(value, dtype, order="C")).to(self.device)
 

@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_rl.core.batches import Observation
+from lightning_rl.envs.goals import DESIRED
 from lightning_rl.errors import ConfigError, at_least, suggest
 from lightning_rl.functional.variational import Gaussian, gaussian_kl
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.preprocess import Preprocess
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.pictures import COLUMNS, save_gallery
 from lightning_rl.spaces import Spaces
 
 Shape = tuple[int, ...]
@@ -106,10 +109,12 @@ def elbo_terms(posterior: Gaussian, decoder: VAEDecoder, x: Tensor) -> tuple[Ten
 
 
 @torch.no_grad()
-def gallery(encoder: VAEEncoder, decoder: VAEDecoder, x: Tensor) -> Tensor:
-    """As [3, example, ...]: examples, their reconstructions, and samples from the same draws each time."""
+def draw_gallery(encoder: VAEEncoder, decoder: VAEDecoder, x: Tensor, run_dir: str, step: int) -> None:
+    """Save some examples, their reconstructions, and samples from the same draws each time, as an artifact."""
+    x = x[:: max(len(x) // COLUMNS, 1)][:COLUMNS]
     prior = torch.randn(len(x), encoder.latents, generator=torch.Generator().manual_seed(0))
-    return torch.stack([x, decoder.mean(encoder(x).mean), decoder.mean(prior.to(x.device))]).cpu()
+    rows = torch.stack([x, decoder.mean(encoder(x).mean), decoder.mean(prior.to(x.device))])
+    save_gallery(rows.cpu().numpy(), RunFolder(run_dir).artifacts / "vae" / f"step_{step:09d}.png")
 
 
 class LatentPreprocess(Preprocess):
@@ -143,6 +148,11 @@ class LatentPreprocess(Preprocess):
     def examples(self, name: str, stored: Tensor) -> Tensor:
         """A leaf's frames, whatever their leading axes, as one batch for the VAE."""
         return self.inputs[self.names.index(name)](stored)
+
+    def seen(self, obs: Observation) -> Tensor:
+        """The examples to learn from in unstacked observations. Goals are left out: nobody has been there."""
+        names = [name for name in self.keys if name != DESIRED] or self.keys
+        return torch.cat([self.examples(name, obs[name]) for name in names])
 
     def embed(self, name: str, stored: Tensor) -> Tensor:
         """The latents of a leaf's frames, as [frames in all, latents]."""
