@@ -27,16 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser, work: Path) -> None:
     parser.add_argument("--fresh", action="store_true", help="discard the selected runs first")
 
 
-def train_and_score(flags: Sequence[object], env: str, seed: int, run_dir: Path) -> Result:
-    """In this process, since starting one takes as long as the shorter runs do."""
-    import lightning_rl
+def train(flags: Sequence[object], seed: int, run_dir: Path) -> Result:
+    """The run's summary. In this process, since starting one takes as long as the shorter runs do."""
     from lightning_rl.cli.fit import fit
     from lightning_rl.cli.options import read_request
 
     quiet = ["--mlflow.enabled", "false", "--trainer.enable_progress_bar", "false", "--eval.video", "never"]
     args = [*flags, *quiet, "--threads", 1, "--seed", seed, "--run_dir", run_dir]
     with redirect_stdout(io.StringIO()):
-        summary = fit(read_request(list(map(str, args))))
+        return fit(read_request(list(map(str, args))))
+
+
+def train_and_score(flags: Sequence[object], env: str, seed: int, run_dir: Path) -> Result:
+    import lightning_rl
+
+    summary = train(flags, seed, run_dir)
     # Never the best checkpoint: picking it would flatter us against the peers' final policies.
     policy = lightning_rl.load_policy(run_dir, "last")
     played = lightning_rl.evaluate_policy(policy, env, SCORE_EPISODES, EVALUATION_SEED_OFFSET + seed)

@@ -100,6 +100,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one():
 def test_the_policy_stands_alone_and_its_vae_loads_into_another_run():
     run = fit(f"{LINE} --vae.channels [4] --model.frame_stack 2")
     policy, env = load_policy(run.path), gym.make(PICTURES)
+    assert_equal_weights(encoder_of(SAC.load_from_checkpoint(run.last)), encoder_of(run))
     assert len(evaluate_policy(policy, PICTURES, 2)) == 2
     command("export run --output policy.onnx")
     obs, _ = env.reset(seed=0)

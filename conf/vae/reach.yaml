@@ -1,4 +1,4 @@
-# SAC moves a dot to where a 16 × 16 picture shows it, from pictures alone and with no reward.
+# SAC moves a dot to where a noisy 16 × 16 picture shows it, from pictures alone and with no reward.
 steps: 8_000
 model:
   class_path: SAC
@@ -24,8 +24,8 @@ vae:
   latents: 16
   channels: []
   hidden: [128, 64]
-  beta: 0.5
+  beta: 0.2
   lr: 3e-3
-  first_updates: 1_500
+  first_updates: 1_000
 goals:
   relabel: future

@@ -64,7 +64,9 @@ class VAE(Algorithm):
         at_least(2, "model", set_size=set_size)
         one_of(SCHEDULES, "model", beta_schedule=beta_schedule)
         if self.frame_stack > 1 or self.policy_options["encoder"] or self.policy_options["encoder_kwargs"]:
-            raise ConfigError("VAE reads single frames itself: it takes no --model.frame_stack or --model.encoder.")
+            raise ConfigError(
+                "VAE reads single frames itself: it takes no --model.frame_stack or --model.encoder."
+            )
         self.set_size = set_size or (8 if set_weight else None)
         if self.set_size and batch_size % self.set_size:
             raise ConfigError(f"--model.batch_size must be a multiple of --model.set_size, {self.set_size}.")
@@ -81,7 +83,9 @@ class VAE(Algorithm):
         self.decoder = VAEDecoder(self.policy.preprocess.encoder)
 
     def configure_optimizers(self) -> Any:
-        self.optimizer = Adam([*self.policy.preprocess.encoder.parameters(), *self.decoder.parameters()], self.lr)
+        self.optimizer = Adam(
+            [*self.policy.preprocess.encoder.parameters(), *self.decoder.parameters()], self.lr
+        )
         return self.optimizer
 
     def anneal(self, progress: float) -> None:

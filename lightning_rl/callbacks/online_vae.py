@@ -77,7 +77,10 @@ class OnlineVAE(Callback):
         saved, latents = load_checkpoint(self.weights_from, tracking_uri=uri), pl_module.extensions[NAME]
         if (theirs := saved["policy"]["options"].get("vae")) is None:
             raise ConfigError(f"--vae.weights_from {self.weights_from} holds no VAE.")
-        standardised = (options["normalize_observations"] for options in (saved["policy"]["options"], pl_module.policy.options))
+        standardised = (
+            options["normalize_observations"]
+            for options in (saved["policy"]["options"], pl_module.policy.options)
+        )
         if not latents.decoder.is_image and any(standardised):
             raise ConfigError(
                 "--vae.weights_from cannot serve vectors under --model.normalize_observations: each run has "

@@ -34,7 +34,12 @@ class Reach(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
 
     def __init__(
-        self, view: View = "state", speed: float = 0.25, tolerance: float = 0.1, noise: float = 0.0, render_mode: str | None = None
+        self,
+        view: View = "state",
+        speed: float = 0.25,
+        tolerance: float = 0.1,
+        noise: float = 0.0,
+        render_mode: str | None = None,
     ) -> None:
         one_of(VIEWS, "data.env_kwargs", view=view)
         at_least(0, "data.env_kwargs", speed=speed, tolerance=tolerance, noise=noise)

@@ -24,7 +24,12 @@ class EnvGoals(GoalSpace):
     """The goals of a Gymnasium goal environment, judged by a copy of it that is never stepped."""
 
     def __init__(
-        self, achieved: Leaf, desired: Leaf, reward: GoalFunction, terminated: GoalFunction | None, reward_clip: float | None
+        self,
+        achieved: Leaf,
+        desired: Leaf,
+        reward: GoalFunction,
+        terminated: GoalFunction | None,
+        reward_clip: float | None,
     ) -> None:
         self.achieved, self.desired, self.reward_clip = achieved.name, desired.name, reward_clip
         self._reward, self._terminated = reward, terminated

@@ -28,6 +28,8 @@ class Latents(Extension):
 
     #: Each latent's standard deviation over the replay, in the policy's units.
     spread: Tensor
+    #: Whether it has had its first training.
+    begun: bool
 
     def __init__(
         self, cadence: Cadence, first_updates: int, updates: int, batch_size: int, beta: float, lr: float
@@ -35,7 +37,6 @@ class Latents(Extension):
         super().__init__()
         self.cadence, self.first_updates, self.updates = cadence, first_updates, updates
         self.batch_size, self.beta, self.lr = batch_size, beta, lr
-        self.begun = False
 
     def refusal(self, algorithm: Algorithm) -> str | None:
         if not isinstance(algorithm.policy.preprocess, LatentPreprocess):
@@ -48,6 +49,7 @@ class Latents(Extension):
         if not hasattr(self, "decoder"):
             self.decoder = VAEDecoder(self.stage.encoder)
             self.register_buffer("spread", torch.ones_like(self.stage.center))
+        self.restore({"begun": False, "last_step": 0})
 
     @property
     def stage(self) -> LatentPreprocess:
@@ -57,9 +59,10 @@ class Latents(Extension):
         return [Adam([*self.stage.encoder.parameters(), *self.decoder.parameters()], self.lr)]
 
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
-        clock = algorithm.clock
-        warm = clock.env_steps >= algorithm.trainer.datamodule.warmup_steps  # type: ignore[attr-defined]
-        if self.cadence.due(clock) if self.begun else warm:
+        clock, replay = algorithm.clock, replay_of(algorithm)
+        # By the replay and not the clock, since a sequence of tasks empties it.
+        warmup = algorithm.trainer.datamodule.warmup_steps / clock.ranks.size  # type: ignore[attr-defined]
+        if len(replay) >= min(warmup, replay.capacity) and (not self.begun or self.cadence.due(clock)):
             self._train(algorithm, self.updates if self.begun else self.first_updates)
             self._calibrate(algorithm)
             self.cadence.done(clock.env_steps)
@@ -67,7 +70,9 @@ class Latents(Extension):
 
     def _draw(self, algorithm: Algorithm) -> Tensor:
         replay, stage = replay_of(algorithm), self.stage
-        obs = replay.frames.observation(*replay.locate(torch.randint(len(replay), (self.batch_size,)).numpy()))
+        obs = replay.frames.observation(
+            *replay.locate(torch.randint(len(replay), (self.batch_size,)).numpy())
+        )
         return stage.seen({name: newest(replay, obs[name]).to(algorithm.device) for name in stage.keys})
 
     def _train(self, algorithm: Algorithm, updates: int) -> None:

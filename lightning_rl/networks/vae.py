@@ -110,7 +110,7 @@ def elbo_terms(posterior: Gaussian, decoder: VAEDecoder, x: Tensor) -> tuple[Ten
 
 @torch.no_grad()
 def draw_gallery(encoder: VAEEncoder, decoder: VAEDecoder, x: Tensor, run_dir: str, step: int) -> None:
-    """Save some examples, their reconstructions, and samples from the same draws each time, as an artifact."""
+    """Save some examples, their reconstructions, and samples from fixed draws, as an artifact."""
     x = x[:: max(len(x) // COLUMNS, 1)][:COLUMNS]
     prior = torch.randn(len(x), encoder.latents, generator=torch.Generator().manual_seed(0))
     rows = torch.stack([x, decoder.mean(encoder(x).mean), decoder.mean(prior.to(x.device))])
