@@ -100,7 +100,7 @@ class TrainingMetrics(Callback):
                 metrics |= self._by_task([task.name for task in data.task_mix.tasks])
             if self._startup is not None:
                 metrics["time/startup"], self._startup = self._startup, None
-                metrics |= data.metrics
+            metrics |= {name: value for name, value in data.metrics.items() if name not in clock.latest}
             if data.replay is not None:
                 metrics |= {
                     "replay/size": len(data.replay),

@@ -179,7 +179,9 @@ def _with_context(
 
 
 def _check_tasks(source: "EnvSource", trained_on: list[Any], overrides: dict[str, Any]) -> None:
-    names = [task["name"] for task in trained_on]
+    from lightning_rl.envs.tasks import read_tasks
+
+    names = [task.name for task in read_tasks(trained_on)]
     if source.task_id and [task.name for task in source.tasks] != names:
         raise ConfigError(
             f"The policy knows a task by its place, so --data.tasks must be named {', '.join(names)}, in "

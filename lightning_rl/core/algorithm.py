@@ -233,7 +233,7 @@ class Algorithm(LightningModule):
         self.policy.set_learning(False)
 
     def training_step(self, batch: Round, batch_idx: int) -> None:
-        rollout = batch.rollout
+        rollout, earlier = batch.rollout, self.clock.updates
         progress = min((self.clock.step - batch.steps) / self.clock.budget, 1.0)
         with self.clock.timing("update"):
             self.anneal(progress)
@@ -252,6 +252,11 @@ class Algorithm(LightningModule):
             self.policy.set_learning(False)
             self._share_buffers()
             self._check_finite(self.meter.settle())
+        if rollout is None and self.clock.updates != earlier + batch.updates:
+            raise TrainingError(
+                f"On a data set the budget counts updates, so {type(self).__name__}.update must call `learn` "
+                "once per batch."
+            )
         # Makes `global_step` count rounds; Lightning's own ModelCheckpoint never saves while it stays at 0.
         self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         if self.clock.over:

@@ -69,7 +69,7 @@ def record(
         raise ConfigError(f"{target} exists, and is left as it is. Choose another --output.")
     if (namespace := dataset_id.rpartition("/")[0]) and namespace not in list_local_namespaces():
         create_namespace(namespace)
-    return minari.MinariDataset(target / "data")
+    return minari.MinariDataset(target.resolve() / "data")
 
 
 def id_for(name: str) -> str:
@@ -115,7 +115,7 @@ def record_into(
 
 def _new_storage(folder: Path, dataset_id: str, source: EnvSource, spaces: Spaces) -> MinariStorage:
     storage = MinariStorage.new(
-        folder / "data",
+        folder.resolve() / "data",  # Minari cannot measure a relative one.
         _numeric_space(spaces.observation),
         spaces.action.space,
         _spec(source),
