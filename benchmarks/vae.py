@@ -57,6 +57,7 @@ Runs = dict[str, list[RunFolder]]
 
 
 def train(options: str, seed: int, folder: Path, metric: str) -> trials.Result:
+    """A trial whose score is a metric's last value."""
     return {"returns": [trials.train(options.split(), seed, folder)["metrics"][metric]]}
 
 

@@ -218,8 +218,15 @@ def test_dqn_flips_bits_only_with_hindsight():
 @pytest.mark.parametrize("algorithm", [SAC, TD3])
 def test_actor_critics_reach_a_small_goal_only_with_hindsight(algorithm):
     def run(relabel):
-        options = {"temperature": 0.05} if algorithm is SAC else {}
+        options = {"temperature": 0.02} if algorithm is SAC else {}
         model = algorithm(lr=3e-3, gamma=0.8, tau=0.05, batch_size=128, hidden=[64, 64], **options)
-        return success(model, Reach, 3000, relabel, lambda e: e.logs["final_distance_max"], warmup_steps=500)
+        return success(
+            model,
+            lambda: Reach(tolerance=0.04),
+            3000,
+            relabel,
+            lambda e: e.logs["final_distance_max"],
+            warmup_steps=500,
+        )
 
     assert run("future") < 0.15 and run(None) > 0.3

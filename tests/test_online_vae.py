@@ -86,6 +86,18 @@ def test_latent_goals_are_kept_imagined_or_reached_and_pay_minus_the_distance(st
     torch.testing.assert_close(torch.stack(imagined).std(0), path.std(0), rtol=0.3, atol=0)
 
 
+def test_retraining_waits_for_an_emptied_replay_to_fill():
+    model, counts = SAC(hidden=[8], batch_size=8), []
+
+    def note(trainer):
+        counts.append(int(model.extensions["vae"].optimizers[0].count))
+        if len(counts) == 3:
+            trainer.datamodule.empty_replay()
+
+    train(model, PICTURES, 100, [small_vae(), Watch(dict.fromkeys(range(1, 6), note))], **DATA)
+    assert counts == [0, 3, 3, 3, 5]  # It was due at step 80.
+
+
 def test_a_resumed_run_equals_an_uninterrupted_one():
     for step in (20, 60, 80):  # Before the first training, between two, and at one.
         stop_at(step, LINE)

@@ -85,6 +85,27 @@ def test_a_vector_vae_learns_from_a_file_and_beta_follows_its_schedule():
     assert Image.open(run.artifacts / "vae" / "step_000000400.png").width > 0
 
 
+def test_the_set_term_gives_what_an_episode_shares_a_latent_of_its_own():
+    rng = np.random.default_rng(0)
+    # Of equal variance, so that nothing tells a plain VAE where to put its axes.
+    x = 6 * np.stack([rng.normal(size=200).repeat(10), rng.normal(size=2000)], 1) @ [[1, 1], [1, -1]]
+    ends = np.arange(2000) % 10 == 9
+    for name, terminals in {"sets": ends, "singles": np.ones_like(ends)}.items():
+        np.savez(name, observations=x, actions=x * 0, rewards=ends * 0.0, terminals=terminals)
+    line = (
+        "--model VAE --data.dataset sets.npz --steps 500 --model.latents 2 --model.hidden [] --model.lr 0.1 "
+        "--model.lr_schedule linear --model.set_size 8 --eval.every 500"
+    )
+    plain, sets = (
+        fit(f"{line} --model.set_weight {weight}", f"run{weight}").read_summary()["metrics"]
+        for weight in (0, 2)
+    )
+    assert sets["holdout/set_tightness"] > plain["holdout/set_tightness"] + 0.5
+    assert max(sets["holdout/squared_error"], plain["holdout/squared_error"]) < 1.5  # Of 144.
+    with pytest.raises(ConfigError, match=r"each episode of .*singles\.npz has one"):
+        fit(f"{line} --data.dataset singles.npz")
+
+
 def test_a_resumed_run_equals_an_uninterrupted_one_and_its_pictures_reach_mlflow(tracking_uri):
     class Stop(Callback):
         def on_train_batch_end(self, trainer, model, *args):
@@ -94,7 +115,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one_and_its_pictures_reach_mlflow
     assert fit_with(line, Stop())["status"] == "interrupted"
     resumed, reference = fit(line), RunFolder("reference")
     command(f"fit {line} --run_dir reference")
-    assert same_weights(resumed, reference) and set(points(reference)) <= set(points(resumed))
+    assert same_weights(resumed, reference) and points(resumed) == points(reference)
     client, run_id = store.open_client(tracking_uri), reference.read_summary()["mlflow_run_id"]
     pictures = [file.path for file in client.list_artifacts(run_id, "vae")]
     assert pictures == [f"vae/step_{step:09d}.png" for step in (0, 100, 200)]

@@ -82,6 +82,14 @@ class VAE(Algorithm):
         self.policy = EncodingPolicy(spaces, **self.policy_options)
         self.decoder = VAEDecoder(self.policy.preprocess.encoder)
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        table = self.trainer.datamodule.table  # type: ignore[attr-defined]
+        if self.set_size and (table.ends - table.starts).max() < 2:
+            raise ConfigError(
+                f"A set is some steps of one episode, but each episode of {table.name} has one."
+            )
+
     def configure_optimizers(self) -> Any:
         self.optimizer = Adam(
             [*self.policy.preprocess.encoder.parameters(), *self.decoder.parameters()], self.lr

@@ -105,7 +105,7 @@ class OnlineVAE(Callback):
 
 
 def require_transitions(option: str, algorithm: Any, data: Any) -> None:
-    if type(data) is not EnvDataModule:
+    if not isinstance(data, EnvDataModule):
         raise ConfigError(f"{option} serves training in an environment, and not from a data set.")
     if not isinstance(data.replay, Replay):
         raise ConfigError(
