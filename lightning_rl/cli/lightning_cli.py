@@ -27,7 +27,7 @@ from lightning_rl.data.datamodule import EnvDataModule
 from lightning_rl.data.offline import OfflineDataModule
 from lightning_rl.data.runners import Runners
 from lightning_rl.errors import ConfigError, LightningRLError, suggest
-from lightning_rl.imports import import_object, path_of
+from lightning_rl.imports import import_object, path_of, plain
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import dump_yaml, flatten
 
@@ -195,7 +195,9 @@ class FitCLI(LightningCLI):
                 )
             if switches and not on:
                 for name, value in config[section].items():
-                    if name not in switches and value != self.parser.get_default(f"{section}.{name}"):
+                    default = self.parser.get_default(f"{section}.{name}")
+                    # A stored config has lists where the defaults are tuples.
+                    if name not in switches and plain(value) != plain(default):
                         raise ConfigError(f"--{section}.{name} needs --{section}.{switches[0]}.")
         try:
             self.config_init = self.parser.instantiate(config)

@@ -336,8 +336,10 @@ class Algorithm(LightningModule):
             ):  # A callback set it, so it is not among the arguments.
                 self.policy_options["vae"] = checkpoint["policy"]["options"]["vae"]
             self.build(Spaces.from_description(checkpoint["policy"]["spaces"]))
-            weights = checkpoint["state_dict"].items()
-            checkpoint["state_dict"] = {k: v for k, v in weights if not k.startswith("extensions.")}
+            weights, mine = checkpoint["state_dict"].items(), set(self.state_dict())
+            checkpoint["state_dict"] = {
+                k: v for k, v in weights if k in mine or not k.startswith("extensions.")
+            }
         saved, now = Spaces.from_description(checkpoint["policy"]["spaces"]), self.policy.spaces
         if saved.describe() != now.describe():
             raise ConfigError(
