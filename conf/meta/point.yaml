@@ -1,5 +1,5 @@
 # Offline meta-RL: a point infers its hidden goal from a few steps of random play.
-steps: 3_000
+steps: 2_000
 model:
   class_path: MetaAWAC
   init_args:
@@ -7,6 +7,7 @@ model:
     gamma: 0.9
     tau: 0.02
     beta: 0.1
+    lr_schedule: linear
     hidden: [64, 64]
 data:
   env: LightningRL/Point-v0

@@ -1,19 +1,20 @@
 # AWAC on the data of offline/bc.
-steps: 6_000
+steps: 5_000
 model:
   class_path: AWAC
   init_args:
     lr: 3e-3
     gamma: 0.98
     tau: 0.02
-    beta: 0.5
+    beta: 2
+    lr_schedule: linear
     hidden: [64, 64]
 data:
   env: Pendulum-v1
   dataset:
     episodes: 100
-    policies:
-      - {policy: random, share: 4, repeat: 0.5}
+    policies:  # Half each.
+      - {policy: random, repeat: 0.5}
       - {policy: lightning_rl.envs.controllers:swing_up, noise: 0.3}
 eval:
   every: 500

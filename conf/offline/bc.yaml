@@ -1,16 +1,17 @@
 # Behaviour cloning on mixed-quality Pendulum data, which it records on first use.
-steps: 6_000
+steps: 5_000
 model:
   class_path: BC
   init_args:
-    lr: 3e-3
-    hidden: [64, 64]
+    lr: 1e-3
+    lr_schedule: linear
+    hidden: [128, 128]
 data:
   env: Pendulum-v1
   dataset:
     episodes: 100
-    policies:
-      - {policy: random, share: 4, repeat: 0.5}
+    policies:  # Half each.
+      - {policy: random, repeat: 0.5}
       - {policy: lightning_rl.envs.controllers:swing_up, noise: 0.3}
 eval:
   every: 500

@@ -164,6 +164,8 @@ def read_request(args: list[str]) -> Request:
         first = next(iter(data["tasks"]), None)
         if env := first.get("env") if isinstance(first, dict) else first:
             data["env"] = env
+    if not is_offline(request.config):
+        data.pop("dataset", None)  # `--data.dataset null` takes an offline preset online.
     model = DEFAULT_OFFLINE_MODEL if is_offline(request.config) else DEFAULT_MODEL
     request.config.setdefault("model", {}).setdefault("class_path", model)
     return request

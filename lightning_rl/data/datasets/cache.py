@@ -28,31 +28,40 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def build_once(target: Path, build: Callable[[Path], None], advice: str = "") -> bool:
+def build_once(target: Path, build: Callable[[Path], None]) -> bool:
     """Have `build` fill a sibling, and rename it. False if `target` exists, or another process made it."""
     if target.exists():
         return False
     partial = target.with_name(f".{target.name}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{target.name}.lock")):
-            if target.exists():
-                return False
-            shutil.rmtree(partial, ignore_errors=True)  # What a killed process left.
-            try:
-                partial.mkdir()
-                build(partial)
-                partial.rename(target)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {target}: {error.strerror or error}.{advice}") from error
+    # In the cache, since a lock file cannot safely be removed, and would litter a user's folder.
+    lock = cache_root() / "locks" / digest(target.resolve())
+    with _writing(cache_root()):
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(lock).acquire()
+    with held, _writing(target):
+        if target.exists():
+            return False
+        shutil.rmtree(partial, ignore_errors=True)  # What a killed process left.
+        try:
+            partial.mkdir(parents=True)
+            build(partial)
+            partial.rename(target)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     return True
 
 
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = f" {CACHE_VARIABLE} moves the cache." if path.is_relative_to(cache_root()) else ""
+        raise ConfigError(f"Cannot write {path}: {error.strerror or error}.{advice}") from error
+
+
 def cached(kind: str, name: str, build: Callable[[Path], None]) -> Path:
-    target = cache_root() / kind / name
-    build_once(target, build, f" {CACHE_VARIABLE} moves the cache.")
+    build_once(target := cache_root() / kind / name, build)
     return target
 
 
