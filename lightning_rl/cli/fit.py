@@ -83,7 +83,10 @@ def main(args: list[str]) -> None:
         model_parser(model_class(model_name(name))).print_help()
         return
     if "help-all" in flags:
-        parse(read_request([arg for arg in args if arg != "--help-all"])).parser.print_help()
+        parse(read_request([])).parser.print_help()
+        from lightning_rl.cli.lightning_cli import offline_parser
+
+        offline_parser().print_help()
         return
     request = read_request([arg for arg in args if arg != "--print_config"])
     if "print_config" in flags:

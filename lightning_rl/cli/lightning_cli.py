@@ -65,6 +65,16 @@ def model_parser(algorithm: type[Algorithm]) -> LightningArgumentParser:
     return parser
 
 
+def offline_parser() -> LightningArgumentParser:
+    """The options that only a run on a data set has."""
+    parser = LightningArgumentParser(usage=argparse.SUPPRESS, description="", add_help=False)
+    online = set(inspect.signature(EnvDataModule).parameters)
+    parser.add_class_arguments(
+        OfflineDataModule, "data", skip=online & set(inspect.signature(OfflineDataModule).parameters)
+    )
+    return parser
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -163,6 +173,8 @@ class FitCLI(LightningCLI):
             last = name.rpartition(".")[2]
             moved = [f"--{known}" for known in hints if known.rpartition(".")[2] == last]
             moved = [flag for flag in moved if not flag.startswith("--trainer.")]
+            if f"--model.{last}" in moved and section not in CALLBACKS:  # Not also an add-on's of that name.
+                moved = [flag for flag in moved if flag[2:].partition(".")[0] not in CALLBACKS]
             close = suggest(f"--{name}", (f"--{known}" for known in hints))
             hint = f" Did you mean {' or '.join(moved)}?" if moved else close
             owner = self.algorithm.__name__ if section == "model" else "fit"
