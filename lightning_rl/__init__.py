@@ -10,6 +10,10 @@ from lightning_rl.version import __version__ as __version__
 _EXPORTS = {
     "algorithms": list(ALGORITHMS),
     "callbacks": [
+        "Coverage",
+        "DistanceLearning",
+        "Exploration",
+        "LocomotionLearning",
         "Adaptation",
         "Goals",
         "OnlineVAE",
@@ -29,11 +33,15 @@ _EXPORTS = {
         "WarmStart",
     ],
     "core.algorithm": ["Algorithm"],
+    "core.extension": ["Extension"],
     "data.datamodule": ["EnvDataModule"],
     "data.evaluation": ["evaluate_policy"],
+    "data.datasets.recording": ["record"],
+    "data.offline": ["OfflineDataModule"],
     "data.runners": ["Runners"],
     "envs.tasks": ["Task"],
     "loading": ["load_policy"],
+    "navigation": ["load_navigator"],
     "networks.policy": ["Policy"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -43,11 +51,15 @@ if TYPE_CHECKING:
     from lightning_rl.algorithms import *  # noqa: F403
     from lightning_rl.callbacks import *  # noqa: F403
     from lightning_rl.core.algorithm import Algorithm as Algorithm
+    from lightning_rl.core.extension import Extension as Extension
     from lightning_rl.data.datamodule import EnvDataModule as EnvDataModule
+    from lightning_rl.data.datasets.recording import record as record
     from lightning_rl.data.evaluation import evaluate_policy as evaluate_policy
+    from lightning_rl.data.offline import OfflineDataModule as OfflineDataModule
     from lightning_rl.data.runners import Runners as Runners
     from lightning_rl.envs.tasks import Task as Task
     from lightning_rl.loading import load_policy as load_policy
+    from lightning_rl.navigation import load_navigator as load_navigator
     from lightning_rl.networks.policy import Policy as Policy
 
 

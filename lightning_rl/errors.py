@@ -3,7 +3,8 @@
 import difflib
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 notices = logging.getLogger("lightning_rl")
 
@@ -39,6 +40,15 @@ def missing_extra(what: str, extra: str) -> ConfigError:
     return ConfigError(
         f'{what} needs the "{extra}" extra. In the project folder, run: pip install ".[{extra}]"'
     )
+
+
+@contextmanager
+def as_section(usual: str, here: str) -> Iterator[None]:
+    """For a part whose options are given under another heading than its messages name."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(str(error).replace(f"--{usual}.", f"--{here}.")) from None
 
 
 def at_least(low: float, section: str, **options: float | None) -> None:

@@ -15,6 +15,8 @@ import pytest
 def scratch_folder(tmp_path, monkeypatch):
     """Every test works in a folder of its own, where `mlflow.db` and `mlruns/` land."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LIGHTNING_RL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 
 
 @pytest.fixture(scope="session")

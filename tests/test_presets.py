@@ -22,12 +22,17 @@ def test_every_preset_starts_and_learns_from_a_round(name):
     if model == "DreamerV3":
         small += " --model.size cpu --model.length 2 --model.batch_size 2 --model.horizon 1 --report.every 0"
         small += " --ratio.updates_per_step 0.2"
+    if name.startswith("explore/") and model in ("DQN", "SAC"):
+        small += " --ratio.updates_per_step 1"
+    steps = 8
+    if model in ("Distance", "Locomotion"):  # They learn in bursts.
+        steps = 512
     if name.startswith("scale/"):  # Ray and ranks take long to start, and have tests of their own.
         small = "--runners.count 1 --runners.engine process --trainer.devices 1"
     brief = "--eval.episodes 1 --eval.max_steps 2 --eval.video never --model.compile false"
-    run = fit(f"--config {name} --steps 8 --data.num_envs 1 --data.rollout_steps 8 {small} {brief}")
+    run = fit(f"--config {name} --steps {steps} --data.num_envs 1 --data.rollout_steps 8 {small} {brief}")
     summary = run.read_summary()
-    assert summary["env_steps"] == 8 and summary["updates"] > 0
+    assert summary["env_steps"] == steps and (summary["updates"] > 0) == (model != "RandomAgent")
 
 
 @pytest.mark.slow

@@ -3,8 +3,10 @@
 from lightning_rl.callbacks.adaptation import Adaptation
 from lightning_rl.callbacks.checkpoints import Checkpoints
 from lightning_rl.callbacks.continual import TaskSequence
+from lightning_rl.callbacks.coverage import Coverage
 from lightning_rl.callbacks.curriculum import Curriculum
 from lightning_rl.callbacks.evaluation import Evaluation
+from lightning_rl.callbacks.exploration import DistanceLearning, Exploration, LocomotionLearning
 from lightning_rl.callbacks.goals import Goals
 from lightning_rl.callbacks.metrics import TrainingMetrics
 from lightning_rl.callbacks.online_vae import OnlineVAE
@@ -21,9 +23,13 @@ from lightning_rl.core.ratio import ReplayRatio
 __all__ = [
     "Adaptation",
     "Checkpoints",
+    "Coverage",
     "Curriculum",
+    "DistanceLearning",
     "Evaluation",
+    "Exploration",
     "Goals",
+    "LocomotionLearning",
     "MLflowTracking",
     "OnlineVAE",
     "ParameterSchedule",

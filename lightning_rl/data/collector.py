@@ -17,6 +17,7 @@ from lightning_rl.data.episodes import EpisodeTracker
 from lightning_rl.data.serialization import to_arrays, to_tensors
 from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.lifelong import WINDOW
+from lightning_rl.envs.positions import COLUMNS
 from lightning_rl.envs.reading import Arrays
 from lightning_rl.envs.tasks import TASK, TaskMix
 from lightning_rl.networks.policy import Policy
@@ -152,7 +153,9 @@ class RolloutCollector(Collector):
         missing = np.full(self.n_env, np.nan)
         keys = dict.fromkeys(key for step in logs for key in step)
         columns = {key: np.array([step.get(key, missing) for step in logs]) for key in keys}
-        tasks = None
+        tasks = position = None
+        if COLUMNS[0] in columns:
+            position = torch.from_numpy(np.stack([columns.pop(key) for key in COLUMNS], -1))
         if self._tasks is not None or TASK in columns:
             stamps = columns.pop(TASK, np.full(rewards.shape, np.nan))
             tasks = np.nan_to_num(stamps, nan=-1).astype(np.int64)
@@ -181,6 +184,7 @@ class RolloutCollector(Collector):
             state=move(state, torch.device("cpu")),
             episodes=episodes,
             task=None if tasks is None else torch.from_numpy(tasks),
+            position=position,
         )
 
     def rollout(self) -> TensorDictBase:

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from lightning_rl.envs.positions import COLUMNS, POSITION, coordinates, minigrid_of
 from lightning_rl.envs.reading import (
     END_REASON,
     LOG_PREFIX,
@@ -64,6 +65,7 @@ class Adapter(gym.Env):
             gym.spaces.Box(0, 1, shape, dtype.type) for shape, dtype in spaces.fields.values()
         )
         self._mask_method = mask_method(env) if spaces.masked else None
+        self._minigrid = minigrid_of(env)
         self._seed, self._episode, self._limit, self._frames, self._return = 0, -1, np.inf, 0, 0.0
         self._actions: list[Any] | None = []
         self._arrays: tuple[np.ndarray, ...] = ()
@@ -87,6 +89,7 @@ class Adapter(gym.Env):
         others = self._mix.tasks if self._mix else ()
         self.env, self._task = self._variants.select(task[1] if task else Task(), others), task
         self._mask_method = mask_method(self.env) if self.spaces.masked else None
+        self._minigrid = minigrid_of(self.env)
         if task and isinstance(self.env, ShowTask):
             self.env.place = task[0]
 
@@ -147,6 +150,8 @@ class Adapter(gym.Env):
             if not math.isfinite(total):
                 raise EnvironmentFault(f"its reward is {total}")
             self._return += total
+            if self._minigrid is not None and POSITION not in info:
+                kept[COLUMNS[0]], kept[COLUMNS[1]] = map(float, self._minigrid.agent_pos)
             if self.spaces.masked and terminated and info.get(MASK) is None:
                 info = {MASK: np.ones(sum(self.spaces.choices), bool)}  # No action follows, so none is owed.
             return self._read(observation, info), total, bool(terminated), bool(truncated), kept
@@ -215,5 +220,7 @@ def _keep_reports(info: dict[str, Any], kept: dict[str, Any]) -> None:
     for key, value in info.items():
         if key == END_REASON and value is not None:
             kept[key] = str(value)
+        elif key == POSITION:
+            kept.update(coordinates(value))
         elif isinstance(key, str) and key.startswith(LOG_PREFIX) and is_scalar(value):
             kept[key] = kept.get(key, 0.0) + np.asarray(value, float).item()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from lightning_rl.envs.positions import POSITION, coordinates
 from lightning_rl.envs.reading import (
     END_REASON,
     LOG_PREFIX,
@@ -121,6 +122,9 @@ class EnvBatch:
             if key == END_REASON:
                 given = np.flatnonzero(info.get(f"_{key}", self._all))
                 reasons = {int(index): str(values[index]) for index in given if values[index]}
+            elif key == POSITION:
+                for name, column in coordinates(values, (self.num_envs,)).items():
+                    logs[name] = np.where(info.get(f"_{key}", True), column, np.nan)
             elif isinstance(key, str) and key.startswith(LOG_PREFIX) and np.shape(values) == (self.num_envs,):
                 logs[key] = np.where(info.get(f"_{key}", True), values, np.nan).astype(float)
         return logs, reasons

@@ -19,11 +19,15 @@ FAMILIES = {
     "ALE/": ("ale_py", "atari"),
     "MiniGrid-": ("minigrid", "minigrid"),
     "BabyAI-": ("minigrid", "minigrid"),
+    "LightningRL/Rooms": ("minigrid", "minigrid"),
 }
 # Words of Gymnasium's own message about a missing dependency.
 DEPENDENCIES = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari"}
 
 Factory = Callable[..., Any]
+
+# By name, since its module needs an extra.
+gym.register("LightningRL/Rooms-v0", "lightning_rl.envs.rooms:Rooms")
 
 
 def resolve(env: str | Factory) -> str | Factory:

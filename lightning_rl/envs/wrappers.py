@@ -5,6 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from lightning_rl.envs.positions import POSITION
+
 
 class MiniGridSymbols(gym.ObservationWrapper):
     """MiniGrid's view as categories. Its space calls them pixels from 0 to 255, but they are small codes."""
@@ -19,6 +21,19 @@ class MiniGridSymbols(gym.ObservationWrapper):
 
     def observation(self, observation: Any) -> np.ndarray:
         return observation["image"]
+
+
+class Position(gym.Wrapper):
+    """Reports `info["position"]`. `x` and `y` are keys of `info`, or indices of the observation."""
+
+    def __init__(self, env: gym.Env, x: str | int, y: str | int) -> None:
+        super().__init__(env)
+        self.sources = (x, y)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        position = [float(info[at] if isinstance(at, str) else observation[at]) for at in self.sources]
+        return observation, reward, terminated, truncated, info | {POSITION: position}
 
 
 class Permute(gym.ObservationWrapper):

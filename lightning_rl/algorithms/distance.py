@@ -1,0 +1,22 @@
+"""The distance network, trained alone."""
+
+from typing import Any
+
+from lightning_rl.algorithms.random import RandomPlay
+from lightning_rl.errors import as_section
+from lightning_rl.extensions.reachability import DistanceLearner
+
+
+class Distance(RandomPlay):
+    """Trains a distance network on random play.
+
+    Args:
+        repeat: Hold each action for up to this many steps, drawn evenly.
+    """
+
+    fixed_options = RandomPlay.fixed_options | DistanceLearner.fixed_options
+
+    def __init__(self, repeat: int = 1, **kwargs: Any) -> None:
+        super().__init__(repeat, kwargs)
+        with as_section("distance", "model"):
+            self.extensions["distance"] = DistanceLearner(**kwargs)

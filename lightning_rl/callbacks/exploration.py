@@ -1,0 +1,136 @@
+"""Options that add exploration's extensions to an algorithm."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lightning_rl.errors import ConfigError, suggest
+from lightning_rl.extensions.bonus import Bonus
+from lightning_rl.extensions.icm import ICM
+from lightning_rl.extensions.places import Episodic, Landmarks, PlaceBonus
+from lightning_rl.extensions.reachability import DistanceLearner, LocomotionLearner, TrailLearner
+from lightning_rl.extensions.rnd import RND
+from lightning_rl.imports import import_object
+from lightning_rl.loading import load_checkpoint
+from lightning_rl.spaces import Spaces
+
+BONUSES: dict[str, type[Bonus]] = {"icm": ICM, "rnd": RND, "episodic": Episodic, "landmarks": Landmarks}
+
+
+def _options(bonus: type[Bonus]) -> set[str]:
+    bases = (base for base in bonus.__mro__ if issubclass(base, Bonus))
+    return {name for base in bases for name in inspect.signature(base).parameters}
+
+
+def _bonus_class(name: str) -> type[Bonus]:
+    found = BONUSES.get(name.lower()) or (import_object(name) if {".", ":"} & set(name) else None)
+    if not (isinstance(found, type) and issubclass(found, Bonus)):
+        hint = suggest(name, BONUSES) or f" Use {', '.join(BONUSES)} or the path of a subclass of Bonus."
+        raise ConfigError(f"There is no bonus {name}.{hint}")
+    return found
+
+
+class Exploration(Callback):
+    """Adds a bonus to the reward that the algorithm learns from. Unset options take the bonus's defaults.
+
+    Args:
+        bonus: icm, rnd, episodic, landmarks, or the class path of your own.
+        scale: Multiplies the bonus.
+        reward_coef: Multiplies the environment's reward; 0 leaves only the bonus. Default: 1.
+        cap: For icm: the largest bonus.
+        lr: For icm and rnd: the learning rate of their networks.
+        hidden: For icm and rnd: layer widths.
+        features: For icm and rnd: the size of an observation's embedding.
+        memory_size: For episodic and landmarks: the most observations that an episode's memory holds.
+    """
+
+    fixed_options = frozenset({"bonus", "hidden", "features", "memory_size"})
+
+    def __init__(
+        self,
+        bonus: str | None,
+        scale: float | None = None,
+        reward_coef: float | None = None,
+        cap: float | None = None,
+        lr: float | None = None,
+        hidden: Sequence[int] | None = None,
+        features: int | None = None,
+        memory_size: int | None = None,
+    ) -> None:
+        given = {k: v for k, v in locals().items() if v is not None and k not in ("self", "bonus")}
+        self.bonus: Bonus | None = None
+        if bonus is not None:
+            kind = _bonus_class(bonus)
+            if foreign := [name for name in given if name not in _options(kind)]:
+                raise ConfigError(f"--explore.{foreign[0]} does not apply to the {bonus} bonus.")
+            self.bonus = kind(**given)
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if self.bonus is not None:
+            pl_module.extensions["bonus"] = self.bonus
+        if isinstance(self.bonus, PlaceBonus) and "distance" not in pl_module.extensions:
+            pl_module.extensions["distance"] = DistanceLearner()
+
+
+class _Learning(Callback):
+    fixed_options = TrailLearner.fixed_options | {"enabled", "init_from"}
+
+    learner: TrailLearner
+
+    def __init__(self, enabled: bool | None, init_from: str | None) -> None:
+        self.enabled, self.init_from = enabled or init_from is not None, init_from
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if self.enabled:
+            if type(pl_module).__name__.lower() == (name := self.learner.name):
+                raise ConfigError(
+                    f"The model is the {name} network: use --model and --init_from, not --{name}."
+                )
+            pl_module.extensions[name] = self.learner
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.init_from is None or trainer.ckpt_path is not None:
+            return
+        name, network = self.learner.name, self.learner.network
+        uri = (pl_module.run_config or {}).get("mlflow", {}).get("tracking_uri")
+        saved, prefix = load_checkpoint(self.init_from, tracking_uri=uri), f"extensions.{name}.network."
+        theirs = {k.removeprefix(prefix): v for k, v in saved["state_dict"].items() if k.startswith(prefix)}
+        if not theirs:
+            raise ConfigError(f"{self.init_from} has no {name} network.")
+        was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces
+        if [leaf.signature for leaf in was.inputs] != [leaf.signature for leaf in now.inputs]:
+            raise ConfigError(f"{self.init_from} was trained on {was.summary()}, not {now.summary()}.")
+        if {k: v.shape for k, v in theirs.items()} != {k: v.shape for k, v in network.state_dict().items()}:
+            raise ConfigError(
+                f"The {name} network of {self.init_from} has other sizes. Set --{name}.hidden and "
+                f"--{name}.features as in that run's config.yaml."
+            )
+        network.load_state_dict(theirs)
+
+
+class DistanceLearning(_Learning):
+    """Trains a distance network beside the agent.
+
+    Args:
+        enabled: Whether to. A bonus that needs one adds it anyway, with the default options.
+        init_from: A run folder, checkpoint or MLflow run id to take the network from.
+    """
+
+    def __init__(self, enabled: bool | None = True, init_from: str | None = None, **kwargs: Any) -> None:
+        super().__init__(enabled, init_from)
+        self.learner = DistanceLearner(**kwargs)
+
+
+class LocomotionLearning(_Learning):
+    """Trains a locomotion network beside the agent.
+
+    Args:
+        enabled: Whether to.
+        init_from: A run folder, checkpoint or MLflow run id to take the network from.
+    """
+
+    def __init__(self, enabled: bool | None = True, init_from: str | None = None, **kwargs: Any) -> None:
+        super().__init__(enabled, init_from)
+        self.learner = LocomotionLearner(**kwargs)

@@ -1,0 +1,136 @@
+"""The distance and locomotion networks, and walking to goals with them."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import lightning_rl as rl
+from benchmarks.navigation import Atlas, measure
+from lightning_rl.data.trails import Trails
+from lightning_rl.envs.rooms import Rooms
+from lightning_rl.errors import CheckpointError, ConfigError
+from lightning_rl.extensions.reachability import DistanceLearner, LocomotionLearner
+from tests.envs import Counter
+from tests.helpers import Watch, fit, train, weights
+from tests.user_code import CARTPOLE
+
+
+class Hairpin(gym.Env):
+    """A corridor that turns back on itself. It shows (x, y)."""
+
+    observation_space = gym.spaces.Box(-1, 2, (2,))
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at = np.array([self.np_random.random(), self.np_random.choice([0.15, 0.85])], np.float32)
+        return self.at, {}
+
+    def step(self, action):
+        to = np.clip(self.at + 0.1 * action, 0, 1)
+        if to[0] > 0.7 or abs(to[1] - 0.5) > 0.2:
+            self.at = to
+        return self.at, 0.0, False, False, {}
+
+
+@pytest.fixture
+def trails():
+    """A ring that has wrapped, of episodes that show their own number and each step's."""
+    watch, model = Watch(), rl.RandomAgent()
+    train(model, lambda: Counter(longest=45), 1200, [watch], num_envs=3, rollout_steps=50)
+    trails = Trails(model.policy.spaces, 1000, 3)
+    for batch in watch.rounds:
+        trails.extend(batch.rollout)
+    return trails
+
+
+def examples(learner, trails, held_out=False):
+    learner.trails, rng = trails, np.random.default_rng(0)
+    parts = learner.examples(learner.usable(trails.spans(held_out)).draw(4000, rng), rng)
+    return [next(iter(part.values())) for part in parts[:-1]], parts[-1]
+
+
+def test_pairs_come_from_one_episode_in_either_order_and_are_labelled_by_their_gap(trails):
+    (a, b), is_far = examples(DistanceLearner(), trails)
+    episode, gap = (b - a).T
+    assert not episode.any() and is_far.mean() == 0.5
+    assert set(gap[is_far == 0].tolist()) == {-4, -3, -2, -1, 1, 2, 3, 4}
+    assert gap[is_far == 1].abs().min() == 25 and (gap[is_far == 1] > 0).float().mean() == pytest.approx(
+        0.5, 0.1
+    )
+
+
+def test_locomotion_sees_the_step_before_and_a_goal_up_to_five_ahead(trails):
+    (previous, current, goal), _ = examples(LocomotionLearner(), trails)
+    assert torch.equal(previous[:, 0], goal[:, 0]) and set((goal - current)[:, 1].tolist()) == {1, 2, 3, 4, 5}
+    back = (current - previous)[:, 1]
+    assert not back[current[:, 1] == 0].any() and (back[current[:, 1] > 0] == 1).float().mean() > 0.98
+
+
+def test_whole_episodes_are_held_out(trails):
+    learned, tested = (
+        set(examples(LocomotionLearner(), trails, kept)[0][0][:, 0].tolist()) for kept in (False, True)
+    )
+    assert learned.isdisjoint(tested) and 0.03 < len(tested) / len(learned) < 0.2
+
+
+def test_a_navigator_walks_round_a_wall_that_locomotion_alone_runs_into():
+    sizes = {"hidden": [32, 32], "features": 8, "lr": 5e-3, "updates_per_step": 0.02}
+    model = rl.Distance(**sizes)
+    trainer = train(model, Hairpin, 20_000, [rl.LocomotionLearning(**sizes)], num_envs=16, time_limit=600)
+    assert model.clock.latest["explore/distance_test_error"] < 0.15 and model.clock.updates > 700
+    trainer.save_checkpoint("both.ckpt")
+    navigator, goal = rl.load_navigator("both.ckpt", landmarks=100), np.array([0.1, 0.85], np.float32)
+
+    def closest(plan):
+        assert navigator.set_goal(goal, plan).tolist() == [plan]
+        env, state, gaps = Hairpin(), None, []
+        env.at = np.array([0.1, 0.15], np.float32)
+        for _ in range(150):
+            action, state = navigator.predict(env.at, state, deterministic=False)
+            gaps.append(np.linalg.norm(env.step(action)[0] - goal))
+        return min(gaps)
+
+    with pytest.raises(ValueError, match="no goal"):
+        navigator.predict(goal)
+    torch.manual_seed(0)
+    assert closest(plan=True) < 0.05 and closest(plan=False) > 0.5
+    assert rl.Distance.load_from_checkpoint("both.ckpt").extensions["distance"].network.offset != 3
+
+
+def test_a_trained_distance_network_serves_a_later_run():
+    source = fit(
+        "--model Distance --model.far 8 --data.env CartPole-v1 --steps 1024 --eval.every 0", "source"
+    )
+    line = f"{CARTPOLE} --steps 600 --explore.bonus episodic --distance.init_from source"
+    mine, theirs = weights(fit(f"{line} --distance.updates_per_step 0")), weights(source)
+    names = [name for name in theirs if name.startswith("extensions.distance.")]
+    assert len(names) > 5 and all(torch.equal(mine[name], theirs[name]) for name in names)
+    for flags, message in {
+        "--distance.features 3": "has other sizes",
+        "--data.env Acrobot-v1": "was trained on",
+        "--locomotion.init_from source": "has no locomotion network",
+    }.items():
+        with pytest.raises(ConfigError, match=message):
+            fit(f"{line} {flags}", "refused")
+    with pytest.raises(CheckpointError, match="no locomotion network"):
+        rl.load_navigator("source")
+    with pytest.raises(CheckpointError, match="only weights"):
+        rl.load_navigator(source.policy)
+
+
+def test_episodes_too_short_for_far_pairs_are_reported(caplog, monkeypatch):
+    monkeypatch.setattr("lightning_rl.extensions.reachability.PATIENCE", 1000)
+    train(rl.Distance(), Counter, 2048)
+    assert caplog.text.count("no stored episode lasts over 25 steps") == 1
+
+
+@pytest.mark.slow
+def test_the_presets_learn_to_navigate_the_maze():
+    runs = [fit(f"--config explore/{name} --seed 101", name) for name in ("distance", "locomotion")]
+    assert runs[0].read_summary()["metrics"]["explore/distance_test_error"] <= 0.1
+    near, shuffled, far, alone = measure(
+        rl.load_navigator("distance", "locomotion"), Atlas(Rooms()), 101
+    ).values()
+    assert near > 3 * shuffled and far > 0.8 and alone < 0.1
