@@ -30,8 +30,8 @@ class Atlas:
     """Every pose in a maze, with its view and where each action leads."""
 
     def __init__(self, env: Rooms) -> None:
-        self.free: Any = floor_plan(env)
-        poses = [(x, y, turn) for x, y in np.transpose(self.free.nonzero()).tolist() for turn in range(4)]
+        self.free = np.asarray(floor_plan(env))
+        poses = [(x, y, turn) for x, y in np.argwhere(self.free).tolist() for turn in range(4)]
         number, views, moves = {pose: index for index, pose in enumerate(poses)}, [], []
         for x, y, turn in poses:
             for action in range(3):

@@ -31,6 +31,8 @@ STUDIES: dict[str, dict[str, tuple[object, ...]]] = {
     "finetune": {"pretrained": ("offline/finetune",), "from scratch": ("offline/scratch",)},
     "meta": {"MetaAWAC": ("meta/point",)},
 }
+#: IQL's preset was changed after the usual seeds had been seen.
+MIXED_FIRST_SEED = 201
 CONTEXTS = {"own context": "meta/return/", "another task's": "meta/shuffled_return/"}
 Runs = dict[str, list[RunFolder]]
 
@@ -104,14 +106,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--first-seed", type=int, help="default: as in the docs")
     trials.add_arguments(parser, launch.WORK / "offline")
     args = parser.parse_args()
 
-    seeds = range(args.first_seed, args.first_seed + args.seeds)
     studies: dict[str, Runs] = {study: {} for study in args.studies}
     jobs: dict[Path, Callable[[], trials.Result]] = {}
     for study, runs in studies.items():
+        first = args.first_seed or (MIXED_FIRST_SEED if study == "mixed" else FIRST_SEED)
+        seeds = range(first, first + args.seeds)
         for variant, flags in STUDIES[study].items():
             folders = {
                 seed: args.work.resolve() / study / variant.replace(" ", "_") / f"seed_{seed}"
@@ -125,7 +128,7 @@ def main() -> None:
 
     table = [row for study, runs in studies.items() for row in rows(study, runs)]
     report.publish("offline", table, table, ["The mean, then each seed."])
-    published = seeds == range(FIRST_SEED, FIRST_SEED + 5)  # Other runs must not replace the docs' figures.
+    published = args.first_seed is None and args.seeds == 5  # Other runs must not replace the docs' figures.
     for study, runs in studies.items():
         draw(study, runs, (IMAGES if published else report.RESULTS) / f"offline-{study}.png")
 

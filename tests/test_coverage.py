@@ -74,7 +74,7 @@ def test_a_position_that_means_something_else_is_ignored(value):
 def test_a_wrapper_takes_the_position_from_the_observation(caplog):
     wrapper = "--data.wrappers '[{lightning_rl.envs.wrappers.Position: {x: 0, y: 1}}]'"
     line = "--model RandomAgent --data.env MountainCar-v0 --steps 1024 --eval.every 0 --coverage.enabled true"
-    with pytest.raises(ConfigError, match="wrappers.Position"):
+    with pytest.raises(ConfigError, match="add the wrapper"):
         fit(line, "refused")
     run = fit(f"{line} {wrapper} --coverage.cell [0.05,0.005] --coverage.pictures 1")
     metrics = run.read_summary()["metrics"]

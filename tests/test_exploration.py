@@ -250,7 +250,7 @@ def test_what_cannot_work_is_refused(line, message):
 
 def test_a_resumed_run_keeps_its_bonus_and_may_rescale_it():
     fit(f"{CARTPOLE} --steps 32 --explore.bonus icm")
-    with pytest.raises(ConfigError, match="cannot change --explore.bonus"):
+    with pytest.raises(ConfigError, match=r"cannot change --explore\.bonus"):
         fit("--steps 64 --explore.bonus rnd")
     assert fit("--steps 64 --explore.scale 0").read_summary()["metrics"]["explore/bonus"] == 0
 

@@ -51,10 +51,8 @@ class Chart:
 
         cells = np.array(list(visits))
         low, high = cells.min(0), cells.max(0) + 1
-        ranges = list(zip(low, high, strict=True))
-        counts = np.histogram2d(
-            *cells.T, np.minimum(high - low, MAX_SIDE), ranges, weights=list(visits.values())
-        )[0]
+        bins, ranges = np.minimum(high - low, MAX_SIDE), list(zip(low, high, strict=True))
+        counts, _ = np.histogramdd(cells, bins, ranges, weights=list(visits.values()))
         self.walls(axes)
         scale = LogNorm(1, most or max(counts.max(), 10))
         image = axes.imshow(

@@ -48,11 +48,14 @@ Train an agent. The same command with the same --run_dir resumes it.
   --data.wrappers '[PATH]'      wrappers, innermost first
   --data.vectorization MODE     in_process, subprocess, native or envpool
   --data.tasks '[TASK, ...]'    variants of the environment, as in {{scale: {{gravity: 2}}}}
-  --data.dataset NAME           learn from a Minari id or folder, .npz or HDF5; --steps is then updates
-  --data.prefill NAME           or replay one beside fresh steps; and --data.pretrain_updates
   --continual.method NAME       train on them in order: finetune, ewc or dm
   --curriculum.teacher NAME     or choose among them: slope, uniform, hardest or ordered
   --schedule.start '{{g: 0.5}}'   scale attributes of the environment, and anneal them back
+  --data.dataset NAME           learn from a Minari id or folder, .npz or HDF5; --steps is then updates
+  --data.prefill NAME           or replay one beside fresh steps; and --data.pretrain_updates
+  --explore.bonus NAME          add curiosity: rnd, icm, episodic or landmarks; and --coverage.enabled true
+  --goals.relabel future        learn from the goals that were reached (HER)
+  --vae.latents N               act on the latents of a VAE that learns from replay
   --runners.count N             collect in this many processes; --runners.max_lag 1 lets them work ahead
   --runners.engine ray          run them on Ray; --runners.ray_address joins a cluster
   --ratio.updates_per_step X    replay updates per environment step; or --ratio.replayed_per_step

@@ -64,7 +64,8 @@ class Rooms(MiniGridEnv):
             if goal not in depths.values():
                 raise ValueError(f"goal must be from 0 to {max(depths.values())}, not {goal}")
             room = next(room for room, depth in depths.items() if depth == goal)
-            self.grid.set(*(index * self._stride + self._stride // 2 + 1 for index in room), Goal())
+            x, y = (index * self._stride + self._stride // 2 + 1 for index in room)
+            self.grid.set(x, y, Goal())
         self._views = _views(self.grid.encode().tobytes(), self.agent_view_size, self.see_through_walls)
 
     def _paint(self, rooms: int, rng: np.random.Generator) -> None:
@@ -89,8 +90,10 @@ class Rooms(MiniGridEnv):
                 trail.pop()
                 continue
             room, along = closed[rng.integers(len(closed))], int(rng.integers(1, self._stride))
-            doorway = (max(a, b) * self._stride + along * (a == b) for a, b in zip((x, y), room, strict=True))
-            self.grid.set(*doorway, None)
+            across, down = (
+                max(a, b) * self._stride + along * (a == b) for a, b in zip((x, y), room, strict=True)
+            )
+            self.grid.set(across, down, None)
             depths[room] = len(trail)
             trail.append(room)
         return depths

@@ -1,6 +1,7 @@
 """Bonuses that compare each step with a memory of its episode, by the learned distance."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -78,8 +79,10 @@ class PlaceBonus(Bonus):
         return super().refusal(algorithm)
 
     def build(self, algorithm: Algorithm) -> None:
-        self._features = algorithm.extensions["distance"].sizes["features"]  # type: ignore[index]
-        self.memories = [self._empty() for _ in range(algorithm.trainer.datamodule.num_envs)]  # type: ignore[attr-defined]
+        learner: Any = algorithm.extensions["distance"]
+        trainer: Any = algorithm.trainer
+        self._features = learner.sizes["features"]
+        self.memories = [self._empty() for _ in range(trainer.datamodule.num_envs)]
         #: The memory of the episode that ended last.
         self.latest = self._empty()
 
@@ -98,7 +101,9 @@ class PlaceBonus(Bonus):
         for t, env in np.ndindex(bonus.shape):
             if first[t, env]:
                 self.memories[env] = self._empty()
-                self.memories[env].put(0, *next(starts), positions[t][env])
+                seen, embedding = next(starts)
+                # The position is a step off, since resets report none.
+                self.memories[env].put(0, seen, embedding, positions[t][env])
             (seen, embedding), places = next(arrivals), self.memories[env]
             if valid[t, env]:
                 bonus[t, env], slot = self.visit(places, places.distances(embedding, offset))
@@ -122,7 +127,7 @@ class PlaceBonus(Bonus):
             places.load_state_dict(state)
 
 
-def _with_embeddings(network: DistanceNetwork, obs: Observation) -> Any:
+def _with_embeddings(network: DistanceNetwork, obs: Observation) -> Iterator[tuple[Seen, np.ndarray]]:
     """Iterates over a batch's observations, each with its embedding."""
     arrays = {name: part.cpu().numpy() for name, part in obs.items()}
     if not len(next(iter(arrays.values()))):

@@ -103,11 +103,8 @@ class Navigator(Policy):
         waypoint = onward.gather(1, here.unsqueeze(1))
         target = torch.where(waypoint < 0, goal, self._targets[waypoint[:, 0].clamp(min=0)])
         previous = torch.where(first.unsqueeze(1), current, state["previous"])
-        params, count = (
-            SHARPNESS * self.locomotion.steer(previous, current, target, obs).params,
-            self.spaces.continuous,
-        )
+        params = SHARPNESS * self.locomotion.steer(previous, current, target, obs).params
+        count = self.spaces.continuous
         params[:, count : 2 * count] = -math.log(SHARPNESS)
-        return MixedDistribution(params, count, self.spaces.choices).sample(deterministic), {
-            "previous": current
-        }
+        action = MixedDistribution(params, count, self.spaces.choices).sample(deterministic)
+        return action, {"previous": current}
