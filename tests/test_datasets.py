@@ -1,6 +1,7 @@
 """Recording data sets, and reading them in every format."""
 
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -21,7 +22,7 @@ from minari.storage import remotes
 
 from lightning_rl import BC, load_policy
 from lightning_rl.core.batches import Groups, ReplayNeeds
-from lightning_rl.data.datasets import cache, opening
+from lightning_rl.data.datasets import cache, minari_files, opening
 from lightning_rl.data.datasets import table as table_module
 from lightning_rl.data.datasets.opening import open_table
 from lightning_rl.data.datasets.recording import record
@@ -383,6 +384,46 @@ def test_a_missing_id_is_downloaded_once_and_a_broken_download_again(monkeypatch
     assert len(downloads) == 2
     with pytest.raises(ConfigError, match=r"no data set shelf/conter-v0 .* Did you mean shelf/counter-v0"):
         open_table("shelf/conter-v0")
+
+
+def test_a_recording_outlives_a_killed_download_of_its_name():
+    minari_files.download_mark("counter-v0").touch()
+    record("counter-v0", Counter, episodes=3)
+    assert not minari_files.download_mark("counter-v0").exists()
+
+
+def test_a_data_set_cannot_have_its_environment_imported():
+    record("foreign", "CartPole-v1", episodes=2)
+    path = Path("foreign/data/metadata.json")
+    metadata = json.loads(path.read_text())
+    del metadata["action_space"]
+    path.write_text(json.dumps(metadata))
+    with pytest.raises(ConfigError, match="lacks action_space"):
+        open_table("foreign")
+
+
+def test_a_file_keeps_its_episodes_in_mixed_precision_and_says_when_its_rows_are_shuffled(caplog):
+    arrays = columns(record("swings", "Pendulum-v1", episodes=2, max_steps=20))
+    names = {"tasks": ["é"] * 20 + ["b"] * 20, "observations": arrays["observations"].astype(np.float16)}
+    table = open_table(save("mixed.hdf5", arrays | names))
+    assert table.ends.tolist() == [20, 40] and table.tasks == ["é", "b"] and "one step" not in caplog.text
+    open_table(save("shuffled.npz", {key: part[::-1] for key, part in arrays.items()}))
+    assert "episodes of one step" in caplog.text
+
+
+def test_a_policy_with_guessed_bounds_acts_alike_in_an_environment_or_says_why_not(caplog):
+    arrays = columns(record("swings", "Pendulum-v1", episodes=1, max_steps=20))
+    save("halves.npz", arrays | {"actions": np.full((20, 1), 0.5, np.float32)})
+    fit("--model BC --model.hidden [8] --data.dataset halves.npz --steps 10")
+    assert "holds no action bounds" in caplog.text
+    command("evaluate run --data.env Pendulum-v1 --episodes 1 --mlflow.enabled false")
+    (episode,) = record("again", "Pendulum-v1", [load_policy("run")], episodes=1, max_steps=5)
+    assert episode.actions.ravel() == pytest.approx(
+        load_policy("run").predict(episode.observations[:-1])[0].ravel()
+    )
+    online = "--model AWAC --model.hidden [8] --data.env Pendulum-v1 --steps 1 --eval.every 0"
+    fit(f"{online} --init_from run --init_weights 'policy.*'", "online")
+    assert "the same weights now give other actions" in caplog.text
 
 
 @pytest.mark.parametrize("path", ["large.npz", "large.hdf5"])

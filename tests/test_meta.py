@@ -1,6 +1,7 @@
 """Offline meta-RL."""
 
 import json
+import shutil
 
 import gymnasium as gym
 import numpy as np
@@ -70,6 +71,8 @@ def test_a_loaded_or_exported_policy_is_given_context_and_acts(trained):
     tried = np.linspace(-1, 1, 16, dtype=np.float32)[:, None]
     prior = policy.predict(shown[0])[0]
     command(f"export {trained.path} --mlflow.enabled false")
+    command(f"export {trained.path} --mlflow.enabled false --output policy.pt2")
+    assert torch.export.load("policy.pt2").graph_signature.user_inputs
     session = onnxruntime.InferenceSession("policy.onnx")
     for target in (-0.45, 0.7):
         rewards = -np.abs(tried[:, 0] - target)
@@ -102,6 +105,18 @@ def test_evaluate_gives_context_from_the_data_set(trained, capsys):
     assert tasks("--task 1") == pytest.approx({"1": 0}, abs=2)
     with pytest.raises(ConfigError, match="no episodes of the task new"):
         tasks("--data.tasks '[{name: new}]'")
+
+
+def test_evaluate_refuses_a_data_set_that_has_changed(capsys):
+    record = (
+        f"record random --data.env tests.test_meta:Guess --data.tasks '{TASKS}' --episodes 2 --output set"
+    )
+    command(record)
+    fit(f"{GUESS.replace('--data.dataset.episodes 10', '--data.dataset set')} --steps 1 --meta.every 0")
+    shutil.rmtree("set")
+    command(f"{record} --seed 1")
+    with pytest.raises(ConfigError, match="has changed since the run"):
+        command("evaluate run --trust_code --mlflow.enabled false")
 
 
 class Witness(MetaAWAC):

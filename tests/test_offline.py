@@ -307,7 +307,7 @@ class Witness(AWAC):
         super().update(batch)
 
 
-@pytest.mark.parametrize("share", [None, 0.25])
+@pytest.mark.parametrize("share", [None, 0.25, 0.005])
 def test_the_data_set_is_replayed_beside_fresh_steps(share):
     arrays = columns(record("long", Counter, episodes=10))
     kept = Counter.decode(arrays["observations"][:, 0])[0] > 1
@@ -317,7 +317,9 @@ def test_the_data_set_is_replayed_beside_fresh_steps(share):
     options = {"prefill": "long.npz", "prefill_share": share, "pretrain_updates": 15, "buffer_size": 20}
     train(model, Counter, 30, env_kwargs={"longest": 1}, **options)
     expected = [share or old / (old + min(steps, 20)) for steps in range(1, 31)]
-    assert model.shares == pytest.approx([1] * 15 + expected, abs=1 / 128)
+    assert model.shares == pytest.approx([1] * 15 + expected, abs=1 / 64)
+    assert np.mean(model.shares[15:]) == pytest.approx(np.mean(expected), abs=0.004)
+    assert share != 0.005 or 0 < np.mean(model.shares[15:]) < 0.01  # Less than half a row.
 
 
 @pytest.mark.parametrize(("model", "continuous"), [("DQN", False), ("SAC", True), ("TD3", True)])

@@ -5,8 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, notices
 from lightning_rl.loading import load_checkpoint
+from lightning_rl.spaces import Spaces
 
 
 class WarmStart(Callback):
@@ -24,7 +25,8 @@ class WarmStart(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.ckpt_path is not None:
             return
-        theirs = load_checkpoint(self.run, tracking_uri=self.tracking_uri)["state_dict"]
+        saved = load_checkpoint(self.run, tracking_uri=self.tracking_uri)
+        theirs = saved["state_dict"]
         mine = {name: value for name, value in pl_module.state_dict().items() if "_extra_state" not in name}
         # A run may add an extension, which then begins untrained.
         mine = {name: mine[name] for name in mine if name in theirs or not name.startswith("extensions.")}
@@ -39,4 +41,10 @@ class WarmStart(Callback):
                     f"{name} has shape {tuple(mine[name].shape)}, but in {self.run} it {found}. Choose the "
                     f"weights that fit with --init_weights 'PATTERN'. The names begin: {groups}."
                 )
+        was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces
+        if was.continuous and was.describe()["action"] != now.describe()["action"]:
+            notices.warning(
+                f"{self.run} acted in {was.action.space}, and this run acts in {now.action.space}. Actions "
+                "are learned in units of their bounds, so the same weights now give other actions."
+            )
         pl_module.load_state_dict({name: theirs[name] for name in chosen}, strict=False)

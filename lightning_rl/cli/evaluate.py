@@ -110,7 +110,7 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
     only = options.task or (None if "data.tasks" in options.overrides else trained.get("task"))
     source = dataclasses.replace(source, only_task=None if only is None else str(only))
     _check_tasks(source, saved["config"]["data"].get("tasks") or [], options.overrides)
-    source, contexts = _with_context(policy, source, saved["config"], options)
+    source, contexts = _with_context(policy, source, saved, options)
     deterministic = options.deterministic or (not options.sampled and trained.get("deterministic", True))
     max_steps = options.max_steps or trained.get("max_steps", MAX_EPISODE_STEPS)
     how = (derive_seed(options.seed, FRESH_SEEDS), deterministic, max_steps)
@@ -151,7 +151,7 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
 
 
 def _with_context(
-    policy: "Policy", source: "EnvSource", config: dict[str, Any], options: argparse.Namespace
+    policy: "Policy", source: "EnvSource", saved: dict[str, Any], options: argparse.Namespace
 ) -> tuple["EnvSource", list["Transitions"]]:
     """A meta-learner plays the unseen tasks, or the one asked for, with context from the run's data set."""
     from lightning_rl.networks.contextual import ContextPolicy
@@ -164,13 +164,15 @@ def _with_context(
     from lightning_rl.data.datasets.sampling import draw_contexts
     from lightning_rl.data.datasets.splitting import hold_out_tasks, unseen_source
 
-    data = config["data"]
+    data = saved["config"]["data"]
     if (code := recipe_code(data["dataset"])) and not options.trust_code:
         raise ConfigError(
             f"This checkpoint names code to import: {', '.join(code)}. If you trust it, pass --trust_code."
         )
     recorded_in = run_source(data, {}, options.trust_code) if isinstance(data["dataset"], dict) else source
     table = open_table(data["dataset"], recorded_in, policy.spaces)
+    if table.fingerprint != saved["dataset"]:
+        raise ConfigError(f"{table.name} has changed since the run, so it cannot say which tasks are unseen.")
     if source.only_task is None and "data.tasks" not in options.overrides:
         source = unseen_source(source, table, hold_out_tasks(table, data["holdout"]))
     names = [task.name for task in source.tasks if source.only_task in (None, task.name)]

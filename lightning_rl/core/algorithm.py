@@ -312,6 +312,8 @@ class Algorithm(LightningModule):
         checkpoint["step"], checkpoint["env_steps"] = self.clock.step, self.clock.env_steps
         checkpoint["policy"] = self.policy.describe()
         checkpoint["config"] = self.describe_run()
+        if self.clock.offline:
+            checkpoint["dataset"] = self.trainer.datamodule.table.fingerprint  # type: ignore[attr-defined]
         checkpoint["meter"] = self.meter.state_dict()
         # Modules keep what belongs to a rank's own environments as extra state.
         extra = {

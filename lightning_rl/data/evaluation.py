@@ -27,9 +27,17 @@ STEPS_AT_ONCE = 10
 CUT = "cut"
 
 
-def signature(spaces: Spaces) -> Any:
-    """Equal for spaces that one policy can serve."""
-    return [leaf.signature for leaf in spaces.inputs], spaces.describe()["action"], spaces.masked
+def serves(mine: Spaces, theirs: Spaces) -> bool:
+    """Whether a policy made for `mine` can act in `theirs`. Its actions' bounds may lie within those."""
+
+    def signature(spaces: Spaces) -> Any:
+        actions = [(leaf.signature, leaf.dtype.kind) for leaf in spaces.action.leaves]
+        return [leaf.signature for leaf in spaces.inputs], actions, spaces.masked
+
+    pairs = zip(mine.action.leaves, theirs.action.leaves, strict=True)
+    return signature(mine) == signature(theirs) and all(
+        (a.low >= b.low).all() and (a.high <= b.high).all() for a, b in pairs
+    )
 
 
 def open_spaces(source: EnvSource) -> Spaces:
@@ -114,7 +122,7 @@ class Evaluator:
             self.envs = source.open(num_envs)
             self.collector = open_collector(self.envs, self.policy)
         spaces = spaces_of(self.envs, source.action_masks)
-        if signature(spaces) != signature(policy.spaces):
+        if not serves(policy.spaces, spaces):
             self.close()
             raise ConfigError(
                 f"The policy takes {policy.spaces.summary()}, but {source.name} has {spaces.summary()}."

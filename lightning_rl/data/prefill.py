@@ -1,5 +1,6 @@
 """A data set beside an online run's replay."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,10 @@ def open_prefill(
     )
 
 
+def _splice(split: int, stored: torch.Tensor, fresh: torch.Tensor) -> torch.Tensor:
+    return torch.cat([stored[:split], fresh[split:]])
+
+
 class Prefilled:
     """Draws each batch from both. The data set stays mapped, is never evicted and is in no checkpoint.
 
@@ -36,9 +41,10 @@ class Prefilled:
     def batches(self, count: int, progress: float) -> Iterator[Transitions]:
         old = len(self.dataset)
         share = old / (old + len(self.replay)) if self.share is None else self.share
-        split = round(share * self.replay.needs.batch_size)
         for pair in zip(self.dataset.batches(count), self.replay.batches(count, progress), strict=True):
-            yield each_tensor(lambda stored, fresh: torch.cat([stored[:split], fresh[split:]]), *pair)
+            # Rounded at random, or a share below half a row would never be drawn.
+            split = int(share * self.replay.needs.batch_size + float(torch.rand(())))
+            yield each_tensor(functools.partial(_splice, split), *pair)
 
     def write_back(self, result: Any) -> None:
         """There are no priorities to keep."""

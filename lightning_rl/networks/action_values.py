@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +23,9 @@ class ActionInput(nn.Module):
         super().__init__()
         self.continuous, self.size = spaces.continuous, spaces.continuous + sum(spaces.choices)
         low, high = ActionMap(spaces).limits()
-        column = torch.from_numpy(np.repeat(np.arange(self.continuous, spaces.action_size), spaces.choices))
+        column = torch.tensor(
+            [at for at, count in enumerate(spaces.choices, self.continuous) for _ in range(count)]
+        )
         option = torch.tensor([index for count in spaces.choices for index in range(count)])
         for name, value in {"low": low, "high": high, "column": column, "option": option}.items():
             self.register_buffer(name, value, persistent=False)

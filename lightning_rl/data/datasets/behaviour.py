@@ -11,7 +11,7 @@ from gymnasium import spaces as gym_spaces
 from torch import Tensor
 
 from lightning_rl.core.batches import Observation, State
-from lightning_rl.data.evaluation import signature
+from lightning_rl.data.evaluation import serves
 from lightning_rl.envs.reading import fault_from
 from lightning_rl.errors import ConfigError, at_least, between, positive, suggest
 from lightning_rl.imports import import_object
@@ -97,7 +97,7 @@ class BehaviourPolicy(Policy):
         self.sampled, chosen = behaviour.sampled, behaviour.policy
         self.trained = copy.deepcopy(chosen).cpu() if isinstance(chosen, Policy) else None
         self.function: Any = None
-        if self.trained is not None and signature(self.trained.spaces) != signature(spaces):
+        if self.trained is not None and not serves(self.trained.spaces, spaces):
             raise ConfigError(
                 f"The policy takes {self.trained.spaces.summary()}, but the environment has "
                 f"{spaces.summary()}."
@@ -117,6 +117,7 @@ class BehaviourPolicy(Policy):
         if self.trained is not None:
             own = {name: part for name, part in state.items() if name != "repeated"}
             action, state = self.trained.act(obs, own, first, not self.sampled)
+            action = self.action_map.invert(self.trained.action_map(action))  # Its bounds may be narrower.
         elif self.function is not None:
             action = self._ask(obs, count)
         continuous = torch.arange(action.shape[1]) < self.spaces.continuous

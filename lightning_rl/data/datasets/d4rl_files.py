@@ -1,5 +1,6 @@
 """Reading `.npz` and HDF5 files that hold one row per step, under D4RL's keys."""
 
+import math
 import shutil
 import tempfile
 import zipfile
@@ -85,6 +86,10 @@ class D4RLFile:
             )
         used = {key: part for key, part in arrays.items() if key.partition("/")[0] in REQUIRED + OPTIONAL}
         for key, part in used.items():
+            if key == "tasks" and math.prod(part.shape[1:]) != 1:
+                raise Unusable(f"tasks must hold one value for each step, but has shape {part.shape}")
+            if key == "tasks" and isinstance(part, h5py.Dataset) and h5py.check_string_dtype(part.dtype):
+                continue
             if part.dtype.kind not in ("biuUS" if key == "tasks" else "biuf"):
                 raise Unusable(f"{key} holds {part.dtype.name}, not {'whole ' * (key == 'tasks')}numbers")
         lengths = {key: part.shape[0] if part.shape else 0 for key, part in used.items()}
@@ -100,9 +105,14 @@ class D4RLFile:
         if wanted is not None:
             return wanted
         with self._open() as arrays:
-            return find_spaces(
-                self._guess(arrays, "observations"), self._guess(arrays, "actions"), False, use_masks
+            observation, action = (self._guess(arrays, key) for key in ("observations", "actions"))
+        spaces = find_spaces(observation, action, False, use_masks)
+        if spaces.continuous:
+            notices.warning(
+                f"{self.files[0]} holds no action bounds, so they are taken to be {action}. For a policy "
+                "that will go on learning in an environment, name that with --data.env."
             )
+        return spaces
 
     def _guess(self, arrays: dict[str, Any], key: str) -> gym_spaces.Space:
         if key not in arrays:
@@ -135,9 +145,16 @@ class D4RLFile:
                 f"{self.files[0]} has neither timeouts nor next_observations, so an episode that a time "
                 "limit ended is read as running on into the next."
             )
+        self._jumps = 0
         with self._open(scratch) as arrays:
             for span in self._spans(steps_per_chunk(spaces)):
                 yield self._chunk(arrays, spaces, span)
+        if self._jumps > self.steps / 2:
+            notices.warning(
+                f"In {self.files[0]}, most rows' next_observations are not the next row, so they are read as "
+                "episodes of one step. Returns, n-step sums, frame stacks and held-out episodes need the "
+                "rows of each episode together and in order."
+            )
 
     def _chunk(self, arrays: dict[str, Any], spaces: Spaces, span: slice) -> Steps:
         # Two rows more: how the last step ends depends on the next, and how that ends on the one after.
@@ -159,17 +176,19 @@ class D4RLFile:
         obs, terminated = observations("observations"), _flags("terminals", column("terminals"))
         done = terminated | (_flags("timeouts", column("timeouts")) if "timeouts" in arrays else False)
         done[self.steps - span.start - 1 :] = True
-        tasks = column("tasks").ravel().astype(str) if "tasks" in arrays else np.full(len(done), None)
+        tasks = _names(column("tasks")) if "tasks" in arrays else np.full(len(done), None)
         done[:-1] |= tasks[:-1] != tasks[1:]
         kept = np.arange(len(done)) < size
         if "next_observations" in self._roots:
-            following = observations("next_observations")
+            following, marked = observations("next_observations"), int(done[:size].sum())
             for name, part in obs.items():
                 if following[name].shape != part.shape:
                     raise Unusable("observations and next_observations have different shapes")
                 # The two arrays may have been saved with different precisions.
-                moved = np.not_equal(following[name][:-1], part[1:], signature="ff->?", casting="unsafe")
+                kind = np.float16 if np.float16 in (part.dtype, following[name].dtype) else np.float32
+                moved = following[name][:-1].astype(kind) != part[1:].astype(kind)
                 done[:-1] |= moved.any(tuple(range(1, part.ndim)))
+            self._jumps += int(done[:size].sum()) - marked
         else:
             # A truncated episode's last step has no successor, so the episode ends a step sooner. What
             # follows a termination is never used.
@@ -187,6 +206,10 @@ class D4RLFile:
             {name: part[kept & done] for name, part in following.items()},
             tasks[kept & done].tolist(),
         )
+
+
+def _names(values: np.ndarray) -> np.ndarray:
+    return np.array([x.decode() if isinstance(x, bytes) else str(x) for x in values.ravel().tolist()])
 
 
 def _flags(key: str, values: np.ndarray) -> np.ndarray:

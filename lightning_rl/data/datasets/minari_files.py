@@ -10,6 +10,7 @@ from typing import Any
 import minari
 import numpy as np
 from filelock import FileLock
+from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
 
 from lightning_rl.data.datasets.writing import Steps, Unusable
@@ -22,11 +23,14 @@ ID = re.compile(r"(\w[-\w/]*\w/)?\w[-\w]*-v\d+")
 TASK = "task"
 
 
+def download_mark(dataset_id: str) -> Path:
+    """Minari downloads in place, so while this exists, the folder may be half of one."""
+    return get_dataset_path() / f".{dataset_id.replace('/', '.')}.downloading"
+
+
 def fetch(dataset_id: str) -> Path:
     """The folder of a data set in Minari's own store, to which it is downloaded if need be."""
-    folder = get_dataset_path(dataset_id)
-    # Minari downloads in place, so a folder may be another process's or a killed one's half.
-    unfinished = get_dataset_path() / f".{dataset_id.replace('/', '.')}.downloading"
+    folder, unfinished = get_dataset_path(dataset_id), download_mark(dataset_id)
     if (folder / "data").exists() and not unfinished.exists():
         return folder
     with FileLock(unfinished.with_suffix(".lock")):
@@ -54,6 +58,10 @@ class MinariFiles:
         folder = folder / "data" if (folder / "data").is_dir() else folder
         if not (folder / "metadata.json").is_file():
             raise Unusable("it is a folder without Minari's data/metadata.json")
+        stored = MinariStorage.read_raw_metadata(folder)
+        if missing := [key for key in ("observation_space", "action_space") if key not in stored]:
+            # Minari would make the environment to find it, and so import whatever the file names.
+            raise Unusable(f"its metadata.json lacks {missing[0]}")
         self.files = sorted(path for path in folder.rglob("*") if path.is_file())
         self._dataset = minari.MinariDataset(folder)
         self.steps = self._dataset.total_steps

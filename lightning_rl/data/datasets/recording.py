@@ -27,7 +27,7 @@ from lightning_rl.data.datasets.behaviour import (
     read_behaviours,
 )
 from lightning_rl.data.datasets.cache import build_once, progress_bar
-from lightning_rl.data.datasets.minari_files import ID, TASK
+from lightning_rl.data.datasets.minari_files import ID, TASK, download_mark
 from lightning_rl.data.evaluation import MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, open_spaces, play
 from lightning_rl.data.randomness import own_randomness
 from lightning_rl.envs.seeding import derive_seed
@@ -67,6 +67,8 @@ def record(
     how = (dataset_id, source, read_behaviours(policies), episodes, seed, max_steps)
     if not build_once(target, lambda folder: record_into(folder, *how)):
         raise ConfigError(f"{target} exists, and is left as it is. Choose another --output.")
+    if named:  # Left by a killed download, it would have this recording downloaded over.
+        download_mark(dataset_id).unlink(missing_ok=True)
     if (namespace := dataset_id.rpartition("/")[0]) and namespace not in list_local_namespaces():
         create_namespace(namespace)
     return minari.MinariDataset(target.resolve() / "data")
