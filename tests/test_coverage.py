@@ -33,9 +33,7 @@ class March(gym.Env):
 
 
 def native(num_envs):
-    return gym.wrappers.vector.ClipReward(
-        gym.vector.SyncVectorEnv([lambda: March(lambda x: np.array([x, 1]))] * num_envs), 0, 1
-    )
+    return gym.wrappers.vector.ClipReward(gym.vector.SyncVectorEnv([lambda: March()] * num_envs), 0, 1)
 
 
 @pytest.mark.usefixtures("quick_workers")
@@ -43,7 +41,7 @@ def native(num_envs):
     "data",
     [
         {"env": March},
-        {"env": March, "runners": rl.Runners(count=1)},
+        {"env": March, "runners": rl.Runners(count=1, max_lag=1)},
         {"env": native},
     ],
     ids=["in process", "runner", "a vector environment"],
@@ -96,6 +94,14 @@ def test_minigrid_needs_no_options():
     train(model, "MiniGrid-Empty-5x5-v0", 1024, [coverage])
     assert set(coverage.visits) == {(x, y) for x in (1, 2, 3) for y in (1, 2, 3)}
     assert model.clock.latest["explore/coverage"] == 1
+
+
+def test_the_cells_of_every_task_count():
+    model, tasks = rl.RandomAgent(), [{"name": str(n), "kwargs": {"rooms": n}} for n in (1, 2)]
+    train(
+        model, "LightningRL/Rooms-v0", 1024, [rl.Coverage(pictures=0)], env_kwargs={"rooms": 1}, tasks=tasks
+    )
+    assert model.clock.latest["explore/coverage"] == model.clock.latest["explore/cells"] / (4 * 16 + 3)
 
 
 def test_the_pictures_and_the_curve_reach_mlflow(tracking_uri):

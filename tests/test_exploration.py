@@ -15,7 +15,7 @@ from lightning_rl.extensions.rnd import RND
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.envs import Constant, Counter, Cue
-from tests.helpers import Watch, fit, same_weights, train
+from tests.helpers import Watch, command, fit, same_weights, train
 from tests.test_ranks import assert_equal_weights, learned, on_two_ranks
 from tests.test_resume import stop_at
 from tests.user_code import CARTPOLE, NETWORK, QUICK, REPLAY, points
@@ -71,7 +71,9 @@ def test_a_sampled_batch_gets_the_bonus_of_every_step_that_it_spans_and_replay_s
     train(model, Counter, 160, num_envs=2, warmup_steps=32, buffer_size=64)
     assert len(pairs) == 32
     for rewritten, raw in pairs:
-        torch.testing.assert_close(rewritten.reward, 10.5 * raw.reward)
+        goes_on = raw.discount > 0
+        torch.testing.assert_close(rewritten.reward[goes_on], 10.5 * raw.reward[goes_on])
+        assert (rewritten.reward > 10.5 * raw.reward)[~goes_on].all()
     stored = replay().gather(np.arange(len(replay())), single=True)
     assert torch.equal(stored.reward, next(iter(stored.next_obs.values())).flatten(1)[:, -1])
 
@@ -81,8 +83,23 @@ def test_a_rollout_gets_the_bonus_and_everything_logged_is_the_true_reward():
     batches = keep_batches(model)
     train(model, Counter, 32, [watch, rl.TrainingMetrics()], num_envs=2, rollout_steps=16)
     raw, latest = watch.rollout.reward, model.clock.latest
-    assert raw.max() <= 6 and torch.equal(batches[0].reward, 10 * raw)
+    assert raw.max() <= 6
+    torch.testing.assert_close(batches[0].reward, 10 * raw + watch.rollout.terminated * 99 * 10 * raw.mean())
     assert latest["explore/bonus"] == pytest.approx(10 * latest["train/reward"])
+
+
+class Flat(StepNumber):
+    def assess(self, obs, action, next_obs):
+        return torch.ones(len(action)), self.weight.expand(len(action)), {}
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_constant_bonus_is_worth_the_same_whenever_an_episode_terminates(n_step):
+    model = extended(rl.DQN(gamma=0.9, n_step=n_step), bonus=Flat(reward_coef=0))
+    batches = keep_batches(model)
+    train(model, Counter, 64, warmup_steps=32)
+    reward, discount, forever = batches[-1].reward, batches[-1].discount, 10 / (1 - 0.9)
+    assert (discount == 0).any() and (reward + discount * forever).tolist() == pytest.approx([forever] * 64)
 
 
 def test_a_bonus_neither_solves_a_run_nor_shows_in_its_returns():
@@ -136,7 +153,7 @@ def test_icm_is_capped_and_rnd_does_not_depend_on_the_scale_of_its_errors():
         train(model, Constant, 2, num_envs=1, rollout_steps=2)
         model.extensions["bonus"].errors.count.zero_()
         paid.append(model.extensions["bonus"].pay(model, scale * torch.tensor([1.0, 3.0])))
-    assert paid[0].tolist() == pytest.approx([0.1, 0.3]) == paid[1].tolist()
+    assert paid[0].tolist() == pytest.approx([0.01, 0.03]) and paid[1].tolist() == pytest.approx([0.01, 0.03])
 
 
 def places(count, capacity=30):
@@ -173,9 +190,9 @@ def test_each_episode_has_a_memory_of_its_own_whatever_the_rounds():
 
     model.on_train_batch_start = one_far_step_in_two
     train(model, Counter, 60, callbacks, num_envs=2, rollout_steps=5)
-    step = watch.rollout.reward
+    step, going_on = watch.rollout.reward, ~watch.rollout.terminated
     torch.testing.assert_close(
-        torch.cat([b.reward for b in batches]), torch.where(step % 2 == 0, 0.199, -0.011)
+        torch.cat([b.reward for b in batches])[going_on], torch.where(step % 2 == 0, 0.199, -0.011)[going_on]
     )
 
 
@@ -265,6 +282,8 @@ def test_the_random_agent_holds_actions_and_loads_like_any_policy(repeat, mean_r
     trainer.save_checkpoint("random.ckpt")
     assert rl.RandomAgent.load_from_checkpoint("random.ckpt").repeat == repeat
     assert abs(rl.load_policy("random.ckpt").predict(np.zeros(3))[0]) <= 2
+    with pytest.raises(ConfigError, match="acts at random"):
+        command("export random.ckpt --mlflow.enabled false")
 
 
 def test_the_random_agent_lets_go_of_an_action_that_a_mask_forbids():
@@ -287,6 +306,14 @@ def test_the_presets_differ_only_in_the_bonus():
     for bonus in ("icm", "rnd", "episodic", "landmarks"):
         assert read_yaml(presets()[f"explore/{bonus}"]) == plain | {"explore": {"bonus": bonus}}
     assert read_yaml(presets()["explore/random"]) | {"model": plain["model"]} == plain
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bonus", ["rnd", "icm", "episodic", "landmarks"])
+def test_a_default_bonus_does_not_keep_an_agent_from_an_easy_goal(bonus):
+    assert (
+        fit(f"--config ppo/minigrid --explore.bonus {bonus} --seed 101").read_summary()["status"] == "solved"
+    )
 
 
 @pytest.mark.slow

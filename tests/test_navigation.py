@@ -75,6 +75,13 @@ def test_whole_episodes_are_held_out(trails):
     assert learned.isdisjoint(tested) and 0.03 < len(tested) / len(learned) < 0.2
 
 
+def test_a_lifelong_run_holds_out_windows():
+    model = rl.Locomotion()
+    train(model, "Pendulum-v1", 1024, lifelong=50, rollout_steps=64)
+    assert len(model.extensions["locomotion"].trails.spans(held_out=True).time) == 100
+    assert "explore/locomotion_test_error" in model.clock.latest
+
+
 def test_a_navigator_walks_round_a_wall_that_locomotion_alone_runs_into():
     sizes = {"hidden": [32, 32], "features": 8, "lr": 5e-3, "updates_per_step": 0.02}
     model = rl.Distance(**sizes)
@@ -84,7 +91,7 @@ def test_a_navigator_walks_round_a_wall_that_locomotion_alone_runs_into():
     navigator, goal = rl.load_navigator("both.ckpt", landmarks=100), np.array([0.1, 0.85], np.float32)
 
     def closest(plan):
-        assert navigator.set_goal(goal, plan).tolist() == [plan]
+        assert navigator.set_goal(goal, plan).tolist() == [True]
         env, state, gaps = Hairpin(), None, []
         env.at = np.array([0.1, 0.15], np.float32)
         for _ in range(150):

@@ -29,7 +29,9 @@ def test_every_preset_starts_and_learns_from_a_round(name):
         steps = 512
     if name.startswith("scale/"):  # Ray and ranks take long to start, and have tests of their own.
         small = "--runners.count 1 --runners.engine process --trainer.devices 1"
-    brief = "--eval.episodes 1 --eval.max_steps 2 --eval.video never --model.compile false"
+    brief = "--eval.episodes 1 --eval.max_steps 2 --eval.video never"
+    if "compile" in preset["model"].get("init_args", {}):
+        brief += " --model.compile false"
     run = fit(f"--config {name} --steps {steps} --data.num_envs 1 --data.rollout_steps 8 {small} {brief}")
     summary = run.read_summary()
     assert summary["env_steps"] == steps and (summary["updates"] > 0) == (model != "RandomAgent")

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +15,7 @@ from lightning_rl.core.batches import Round
 from lightning_rl.core.clock import Cadence
 from lightning_rl.data.randomness import own_randomness
 from lightning_rl.data.serialization import to_arrays, to_tensors
-from lightning_rl.envs.positions import floor_plan
+from lightning_rl.envs.positions import floor_plan, overlay
 from lightning_rl.errors import ConfigError, at_least, notices, positive
 from lightning_rl.extensions.places import Landmarks
 from lightning_rl.runs.folder import RunFolder
@@ -78,9 +79,13 @@ class Coverage(Callback):
         self.cadence.default_to(trainer.datamodule.clock.budget // 50)
         self.cadence.done(0)
         if not self.bounded and (self.chart.cell == 1).all():
-            with own_randomness(0), closing(trainer.datamodule.source.make()) as env:
-                if (free := floor_plan(env)) is not None:
-                    self.chart = Chart(self.chart.cell, np.full(2, -0.5), free, downward=True)
+            source, plans = trainer.datamodule.source, []
+            for make in [partial(source.make_task, task) for task in source.tasks] or [source.make]:
+                with own_randomness(0), closing(make()) as env:
+                    if (plan := floor_plan(env)) is not None:
+                        plans.append(plan)
+            if plans:
+                self.chart = Chart(self.chart.cell, np.full(2, -0.5), overlay(plans), downward=True)
         if self.chart.free is None:
             notices.warning("explore/coverage needs --coverage.bounds; only counts of cells will be logged.")
 

@@ -35,7 +35,9 @@ class Spans(NamedTuple):
 class Trails:
     """A ring of [time, environment] steps. `Replay` keeps no episode bounds, and PPO has none."""
 
-    def __init__(self, spaces: Spaces, capacity: int, num_envs: int) -> None:
+    def __init__(self, spaces: Spaces, capacity: int, num_envs: int, window: int | None = None) -> None:
+        """For a lifelong run, each `window` of steps stands in for an episode."""
+        self.window = window
         step_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in spaces.fields.values())
         self.rows = math.ceil(min(capacity, MAX_BYTES // step_bytes + 1) / num_envs)
         cells = (self.rows, num_envs)
@@ -51,6 +53,8 @@ class Trails:
     def extend(self, rollout: Rollout) -> None:
         first = rollout.first.clone()
         first[0] |= self.running < 0
+        if self.window:
+            first[-self.time % self.window :: self.window] = True
         numbers = torch.where(first, first.flatten().cumsum(0).view_as(first) - 1 + self.begun, self.running)
         episode = numbers.cummax(0).values
         self.running, self.begun = episode[-1].clone(), self.begun + int(first.sum())

@@ -18,11 +18,14 @@ LAYOUTS = 20
 def coordinates(position: Any, batch: tuple[int, ...] = ()) -> dict[str, Any]:
     """The first two numbers, by `COLUMNS`; a lone one has y = 0. Nothing if the key means something else."""
     try:
+        if batch and getattr(position, "dtype", None) == np.dtype(object):  # How Gymnasium batches tuples.
+            unknown = np.full(np.shape(next(row for row in position if row is not None)), np.nan)
+            position = [unknown if row is None else row for row in position]
         numbers = np.asarray(position, float).reshape(*batch, -1).T
         return dict(
             zip(COLUMNS, (numbers[0], numbers[1] if len(numbers) > 1 else 0 * numbers[0]), strict=True)
         )
-    except (TypeError, ValueError, IndexError):
+    except (TypeError, ValueError, IndexError, StopIteration):
         return {}
 
 
@@ -41,3 +44,11 @@ def floor_plan(env: Any) -> np.ndarray | None:
         env.reset(seed=seed)
         free |= np.reshape([cell is None or cell.type != "wall" for cell in inner.grid.grid], free.shape)
     return free.T
+
+
+def overlay(plans: list[np.ndarray]) -> np.ndarray:
+    """The cells that are free in any of several floor plans."""
+    free = np.zeros(np.max([plan.shape for plan in plans], 0), bool)
+    for plan in plans:
+        free[: plan.shape[0], : plan.shape[1]] |= plan
+    return free

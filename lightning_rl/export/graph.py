@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.errors import ConfigError
 from lightning_rl.networks.policy import Policy
+from lightning_rl.networks.wandering import RandomPolicy
 from lightning_rl.spaces import MASK, Leaf
 
 EPISODE_START = "episode_start"
@@ -43,6 +45,10 @@ class PolicyGraph(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
+        if isinstance(policy, RandomPolicy):
+            raise ConfigError(
+                "This run's policy acts at random, and only deterministic actions are exported."
+            )
         self.policy, spaces = policy, policy.spaces
         self._taken = {MASK, EPISODE_START}
         self.observations = [self._leaf_port("observation", leaf) for leaf in spaces.inputs]

@@ -14,11 +14,22 @@ from lightning_rl.core.batches import Observation, Rollout, Transitions
 from lightning_rl.core.compilation import Compiled
 from lightning_rl.core.extension import Extension
 from lightning_rl.errors import at_least, positive
+from lightning_rl.extensions.relabelling import Relabelling
 from lightning_rl.functional.losses import weighted_mean
 from lightning_rl.networks.embedding import AT_ONCE
 
 #: Fresh steps per update of a bonus's own networks.
 MINIBATCH = 256
+#: Steps, for a discount of 1.
+MAX_HORIZON = 1000
+
+
+def forgone(mean: Tensor, gamma: float) -> Tensor:
+    """What the usual bonus would have added up to after a termination.
+
+    It is paid there. Else a positive bonus teaches an agent to avoid its goal, and a negative one to die.
+    """
+    return mean * gamma / max(1 - gamma, 1 / MAX_HORIZON)
 
 
 class Bonus(Extension):
@@ -47,7 +58,9 @@ class Bonus(Extension):
 
     def rewrite(self, algorithm: Algorithm, batch: Any) -> Any:
         bonus = self.of_rollout(algorithm, batch) * batch.valid
-        algorithm.meter.add({"explore/bonus": weighted_mean(bonus, batch.valid.float())})
+        mean = weighted_mean(bonus, batch.valid.float())
+        algorithm.meter.add({"explore/bonus": mean})
+        bonus = bonus + batch.terminated * forgone(mean, getattr(algorithm, "gamma", 0.99))
         return replace(batch, reward=self.reward_coef * batch.reward + bonus)
 
 
@@ -87,6 +100,9 @@ class Surprise(Bonus):
     def refusal(self, algorithm: Algorithm) -> str | None:
         if algorithm.needs.replay is not None and algorithm.needs.replay.length:
             return "it rewrites transitions, not sequences. Use PPO, DQN, SAC or TD3."
+        relabels = any(isinstance(part, Relabelling) for part in algorithm.extensions.values())
+        if relabels and algorithm.needs.replay is not None and algorithm.needs.replay.n_step > 1:
+            return "with relabelled goals, --model.n_step must be 1."
         return None
 
     def configure_optimizers(self) -> Sequence[Adam]:
@@ -138,7 +154,8 @@ class Surprise(Bonus):
         if not isinstance(batch, Transitions):
             return super().rewrite(algorithm, batch)
         steps, discounts = batch, torch.ones_like(batch.reward).unsqueeze(0)
-        if algorithm.needs.replay.n_step > 1:  # type: ignore[union-attr]
+        needs: Any = algorithm.needs.replay
+        if needs.n_step > 1:
             # The batch has only a sum's two ends, and each step between them earns a bonus.
             replay = algorithm.trainer.datamodule.replay  # type: ignore[attr-defined]
             steps, discounts = replay.steps(replay.drawn)
@@ -150,5 +167,6 @@ class Surprise(Bonus):
             )
         error = self._learn(algorithm, (discounts > 0).flatten().float(), obs, steps.action, next_obs)
         bonus = self.pay(algorithm, error).view_as(discounts)
-        algorithm.meter.add({"explore/bonus": bonus[0].mean()})
+        algorithm.meter.add({"explore/bonus": (mean := bonus[0].mean())})
+        bonus = bonus + (steps.discount == 0).view_as(bonus) * forgone(mean, needs.gamma)
         return batch._replace(reward=self.reward_coef * batch.reward + (discounts * bonus).sum(0))

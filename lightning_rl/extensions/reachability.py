@@ -85,7 +85,7 @@ class TrailLearner(Extension):
     def build(self, algorithm: Algorithm) -> None:
         data: Any = algorithm.trainer.datamodule  # type: ignore[attr-defined]
         self.make_network(data.spaces)
-        self.trails = Trails(data.spaces, self.buffer_size, data.num_envs)
+        self.trails = Trails(data.spaces, self.buffer_size, data.num_envs, data.source.lifelong)
         self.updates, self._studied_at, self._credit, self._warned = 0, 0, 0.0, False
 
     def configure_optimizers(self) -> Sequence[Adam]:
@@ -181,7 +181,8 @@ class DistanceLearner(TrailLearner):
         logit = network.logit(a, b)
         loss = F.binary_cross_entropy_with_logits(logit, is_far, reduction="none")
         # A near partner must also be picked out of the batch. Else places that no episode joins may coincide.
-        closeness = 2 * a @ b.T - b.square().sum(-1)  # −‖a − b‖², but for a constant in each row.
+        with torch.autocast(a.device.type, enabled=False):  # The two terms nearly cancel.
+            closeness = 2 * a @ b.T - b.square().sum(-1)  # −‖a − b‖², but for a constant in each row.
         loss = loss - (1 - is_far) * closeness.log_softmax(-1).diagonal()
         return loss, (logit > 0) != is_far
 

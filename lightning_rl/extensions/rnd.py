@@ -23,7 +23,7 @@ class RND(Surprise):
         scale: Multiplies the error, which is first divided by its running standard deviation.
     """
 
-    def __init__(self, scale: float = 0.1, **kwargs: Any) -> None:
+    def __init__(self, scale: float = 0.01, **kwargs: Any) -> None:
         super().__init__(scale=scale, **kwargs)
 
     def build(self, algorithm: Algorithm) -> None:

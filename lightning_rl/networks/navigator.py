@@ -83,9 +83,10 @@ class Navigator(Policy):
         costs = csr_array(shares)
         costs.data = 1 - np.log(costs.data)
         _, onward = dijkstra(costs.T, indices=goals, return_predecessors=True)
+        reachable = (onward >= 0).any(1)
         onward[(onward == goals[:, None]) | (not plan)] = -1
         self._goal = target, torch.from_numpy(onward).long()
-        return (onward >= 0).any(1)
+        return reachable
 
     def initial_state(self, batch: int) -> State:
         return {"previous": torch.zeros(batch, self._targets.shape[1])}

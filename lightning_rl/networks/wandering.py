@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.batches import Observation, State
+from lightning_rl.core.batches import Observation, Rollout, State
 from lightning_rl.networks.policy import Policy
 from lightning_rl.spaces import MASK, Spaces
 
@@ -27,6 +27,10 @@ class RandomPolicy(Policy):
 
     def set_learning(self, learning: bool) -> None:
         """There is nothing to switch."""
+
+    def log_prob(self, rollout: Rollout) -> Tensor:
+        """Runners that work ahead ask for it. Nothing reads it, since an older policy is the same."""
+        return torch.zeros_like(rollout.reward)
 
     def initial_state(self, batch: int) -> State:
         if self.repeat == 1:
