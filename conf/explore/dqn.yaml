@@ -1,4 +1,4 @@
-# A bonus leads DQN through a lock of 12 digits, which it does not open without one.
+# A bonus leads DQN through a lock of 12 digits, in about half the steps that it takes without one.
 steps: 50_000
 model:
   class_path: DQN
