@@ -31,8 +31,8 @@ STUDIES: dict[str, dict[str, tuple[object, ...]]] = {
     "finetune": {"pretrained": ("offline/finetune",), "from scratch": ("offline/scratch",)},
     "meta": {"MetaAWAC": ("meta/point",)},
 }
-#: IQL's preset was changed after the usual seeds had been seen.
-MIXED_FIRST_SEED = 201
+#: IQL's preset was changed after seeds from 101 and from 201 had been seen.
+MIXED_FIRST_SEED = 301
 CONTEXTS = {"own context": "meta/return/", "another task's": "meta/shuffled_return/"}
 Runs = dict[str, list[RunFolder]]
 

@@ -1,5 +1,5 @@
 # AWAC on the data of offline/bc.
-steps: 5_000
+steps: 10_000
 model:
   class_path: AWAC
   init_args:
@@ -17,5 +17,5 @@ data:
       - {policy: random, repeat: 0.5}
       - {policy: lightning_rl.envs.controllers:swing_up, noise: 0.3}
 eval:
-  every: 500
+  every: 1000
   episodes: 20

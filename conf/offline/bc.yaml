@@ -1,5 +1,5 @@
 # Behaviour cloning on mixed-quality Pendulum data, which it records on first use.
-steps: 5_000
+steps: 10_000
 model:
   class_path: BC
   init_args:
@@ -14,5 +14,5 @@ data:
       - {policy: random, repeat: 0.5}
       - {policy: lightning_rl.envs.controllers:swing_up, noise: 0.3}
 eval:
-  every: 500
+  every: 1000
   episodes: 20

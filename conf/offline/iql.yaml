@@ -1,5 +1,5 @@
 # IQL on the data of offline/bc.
-steps: 5_000
+steps: 10_000
 model:
   class_path: IQL
   init_args:
@@ -8,7 +8,7 @@ model:
     tau: 0.02
     expectile: 0.8
     inverse_temperature: 0.5
-    lr_schedule: linear
+    lr_schedule: cosine
     hidden: [64, 64]
 data:
   env: Pendulum-v1
@@ -18,5 +18,5 @@ data:
       - {policy: random, repeat: 0.5}
       - {policy: lightning_rl.envs.controllers:swing_up, noise: 0.3}
 eval:
-  every: 500
+  every: 1000
   episodes: 20
