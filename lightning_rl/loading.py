@@ -67,6 +67,11 @@ def _download(run_id: str, checkpoint: Which, uri: str) -> dict[str, Any]:
         return read_checkpoint(Path(path))
 
 
+def weights_under(weights: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """One module's part of a state dict, under the names that it knows."""
+    return {name.removeprefix(prefix): part for name, part in weights.items() if name.startswith(prefix)}
+
+
 def foreign_code(description: dict[str, Any]) -> str | None:
     """The class that rebuilding a described policy would import, if any."""
     return description["options"].get("encoder") if description["class"] in BUILT_IN else description["class"]
@@ -85,10 +90,7 @@ def build_policy(saved: dict[str, Any], trust_code: bool = False) -> Policy:
     # The initial weights are thrown away, and should cost the caller no draws.
     with torch.random.fork_rng(devices=[]):
         policy: Policy = policy_class(Spaces.from_description(description["spaces"]), **options)
-    weights = saved["state_dict"].items()
-    policy.load_state_dict(
-        {key.removeprefix("policy."): value for key, value in weights if key.startswith("policy.")}
-    )
+    policy.load_state_dict(weights_under(saved["state_dict"], "policy."))
     return policy.eval().requires_grad_(False)
 
 

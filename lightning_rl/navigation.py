@@ -7,7 +7,7 @@ import torch
 
 from lightning_rl.data.trails import Trails
 from lightning_rl.errors import CheckpointError, at_least
-from lightning_rl.loading import load_checkpoint
+from lightning_rl.loading import load_checkpoint, weights_under
 from lightning_rl.networks.navigator import Navigator
 from lightning_rl.networks.reachability import DistanceNetwork, LocomotionNetwork
 from lightning_rl.spaces import Spaces
@@ -16,8 +16,8 @@ Run = str | os.PathLike[str]
 
 
 def _load(run: Run, name: str, network_class: Any) -> tuple[Any, Spaces, dict[str, Any]]:
-    saved, prefix = load_checkpoint(run), f"extensions.{name}.network."
-    weights = {k.removeprefix(prefix): v for k, v in saved["state_dict"].items() if k.startswith(prefix)}
+    saved = load_checkpoint(run)
+    weights = weights_under(saved["state_dict"], f"extensions.{name}.network.")
     if not weights:
         raise CheckpointError(f"{run} has no {name} network. Train one with --{name}.enabled true.")
     if "extensions" not in saved:

@@ -13,7 +13,7 @@ from lightning_rl.extensions.places import Episodic, Landmarks, PlaceBonus
 from lightning_rl.extensions.reachability import DistanceLearner, LocomotionLearner, TrailLearner
 from lightning_rl.extensions.rnd import RND
 from lightning_rl.imports import import_object
-from lightning_rl.loading import load_checkpoint
+from lightning_rl.loading import load_checkpoint, weights_under
 from lightning_rl.spaces import Spaces
 
 BONUSES: dict[str, type[Bonus]] = {"icm": ICM, "rnd": RND, "episodic": Episodic, "landmarks": Landmarks}
@@ -95,8 +95,8 @@ class _Learning(Callback):
             return
         name, network = self.learner.name, self.learner.network
         uri = (pl_module.run_config or {}).get("mlflow", {}).get("tracking_uri")
-        saved, prefix = load_checkpoint(self.init_from, tracking_uri=uri), f"extensions.{name}.network."
-        theirs = {k.removeprefix(prefix): v for k, v in saved["state_dict"].items() if k.startswith(prefix)}
+        saved = load_checkpoint(self.init_from, tracking_uri=uri)
+        theirs = weights_under(saved["state_dict"], f"extensions.{name}.network.")
         if not theirs:
             raise ConfigError(f"{self.init_from} has no {name} network.")
         was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces

@@ -11,7 +11,7 @@ from lightning_rl.data.datamodule import EnvDataModule
 from lightning_rl.data.replay import Replay
 from lightning_rl.errors import ConfigError, at_least, positive
 from lightning_rl.extensions.online_vae import Latents
-from lightning_rl.loading import load_checkpoint
+from lightning_rl.loading import load_checkpoint, weights_under
 from lightning_rl.networks.vae import vae_options
 
 NAME = "vae"
@@ -91,9 +91,7 @@ class OnlineVAE(Callback):
         halves = {"policy.preprocess.encoder.": latents.stage.encoder, "decoder.": latents.decoder}
         for prefix, half in halves.items():
             try:
-                half.load_state_dict(
-                    {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-                )
+                half.load_state_dict(weights_under(weights, prefix))
             except RuntimeError as error:
                 needed = [
                     f"--vae.{name} '{'null' if value is None else value}'"

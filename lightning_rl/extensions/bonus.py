@@ -16,7 +16,7 @@ from lightning_rl.core.extension import Extension
 from lightning_rl.errors import at_least, positive
 from lightning_rl.extensions.relabelling import Relabelling
 from lightning_rl.functional.losses import weighted_mean
-from lightning_rl.networks.embedding import AT_ONCE
+from lightning_rl.networks.encoders import ENCODED_AT_ONCE
 
 #: Fresh steps per update of a bonus's own networks.
 MINIBATCH = 256
@@ -145,7 +145,7 @@ class Surprise(Bonus):
         self.watch(algorithm, next_obs)
         order = torch.arange(len(weight), device=weight.device)
         with torch.no_grad():
-            error = torch.cat([self.assess(*take(rows))[0] for rows in order.split(AT_ONCE)])
+            error = torch.cat([self.assess(*take(rows))[0] for rows in order.split(ENCODED_AT_ONCE)])
         for rows in torch.randperm(len(weight), device=weight.device).split(MINIBATCH):
             self._learn(algorithm, weight[rows], *take(rows))
         return self.pay(algorithm, error).view_as(rollout.reward)

@@ -7,12 +7,10 @@ from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation
 from lightning_rl.functional.distributions import FORBIDDEN, MixedDistribution
-from lightning_rl.networks.encoders import DefaultEncoder
+from lightning_rl.networks.encoders import DefaultEncoder, chunks
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.preprocess import Preprocess
 from lightning_rl.spaces import MASK, Spaces
-
-AT_ONCE = 1024
 
 
 class Tower(nn.Module):
@@ -62,8 +60,3 @@ class ActionHead(nn.Module):
         # A fixed spread makes the loss of continuous actions a squared error.
         params = torch.cat([mean, torch.zeros_like(mean), logits], -1)
         return MixedDistribution(params, self.continuous, self.choices)
-
-
-def chunks(obs: Observation, size: int = AT_ONCE) -> list[Observation]:
-    parts = zip(*(part.split(size) for part in obs.values()), strict=True)
-    return [dict(zip(obs, chunk, strict=True)) for chunk in parts]

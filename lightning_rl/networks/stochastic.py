@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation, Rollout, State
 from lightning_rl.functional.distributions import FORBIDDEN, MixedDistribution
+from lightning_rl.networks.encoders import chunks
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.policy import Policy
 from lightning_rl.spaces import MASK, Spaces
-
-ENCODED_AT_ONCE = 1024
 
 
 class Review(NamedTuple):
@@ -116,7 +115,5 @@ class StochasticPolicy(Policy):
 
     def _encode_rollout(self, obs: Observation) -> Tensor:
         shape = next(iter(obs.values())).shape[:2]
-        chunks = zip(*(part.flatten(0, 1).split(ENCODED_AT_ONCE) for part in obs.values()), strict=True)
-        return torch.cat([self.encode(dict(zip(obs, chunk, strict=True))) for chunk in chunks]).unflatten(
-            0, shape
-        )
+        flat = {name: part.flatten(0, 1) for name, part in obs.items()}
+        return torch.cat([self.encode(chunk) for chunk in chunks(flat)]).unflatten(0, shape)
