@@ -1,10 +1,8 @@
 """Each algorithm's defaults against Stable-Baselines3's, on environments that our presets don't cover."""
 
 import argparse
-import statistics
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import launch, report, trials
@@ -20,19 +18,19 @@ def score_ours(name: str, seed: int, run_dir: Path) -> Result:
     return trials.train_and_score(flags, case.env, seed, run_dir)
 
 
-def score_peer(name: str, seed: int, python: str) -> Result:
+def score_peer(name: str, python: str, seed: int, run_dir: Path) -> Result:
     _, result = launch.run_peer(python, ["sb3", "defaults", name, "--threads", 1], seed)
     return result
 
 
-def cell(results: Sequence[Result | None]) -> str:
+def cell(results: Sequence[Result]) -> str:
     scores = [result["score"] for result in results if result]
     if len(scores) < len(results):
         return f"{len(results) - len(scores)} of {len(results)} missing"
-    return f"{statistics.fmean(scores):.1f} ({report.listing(scores)})"
+    return report.mean_and_each(scores, ".1f")
 
 
-def row(name: str, results: Mapping[str, Mapping[int, Result | None]]) -> dict[str, str]:
+def row(name: str, results: Mapping[str, Mapping[int, Result]]) -> dict[str, str]:
     case = DEFAULTS[name]
     cells = {report.LABELS[contender]: cell(list(seeds.values())) for contender, seeds in results.items()}
     return {"Algorithm": case.algorithm, "Environment": case.env, "Steps": f"{case.steps:,}", **cells}
@@ -47,24 +45,18 @@ def main() -> None:
     trials.add_arguments(parser, launch.WORK / "defaults")
     args = parser.parse_args()
 
-    work = args.work.resolve()
-
-    def folder(contender: str, name: str, seed: int) -> Path:
-        return work / contender / name / str(seed)
-
-    planned: dict[Path, Callable[[], Result]] = {}
+    plan = trials.Plan(args)
     for name in args.cases:
-        for seed in args.seeds:
-            if args.only != "sb3":
-                run_dir = folder("ours", name, seed)
-                planned[run_dir] = partial(score_ours, name, seed, run_dir)
-            if args.only != "ours":
-                planned[folder("sb3", name, seed)] = partial(score_peer, name, seed, args.peer_python)
-    failed = trials.run_missing(planned, args.jobs, args.fresh)
+        if args.only != "sb3":
+            plan.add(f"ours/{name}/", args.seeds, score_ours, name)
+        if args.only != "ours":
+            plan.add(f"sb3/{name}/", args.seeds, score_peer, name, args.peer_python)
+    failed = plan.run()
 
     runs = {
         name: {
-            side: {seed: trials.kept(folder(side, name, seed)) for seed in args.seeds} for side in CONTENDERS
+            side: {seed: trials.kept(plan.folder(f"{side}/{name}/", seed)) for seed in args.seeds}
+            for side in CONTENDERS
         }
         for name in args.cases
     }

@@ -1,15 +1,14 @@
 """DreamerV3's presets beside PPO at equal steps: a table, the curves and an open-loop video."""
 
 import argparse
-import functools
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import report, trials
+from benchmarks import curves, report, trials
 from benchmarks.workloads import SCORE_EPISODES, first_seeds
 from lightning_rl.runs.folder import RunFolder
-from lightning_rl.runs.journal import read_curve, read_entries
+from lightning_rl.runs.journal import read_entries
 
 
 class Task(NamedTuple):
@@ -30,9 +29,7 @@ TASKS = {
         "--data.rollout_steps 32",
     ),
 }
-COLORS = {"DreamerV3": "#0072B2", "PPO": "#D55E00"}
-#: Each task's and algorithm's run folders.
-Folders = dict[str, dict[str, list[Path]]]
+ALGORITHMS = ("DreamerV3", "PPO")
 
 
 def flags(name: str, algorithm: str) -> list[Any]:
@@ -47,7 +44,7 @@ def measure(folder: Path, threshold: float) -> dict[str, Any]:
     passed = next((e for e in entries if e["metrics"].get("eval/return", threshold - 1) >= threshold), {})
     summary = RunFolder(folder).read_summary()
     return {
-        "score": (trials.kept(folder) or {})["score"],
+        "score": trials.kept(folder)["score"],
         "passed_at": passed.get("step"),
         "passed_seconds": passed.get("seconds"),
         "seconds": summary["wall_seconds"],
@@ -74,28 +71,6 @@ def row(name: str, algorithm: str, runs: list[dict[str, Any]]) -> dict[str, str]
     }
 
 
-def draw(folders: Folders, path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    figure = Figure(figsize=(4 * len(folders), 3.1), layout="constrained")
-    for axes, (name, runs) in zip(
-        figure.subplots(1, len(folders), squeeze=False)[0], folders.items(), strict=True
-    ):
-        for algorithm, seeds in runs.items():
-            for index, folder in enumerate(seeds):
-                points = zip(*read_curve(RunFolder(folder).metrics, "eval/return"), strict=True)
-                axes.plot(*points, color=COLORS[algorithm], alpha=0.75, label=None if index else algorithm)
-        axes.axhline(TASKS[name].threshold, color="black", linestyle="--", linewidth=1, label="Goal")
-        axes.set(title=name, xlabel="Environment steps", xlim=(0, TASKS[name].steps))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel("Evaluation return")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
@@ -104,23 +79,25 @@ def main() -> None:
     trials.add_arguments(parser, report.RESULTS / "dreamer")
     args = parser.parse_args()
 
-    folders: Folders = {name: {algorithm: [] for algorithm in COLORS} for name in args.tasks}
-    planned = {}
+    plan = trials.Plan(args)
+    folders: dict[str, trials.Runs] = {name: {} for name in args.tasks}
     for name, runs in folders.items():
-        for algorithm, seeds in runs.items():
-            for seed in dict.fromkeys(args.seeds):
-                seeds.append(folder := args.work / name / algorithm / str(seed))
-                arguments = flags(name, algorithm), TASKS[name].env, seed, folder
-                planned[folder] = functools.partial(trials.train_and_score, *arguments)
-    trials.exit_on_failures(trials.run_missing(planned, args.jobs, args.fresh))
+        for algorithm in ALGORITHMS:
+            trial = trials.train_and_score, flags(name, algorithm), TASKS[name].env
+            runs[algorithm] = plan.add(f"{name}/{algorithm}/", args.seeds, *trial)
+    trials.exit_on_failures(plan.run())
 
-    draw(folders, args.images / "dreamer.png")
+    panels = [
+        curves.Panel(curves.read(runs), {"title": name}, ("Goal", TASKS[name].threshold))
+        for name, runs in folders.items()
+    ]
+    curves.draw(panels, args.images / "dreamer.png")
     if "catch" in folders:
-        videos = RunFolder(folders["catch"]["DreamerV3"][0]).artifacts.glob("report/eval/*.gif")
+        videos = folders["catch"]["DreamerV3"][0].artifacts.glob("report/eval/*.gif")
         shutil.copy(max(videos), args.images / "dreamer_open_loop.gif")
     results = {
         name: {
-            kind: [measure(folder, TASKS[name].threshold) for folder in seeds] for kind, seeds in runs.items()
+            kind: [measure(run.path, TASKS[name].threshold) for run in seeds] for kind, seeds in runs.items()
         }
         for name, runs in folders.items()
     }

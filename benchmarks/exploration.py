@@ -1,17 +1,13 @@
 """Each bonus against none: coverage of a maze with no reward, and steps to solve sparse tasks."""
 
 import argparse
-import functools
-import statistics
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import launch, report, trials
-from benchmarks.tasks import IMAGES
-from benchmarks.workloads import FIRST_SEED
+from benchmarks.trials import Runs
 from lightning_rl.runs.folder import RunFolder
 
 #: Each study's presets, with any flags.
@@ -29,27 +25,19 @@ STUDIES = {
         "explore/dqn --explore.bonus null --explore.scale null --explore.lr null --explore.hidden null",
     ],
 }
-Runs = Mapping[str, list[RunFolder]]
-
-
-def train(options: str, seed: int, folder: Path) -> trials.Result:
-    return {"returns": [trials.train(["--config", *options.split()], seed, folder)["env_steps"]]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    trials.add_seed_arguments(parser)
     trials.add_arguments(parser, launch.WORK / "explore")
 
 
 def run_all(variants: list[str], args: argparse.Namespace) -> Runs:
-    jobs, runs = {}, dict[str, list[RunFolder]]()
+    plan, runs = trials.Plan(args), {}
     for options in variants:
-        for seed in range(args.first_seed, args.first_seed + args.seeds):
-            folder = args.work.resolve() / options.removeprefix("explore/").replace(" ", "_") / f"seed_{seed}"
-            jobs[folder] = functools.partial(train, options, seed, folder)
-            runs.setdefault(options, []).append(RunFolder(folder))
-    trials.exit_on_failures(trials.run_missing(jobs, args.jobs, args.fresh))
+        place, flags = f"{options.removeprefix('explore/')}/seed_", ["--config", *options.split()]
+        runs[options] = plan.add(place, trials.seeds(args), trials.train_and_read, flags, "env_steps")
+    trials.exit_on_failures(plan.run())
     return runs
 
 
@@ -59,8 +47,7 @@ def coverage(folder: RunFolder) -> float:
 
 def row(study: str, options: str, folders: list[RunFolder]) -> dict[str, str]:
     if study == "coverage":
-        values = list(map(coverage, folders))
-        cell = {"Coverage, %": f"{statistics.fmean(values):.0f} ({report.listing(values, '.0f')})"}
+        cell = {"Coverage, %": report.mean_and_each(list(map(coverage, folders)), ".0f")}
     else:
         cell = {"Steps to solved": report.listing((f.read_summary()["solved_at_step"] for f in folders), ",")}
     return {"Run": f"`{options}`"} | cell
@@ -95,8 +82,8 @@ def main() -> None:
     studies = {study: run_all(STUDIES[study], args) for study in args.studies}
     rows = [row(study, *variant) for study, runs in studies.items() for variant in runs.items()]
     report.publish("exploration", rows, rows, ["The mean, then each seed."])
-    if "coverage" in studies:  # A partial run must not replace the published figure.
-        draw(studies["coverage"], (IMAGES if args.seeds >= 5 else report.RESULTS) / "explore-maps.png")
+    if "coverage" in studies:
+        draw(studies["coverage"], report.images(trials.published_seeds(args)) / "explore-maps.png")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,13 +92,16 @@ def measure(command: Sequence[object], limit: float | None = None) -> Finished:
         return Finished(started_at, seconds, watch.peak_bytes / 2**20, stdout.read())
 
 
-def create_store(folder: Path) -> str:
-    """The URI of a ready MLflow store. Users create one once, so no timed run should pay for it."""
+@contextmanager
+def scratch() -> Iterator[tuple[Path, str]]:
+    """A folder for runs, and a ready MLflow store. Users create one once, so no timed run pays for it."""
     from lightning_rl.runs.store import open_client
 
-    uri = f"sqlite:///{folder.resolve() / 'mlflow.db'}"
-    open_client(uri)
-    return uri
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary).resolve()
+        uri = f"sqlite:///{folder / 'mlflow.db'}"
+        open_client(uri)
+        yield folder, uri
 
 
 def run_ours(

@@ -9,9 +9,8 @@ import torch
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import shortest_path
 
-from benchmarks import report
+from benchmarks import report, trials
 from benchmarks.exploration import add_arguments, run_all
-from benchmarks.tasks import IMAGES
 from lightning_rl import load_navigator
 from lightning_rl.envs.positions import floor_plan
 from lightning_rl.envs.rooms import Rooms
@@ -102,7 +101,7 @@ def main() -> None:
 
     atlas, results, curves = Atlas(Rooms()), [], []
     runs = zip(*run_all(["explore/distance", "explore/locomotion"], args).values(), strict=True)
-    for seed, (distance, locomotion) in enumerate(runs, args.first_seed):
+    for seed, (distance, locomotion) in zip(trials.seeds(args), runs, strict=True):
         navigator = load_navigator(distance.path, locomotion.path)
         metrics = distance.read_summary()["metrics"] | locomotion.read_summary()["metrics"]
         accuracies = {
@@ -117,8 +116,7 @@ def main() -> None:
     rising = sum(bool((np.diff(curve) > 0).all()) for curve in curves)
     note = f"The distance rises with each path length up to {LENGTHS[-1]} on {rising} of {len(curves)} seeds."
     report.publish("navigation", rows, {"results": results, "curves": curves}, [note])
-    # A partial run must not replace the published figure.
-    draw(curves, (IMAGES if args.seeds >= 5 else report.RESULTS) / "explore-distance.png")
+    draw(curves, report.images(trials.published_seeds(args)) / "explore-distance.png")
 
 
 if __name__ == "__main__":

@@ -1,25 +1,15 @@
 """Offline RL against cloning, fine-tuning against starting afresh, and context against another task's."""
 
 import argparse
-import functools
-import statistics
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
-from benchmarks import launch, report, trials
+from benchmarks import curves, launch, report, trials
+from benchmarks.trials import Runs
 from benchmarks.workloads import FIRST_SEED
-from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 
-IMAGES = launch.ROOT / "docs" / "images"
 #: What cloning could do if it were told which half of the data is good.
-GOOD_HALF = (
-    "--data.dataset.episodes",
-    50,
-    "--data.dataset.policies",
-    "[{policy: lightning_rl.envs.controllers:swing_up, noise: 0.3}]",
-)
+GOOD_POLICY = "[{policy: lightning_rl.envs.controllers:swing_up, noise: 0.3}]"
+GOOD_HALF = ("--data.dataset.episodes", 50, "--data.dataset.policies", GOOD_POLICY)
 #: Each study's variants: a preset, and any further flags.
 STUDIES: dict[str, dict[str, tuple[object, ...]]] = {
     "mixed": {
@@ -34,38 +24,28 @@ STUDIES: dict[str, dict[str, tuple[object, ...]]] = {
 #: IQL's preset was changed after seeds from 101 and from 201 had been seen.
 MIXED_FIRST_SEED = 301
 CONTEXTS = {"own context": "meta/return/", "another task's": "meta/shuffled_return/"}
-Runs = dict[str, list[RunFolder]]
 
 
-def train(study: str, flags: tuple[object, ...], seed: int, folder: Path) -> trials.Result:
-    if study == "meta":
-        return {"returns": [trials.train(["--config", *flags], seed, folder)["metrics"]["eval/return"]]}
-    return trials.train_and_score(["--config", *flags], "Pendulum-v1", seed, folder)
-
-
-def by_context(folder: RunFolder, prefix: str) -> dict[int, float]:
-    metrics = folder.read_summary()["metrics"].items()
-    return dict(sorted((int(name.removeprefix(prefix)), x) for name, x in metrics if name.startswith(prefix)))
-
-
-def cell(values: list[Any], spec: str) -> str:
-    middle = "unsolved" if None in values else format(statistics.fmean(values), spec)
-    return f"{middle} ({report.listing(values, spec)})"
+def by_context(runs: Runs, prefix: str) -> list[dict[int, float]]:
+    """Each seed's returns, by the steps of context."""
+    seeds = (run.read_summary()["metrics"].items() for run in runs["MetaAWAC"])
+    return [{int(k.removeprefix(prefix)): x for k, x in metrics if k.startswith(prefix)} for metrics in seeds]
 
 
 def rows(study: str, runs: Runs) -> list[dict[str, str]]:
+    cell = report.mean_and_each
     if study == "meta":
-        curves = {
-            kind: [by_context(run, prefix) for run in runs["MetaAWAC"]] for kind, prefix in CONTEXTS.items()
-        }
         return [
-            {"Run": f"meta: {kind}, {size} steps", "Return": cell([curve[size] for curve in seeds], ".1f")}
-            for kind, seeds in curves.items()
+            {
+                "Run": f"meta: {kind}, {size} steps",
+                "Return": cell([seed[size] for seed in by_context(runs, prefix)], ".1f"),
+            }
+            for kind, prefix in CONTEXTS.items()
             for size in (0, 8, 64)
         ]
     table = []
     for variant, folders in runs.items():
-        scores = [(trials.kept(folder.path) or {})["score"] for folder in folders]
+        scores = [trials.kept(folder.path)["score"] for folder in folders]
         table.append({"Run": f"{study}: {variant}", "Return": cell(scores, ".0f")})
         if study == "finetune":
             first = [read_curve(folder.metrics, "eval/return")[0][1] for folder in folders]
@@ -74,63 +54,43 @@ def rows(study: str, runs: Runs) -> list[dict[str, str]]:
     return table
 
 
-def draw(study: str, runs: Runs, path: Path) -> None:
-    """A line for each seed."""
-    from matplotlib.figure import Figure
+def panel(study: str, runs: Runs) -> curves.Panel:
+    from matplotlib.scale import SymmetricalLogScale
 
-    axes: Any = Figure(figsize=(6, 3.2), layout="constrained").subplots()
-    lines: dict[str, list[dict[int, float]]]
-    if study == "meta":
-        lines = {
-            kind: [by_context(run, prefix) for run in runs["MetaAWAC"]] for kind, prefix in CONTEXTS.items()
-        }
-        axes.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.set(xlabel="Steps of context", ylabel="Return on unseen goals", xlim=(-0.1, 70))
-    else:
-        lines = {
-            name: [dict(read_curve(x.metrics, "eval/return")) for x in seeds] for name, seeds in runs.items()
-        }
-        axes.set(xlabel="Updates" if study == "mixed" else "Online steps", ylabel="Evaluation return")
-    for color, (label, curves) in enumerate(lines.items()):
-        drawn = [
-            axes.plot(list(curve), list(curve.values()), f"C{color}", alpha=0.7, lw=1) for curve in curves
-        ]
-        drawn[0][0].set_label(label)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.figure.legend(loc="outside upper center", ncols=len(lines), frameon=False)
-    axes.figure.savefig(path, dpi=90)
+    if study != "meta":
+        return curves.Panel(curves.read(runs), {"xlabel": "Updates" if study == "mixed" else "Online steps"})
+    lines = {
+        kind: [curves.Line(sorted(seed.items())) for seed in by_context(runs, prefix)]
+        for kind, prefix in CONTEXTS.items()
+    }
+    scale = SymmetricalLogScale(None, base=2, linthresh=1, linscale=0.5)
+    labels = {"xlabel": "Steps of context", "ylabel": "Return on unseen goals"}
+    return curves.Panel(lines, labels | {"xscale": scale, "xlim": (-0.1, 70)})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, help="default: as in the docs")
+    trials.add_seed_arguments(parser)
     trials.add_arguments(parser, launch.WORK / "offline")
     args = parser.parse_args()
 
     studies: dict[str, Runs] = {study: {} for study in args.studies}
-    jobs: dict[Path, Callable[[], trials.Result]] = {}
+    plan = trials.Plan(args)
     for study, runs in studies.items():
-        first = args.first_seed or (MIXED_FIRST_SEED if study == "mixed" else FIRST_SEED)
-        seeds = range(first, first + args.seeds)
+        seeds = trials.seeds(args, first=MIXED_FIRST_SEED if study == "mixed" else FIRST_SEED)
+        trial = trials.train_and_read if study == "meta" else trials.train_and_score
+        by = "metrics.eval/return" if study == "meta" else "Pendulum-v1"
         for variant, flags in STUDIES[study].items():
-            folders = {
-                seed: args.work.resolve() / study / variant.replace(" ", "_") / f"seed_{seed}"
-                for seed in seeds
-            }
-            jobs |= {
-                path: functools.partial(train, study, flags, seed, path) for seed, path in folders.items()
-            }
-            runs[variant] = list(map(RunFolder, folders.values()))
-    trials.exit_on_failures(trials.run_missing(jobs, args.jobs, args.fresh))
+            runs[variant] = plan.add(f"{study}/{variant}/seed_", seeds, trial, ["--config", *flags], by)
+    trials.exit_on_failures(plan.run())
 
     table = [row for study, runs in studies.items() for row in rows(study, runs)]
     report.publish("offline", table, table, ["The mean, then each seed."])
-    published = args.first_seed is None and args.seeds == 5  # Other runs must not replace the docs' figures.
     for study, runs in studies.items():
-        draw(study, runs, (IMAGES if published else report.RESULTS) / f"offline-{study}.png")
+        curves.draw(
+            [panel(study, runs)], report.images(trials.published_seeds(args)) / f"offline-{study}.png"
+        )
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 RESULTS = Path(__file__).parent / "results"
+IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 LABELS = {"ours": "lightning_rl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
 
 
@@ -26,6 +27,17 @@ def spread(values: Sequence[float], spec: str = ",.0f") -> str:
 
 def listing(values: Iterable[float | None], spec: str = ".1f") -> str:
     return ", ".join("unsolved" if value is None else format(value, spec) for value in values)
+
+
+def mean_and_each(values: Sequence[Any], spec: str) -> str:
+    """`mean (each seed)`, where None is an unsolved seed."""
+    mean = None if None in values else statistics.fmean(values)
+    return f"{listing([mean], spec)} ({listing(values, spec)})"
+
+
+def images(as_published: bool) -> Path:
+    """The folder for figures. Only a run like the published one may replace those in the docs."""
+    return IMAGES if as_published else RESULTS
 
 
 def table(rows: Sequence[dict[str, str]]) -> str:

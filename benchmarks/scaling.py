@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -29,14 +28,8 @@ class Slow(gym.Wrapper):
 
 def steady_rate(mode: str, runners: int, seed: int, folder: Path, store: str) -> float:
     """`speed/ppo`'s learner, uncompiled, with one environment in each runner."""
-    flags = [
-        "--config",
-        "speed/ppo",
-        "--model.compile",
-        "false",
-        "--data.wrappers",
-        "[benchmarks.scaling.Slow]",
-    ]
+    flags = ["--config", "speed/ppo", "--model.compile", "false"]
+    flags += ["--data.wrappers", "[benchmarks.scaling.Slow]"]
     flags += ["--data.num_envs", str(runners), "--data.rollout_steps", str(ROLLOUT_STEPS)]
     flags += ["--steps", str(runners * ROLLOUT_STEPS * ROUNDS), "--runners.count", str(runners)]
     _, summary = launch.run_ours([*flags, *MODES[mode]], seed, folder / f"{mode}-{runners}-{seed}", store)
@@ -51,12 +44,11 @@ def main() -> None:
     args = parser.parse_args()
 
     rates: dict[int, dict[str, list[float]]] = {n: {mode: [] for mode in args.modes} for n in args.runners}
-    with tempfile.TemporaryDirectory() as temporary:
-        store = launch.create_store(Path(temporary))
+    with launch.scratch() as (folder, store):
         for seed in first_seeds(args.repeats):
             for count, modes in rates.items():
                 for mode, found in modes.items():
-                    found.append(steady_rate(mode, count, seed, Path(temporary), store))
+                    found.append(steady_rate(mode, count, seed, folder, store))
                     report.progress(f"{mode}, {count} runners: {found[-1]:,.0f} steps/s")
     rows = []
     for count, modes in rates.items():

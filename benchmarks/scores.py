@@ -2,17 +2,15 @@
 
 import argparse
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
-from benchmarks import curves, launch, report, stats, trials
+from benchmarks import curves, launch, report, trials
 from benchmarks.trials import Result
 from benchmarks.workloads import SCORE_EPISODES, ZOO, first_seeds
+from lightning_rl.studies.statistics import interquartile_mean
 
-PUBLISHED_CURVES = launch.ROOT / "docs" / "images" / "curves.png"
 
-
-def row(preset: str, results: Mapping[int, Result | None]) -> dict[str, str]:
+def row(preset: str, results: Mapping[int, Result]) -> dict[str, str]:
     entry = ZOO[preset]
     cells = {"Preset": f"`{preset}`", "Zoo score (steps)": f"{entry.score:,g} ({entry.steps:,})"}
     finished = [result for result in results.values() if result]
@@ -20,9 +18,9 @@ def row(preset: str, results: Mapping[int, Result | None]) -> dict[str, str]:
         # Averaging the survivors would flatter the preset.
         return cells | {"Ours (95% interval)": f"{len(results) - len(finished)} of {len(results)} failed"}
     scores = [result["score"] for result in finished]
-    low, high = stats.bootstrap_interval(scores)
+    iqm = interquartile_mean([scores])
     return cells | {
-        "Ours (95% interval)": f"{stats.interquartile_mean(scores):,.1f} ({low:,.1f} to {high:,.1f})",
+        "Ours (95% interval)": f"{iqm.value:,.1f} ({iqm.low:,.1f} to {iqm.high:,.1f})",
         "Our steps": f"{max(result['env_steps'] for result in finished):,}",
         "Each seed": report.listing(scores),
     }
@@ -36,31 +34,26 @@ def main() -> None:
     trials.add_arguments(parser, launch.WORK / "scores")
     args = parser.parse_args()
 
-    work = args.work.resolve()
-    folders = {
-        preset: {
-            seed: work / preset / str(seed)
-            for seed in args.seeds or first_seeds(ZOO[preset].seeds, ZOO[preset].first_seed)
-        }
-        for preset in args.presets
-    }
-    planned = {
-        folder: partial(trials.train_and_score, ["--config", preset], ZOO[preset].env, seed, folder)
-        for preset in folders
-        for seed, folder in folders[preset].items()
-    }
-    failed = trials.run_missing(planned, args.jobs, args.fresh)
+    plan, folders = trials.Plan(args), {}
+    for preset in args.presets:
+        entry, flags = ZOO[preset], ["--config", preset]
+        seeds = args.seeds or first_seeds(entry.seeds, entry.first_seed)
+        folders[preset] = plan.add(f"{preset}/", seeds, trials.train_and_score, flags, entry.env)
+    failed = plan.run()
 
-    runs = {preset: {seed: trials.kept(path) for seed, path in folders[preset].items()} for preset in folders}
+    runs = {preset: {int(x.path.name): trials.kept(x.path) for x in folders[preset]} for preset in folders}
     note = (
         f"Ours: the interquartile mean over seeds of the last checkpoint's mean return on {SCORE_EPISODES} "
         "fresh episodes, with a bootstrap interval over seeds. The Zoo's: single runs."
     )
     report.publish("scores", [row(preset, runs[preset]) for preset in runs], runs, [note])
-    # A partial run must not replace the published figure.
     complete = set(folders) == set(ZOO) and not args.seeds and not failed
-    image = args.curves or (PUBLISHED_CURVES if complete else report.RESULTS / "curves.png")
-    curves.draw({preset: list(seeds.values()) for preset, seeds in folders.items()}, image)
+    image = args.curves or report.images(complete) / "curves.png"
+    panels = [
+        curves.Panel(curves.read({"Ours": seeds}), {"title": preset}, ("RL Zoo", ZOO[preset].score))
+        for preset, seeds in folders.items()
+    ]
+    curves.draw(panels, image)
     report.progress(f"Curves: {image}")
     trials.exit_on_failures(failed)
 

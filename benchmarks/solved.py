@@ -1,15 +1,14 @@
 """Whole-process time to solved, interleaved with Stable-Baselines3 on the RL Zoo's settings."""
 
 import argparse
-import math
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import launch, report, stats
+from benchmarks import launch, report
 from benchmarks.workloads import SOLVED, SOLVED_EPISODES, first_seeds
+from lightning_rl.studies.statistics import censored_median
 
 CONTENDERS = ["ours", "sb3"]
 
@@ -39,18 +38,18 @@ def rows(preset: str, runs: dict[str, list[Run]]) -> list[dict[str, str]]:
         contender: [None if run["solved_at_step"] is None else run["seconds"] for run in seeds]
         for contender, seeds in runs.items()
     }
-    medians = {contender: stats.censored_median(times) for contender, times in seconds.items()}
-    comparable = len(medians) == len(CONTENDERS) and all(map(math.isfinite, medians.values()))
+    medians = {contender: censored_median(times) for contender, times in seconds.items()}
+    ours, peer = medians.get("ours"), medians.get("sb3")
     result = []
     for contender, median in medians.items():
-        steps = stats.censored_median([run["solved_at_step"] for run in runs[contender]])
+        steps = censored_median([run["solved_at_step"] for run in runs[contender]])
         result.append(
             {
                 "Task": f"`{preset}` ({SOLVED[preset].threshold:g})",
                 "Contender": report.LABELS[contender],
-                "Median, s": f"{median:.1f}" if math.isfinite(median) else "unsolved",
-                "Speed-up": f"{medians['sb3'] / median:.2f}×" if comparable and contender == "ours" else "",
-                "Median steps": f"{steps:,.0f}" if math.isfinite(steps) else "",
+                "Median, s": report.listing([median]),
+                "Speed-up": f"{peer / ours:.2f}×" if ours and peer and contender == "ours" else "",
+                "Median steps": "" if steps is None else f"{steps:,.0f}",
                 "Each seed, s": report.listing(seconds[contender]),
             }
         )
@@ -69,9 +68,7 @@ def main() -> None:
 
     contenders = [contender for contender in CONTENDERS if contender in args.contenders]
     runs: dict[str, dict[str, list[Run]]] = {task: {name: [] for name in contenders} for task in args.tasks}
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        store = launch.create_store(folder)
+    with launch.scratch() as (folder, store):
         for preset in runs:
             # A repeated seed would resume its own solved run.
             for index, seed in enumerate(dict.fromkeys(args.seeds or first_seeds(SOLVED[preset].seeds))):

@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import launch, report, stats
+from benchmarks import launch, report
 from benchmarks.workloads import SPEED, first_seeds
 
 # Our rows: the flags added to the preset.
@@ -60,7 +59,8 @@ def rows(name: str, runs: dict[str, list[Run]]) -> list[dict[str, str]]:
             "Steps/s": report.spread(rates),
         }
         for peer in (peer for peer in PEERS if peer in runs):
-            ratios = stats.paired_ratios(rates, column(peer, "steps_per_second"))
+            # A machine's speed drifts, so only neighbouring runs are comparable.
+            ratios = [a / b for a, b in zip(rates, column(peer, "steps_per_second"), strict=True)]
             row[f"× {report.LABELS[peer]}"] = "" if peer == contender else report.spread(ratios, ".2f")
         row["Steps / updates"] = "{env_steps:,} / {updates:,}".format(**runs[contender][0])
         row["Peak MiB"] = report.spread(column(contender, "peak_mib"))
@@ -92,9 +92,7 @@ def main() -> None:
             contenders.append(contender)
 
     runs: dict[str, dict[str, list[Run]]] = {name: {} for name in args.workloads}
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        store = launch.create_store(folder)
+    with launch.scratch() as (folder, store):
         for repeat, seed in enumerate(first_seeds(args.repeats)):
             for name in runs:
                 steps = SPEED[name].steps * args.length

@@ -2,29 +2,46 @@
 
 import argparse
 import io
-import json
 import multiprocessing
 import os
 import shutil
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import launch, report
-from benchmarks.workloads import EVALUATION_SEED_OFFSET, SCORE_EPISODES
+from benchmarks.workloads import EVALUATION_SEED_OFFSET, FIRST_SEED, SCORE_EPISODES
 from lightning_rl.errors import LightningRLError
-from lightning_rl.runs.folder import write_json
+from lightning_rl.runs.folder import RunFolder, flatten, read_json, write_json
 
 Result = dict[str, Any]
+#: Each variant's runs, in the order of their seeds.
+Runs = dict[str, list[RunFolder]]
 
 
 def add_arguments(parser: argparse.ArgumentParser, work: Path) -> None:
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, one thread each")
     parser.add_argument("--work", type=Path, default=work, help="finished runs here are not repeated")
     parser.add_argument("--fresh", action="store_true", help="discard the selected runs first")
+
+
+def add_seed_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seeds", type=int, metavar="N", help="default: as in the docs")
+    parser.add_argument("--first-seed", type=int, metavar="N", help="default: as in the docs")
+
+
+def seeds(args: argparse.Namespace, count: int = 5, first: int = FIRST_SEED) -> range:
+    """Those asked for, else the published ones."""
+    first = first if args.first_seed is None else args.first_seed
+    return range(first, first + (args.seeds or count))
+
+
+def published_seeds(args: argparse.Namespace) -> bool:
+    return args.seeds is None and args.first_seed is None
 
 
 def train(flags: Sequence[object], seed: int, run_dir: Path) -> Result:
@@ -38,6 +55,11 @@ def train(flags: Sequence[object], seed: int, run_dir: Path) -> Result:
         return fit(read_request(list(map(str, args))))
 
 
+def train_and_read(flags: Sequence[object], name: str, seed: int, run_dir: Path) -> Result:
+    """A trial whose score is an entry of the summary, such as `metrics.eval/return`."""
+    return {"returns": [flatten(train(flags, seed, run_dir))[name]]}
+
+
 def train_and_score(flags: Sequence[object], env: str, seed: int, run_dir: Path) -> Result:
     import lightning_rl
 
@@ -48,9 +70,9 @@ def train_and_score(flags: Sequence[object], env: str, seed: int, run_dir: Path)
     return {"returns": [episode.total_reward for episode in played], "env_steps": summary["env_steps"]}
 
 
-def kept(folder: Path) -> Result | None:
-    path = folder / "score.json"
-    return json.loads(path.read_text()) if path.exists() else None
+def kept(folder: Path) -> Result:
+    """The trial's result; empty unless it has succeeded."""
+    return read_json(folder / "score.json")
 
 
 def _succeeds(folder: Path, trial: Callable[[], Result]) -> bool:
@@ -65,16 +87,34 @@ def _succeeds(folder: Path, trial: Callable[[], Result]) -> bool:
     return True
 
 
-def run_missing(trials: Mapping[Path, Callable[[], Result]], jobs: int, fresh: bool = False) -> list[Path]:
-    """Run each trial whose folder holds no score; returns the folders of those that failed."""
-    for folder in trials:
-        if fresh and folder.exists():
-            shutil.rmtree(folder)
-    missing = {folder: trial for folder, trial in trials.items() if kept(folder) is None}
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        outcomes = pool.map(_succeeds, missing, missing.values())
-        return [folder for folder, ok in zip(missing, outcomes, strict=True) if not ok]
+class Plan:
+    """Trials, each in its own folder under `--work`."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.trials: dict[Path, Callable[[], Result]] = {}
+
+    def folder(self, place: str, seed: int) -> Path:
+        return self.args.work.resolve() / f"{place}{seed}".replace(" ", "_")
+
+    def add(
+        self, place: str, seeds: Iterable[int], trial: Callable[..., Result], *args: Any
+    ) -> list[RunFolder]:
+        """Plan `trial(*args, seed, folder)` for each seed. The folder's path is `place`, then the seed."""
+        folders = {seed: self.folder(place, seed) for seed in seeds}
+        self.trials |= {folder: partial(trial, *args, seed, folder) for seed, folder in folders.items()}
+        return list(map(RunFolder, folders.values()))
+
+    def run(self) -> list[Path]:
+        """Run each trial whose folder holds no score; returns the folders of those that failed."""
+        for folder in self.trials:
+            if self.args.fresh and folder.exists():
+                shutil.rmtree(folder)
+        missing = {folder: trial for folder, trial in self.trials.items() if not kept(folder)}
+        os.environ["OMP_NUM_THREADS"] = "1"
+        with ProcessPoolExecutor(self.args.jobs, multiprocessing.get_context("spawn")) as pool:
+            outcomes = pool.map(_succeeds, missing, missing.values())
+            return [folder for folder, ok in zip(missing, outcomes, strict=True) if not ok]
 
 
 def exit_on_failures(failed: Sequence[Path]) -> None:

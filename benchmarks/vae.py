@@ -1,17 +1,13 @@
 """Goal relabelling, the online VAE and the set VAE, each against its ablations."""
 
 import argparse
-import functools
-import statistics
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import launch, report, trials
-from benchmarks.workloads import FIRST_SEED
-from lightning_rl.runs.folder import RunFolder
-from lightning_rl.runs.journal import read_curve
+from benchmarks import curves, launch, report, trials
+from benchmarks.trials import Runs
 
-IMAGES = launch.ROOT / "docs" / "images"
 #: What served a random encoder best on tuning seeds: many linear features, and no goals from the prior.
 WIDE = "--vae.latents 128 --vae.hidden [] --goals.prior 0 --model.gamma 0.9"
 
@@ -53,12 +49,6 @@ STUDIES = {
         unit="Updates",
     ),
 }
-Runs = dict[str, list[RunFolder]]
-
-
-def train(options: str, seed: int, folder: Path, metric: str) -> trials.Result:
-    """A trial whose score is a metric's last value."""
-    return {"returns": [trials.train(options.split(), seed, folder)["metrics"][metric]]}
 
 
 def rows(study: Study, runs: Runs) -> list[dict[str, str]]:
@@ -67,28 +57,14 @@ def rows(study: Study, runs: Runs) -> list[dict[str, str]]:
         table.append({"Run": f"`{study.variants[variant].removeprefix('--config ')}`"})
         for heading, metric in study.metrics.items():
             values = [folder.read_summary()["metrics"][metric] for folder in folders]
-            table[-1][heading] = f"{statistics.fmean(values):.2f} ({report.listing(values, '.2f')})"
+            table[-1][heading] = report.mean_and_each(values, ".2f")
     return table
 
 
-def draw_curves(studies: dict[str, Runs], path: Path) -> None:
-    """A panel for each study, and a line for each seed."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(4 * len(studies), 3.2), layout="constrained")
-    for axes, (name, runs) in zip(
-        figure.subplots(1, len(studies), squeeze=False)[0], studies.items(), strict=True
-    ):
-        heading, metric = next(iter(STUDIES[name].metrics.items()))
-        for color, (variant, folders) in enumerate(runs.items()):
-            for folder in folders:
-                label = variant if folder is folders[0] else None
-                curve = zip(*read_curve(folder.metrics, metric), strict=True)
-                axes.plot(*curve, f"C{color}", alpha=0.7, linewidth=1, label=label)
-        axes.set(title=name, xlabel=STUDIES[name].unit, ylabel=heading)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
-    figure.savefig(path, dpi=90)
+def panel(name: str, runs: Runs) -> curves.Panel:
+    heading, metric = next(iter(STUDIES[name].metrics.items()))
+    axes = {"title": name, "xlabel": STUDIES[name].unit, "ylabel": heading}
+    return curves.Panel(curves.read(runs, metric), axes)
 
 
 def draw_sets(runs: Runs, path: Path) -> None:
@@ -118,38 +94,30 @@ def draw_sets(runs: Runs, path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def copy_gallery(folder: RunFolder, path: Path) -> None:
-    path.write_bytes(max((folder.artifacts / "vae").glob("*.png")).read_bytes())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
-    parser.add_argument("--seeds", type=int, help="default: 5, and 3 for reach")
-    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    trials.add_seed_arguments(parser)
     trials.add_arguments(parser, launch.WORK / "vae")
     args = parser.parse_args()
 
     studies: dict[str, Runs] = {name: {} for name in args.studies}
-    jobs = {}
+    plan = trials.Plan(args)
     for name, runs in studies.items():
         study = STUDIES[name]
-        metric = next(iter(study.metrics.values()))
+        seeds, score = trials.seeds(args, study.seeds), f"metrics.{next(iter(study.metrics.values()))}"
         for place, (variant, options) in enumerate(study.variants.items()):
-            for seed in range(args.first_seed, args.first_seed + (args.seeds or study.seeds)):
-                folder = args.work.resolve() / name / str(place) / f"seed_{seed}"
-                jobs[folder] = functools.partial(train, options, seed, folder, metric)
-                runs.setdefault(variant, []).append(RunFolder(folder))
-    trials.exit_on_failures(trials.run_missing(jobs, args.jobs, args.fresh))
+            runs[variant] = plan.add(
+                f"{name}/{place}/seed_", seeds, trials.train_and_read, options.split(), score
+            )
+    trials.exit_on_failures(plan.run())
 
     table = [row for name, runs in studies.items() for row in rows(STUDIES[name], runs)]
     report.publish("vae", table, table, ["The mean of the last evaluations, then each seed."])
-    # A partial run must not replace the published figures.
-    complete = set(studies) == set(STUDIES) and (args.seeds, args.first_seed) == (None, FIRST_SEED)
-    images = IMAGES if complete else report.RESULTS
-    draw_curves(studies, images / "vae.png")
+    images = report.images(set(studies) == set(STUDIES) and trials.published_seeds(args))
+    curves.draw([panel(name, runs) for name, runs in studies.items()], images / "vae.png")
     if "reach" in studies:
-        copy_gallery(studies["reach"]["VAE"][0], images / "vae-reach.png")
+        shutil.copy(max(studies["reach"]["VAE"][0].artifacts.glob("vae/*.png")), images / "vae-reach.png")
     if "sets" in studies:
         draw_sets(studies["sets"], images / "vae-sets.png")
 

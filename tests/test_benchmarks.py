@@ -1,34 +1,14 @@
 """The benchmark harness's arithmetic and bookkeeping. Speed itself is never asserted."""
 
-import functools
 import json
-import math
 import sys
+from argparse import Namespace
 
 import pytest
-from scipy.stats import trim_mean
 
-from benchmarks import curves, dreamer, launch, report, scores, solved, speed, stats, trials
+from benchmarks import curves, dreamer, launch, report, scores, solved, speed, trials
+from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import Journal
-
-
-@pytest.mark.parametrize("count", [1, 3, 4, 5, 8, 11])
-def test_interquartile_mean_matches_scipy(count):
-    values = [float((7 * index) % 11) ** 2 for index in range(count)]
-    assert stats.interquartile_mean(values) == pytest.approx(trim_mean(values, 0.25))
-
-
-def test_bootstrap_interval_repeats_and_holds_the_estimate():
-    values = [1.0, 4.0, 5.0, 7.0, 30.0]
-    low, high = stats.bootstrap_interval(values)
-    assert 1 <= low < stats.interquartile_mean(values) < high <= 30
-    assert stats.bootstrap_interval(values) == (low, high)
-    assert stats.bootstrap_interval([500.0] * 5) == (500, 500)
-
-
-def test_unsolved_seeds_count_as_the_slowest():
-    assert stats.censored_median([1, None, 2, None, 3]) == 3
-    assert stats.censored_median([1, None, None]) == math.inf
 
 
 def test_speed_ratios_are_taken_within_each_repeat():
@@ -52,7 +32,7 @@ def test_an_unsolved_seed_is_listed_and_its_time_is_not_used():
 
 
 def test_a_failed_seed_withholds_the_score():
-    row = scores.row("zoo/ppo-cartpole", {101: {"score": 500.0, "env_steps": 10}, 102: None})
+    row = scores.row("zoo/ppo-cartpole", {101: {"score": 500.0, "env_steps": 10}, 102: {}})
     assert row["Ours (95% interval)"] == "1 of 2 failed"
 
 
@@ -60,7 +40,7 @@ def test_table_leaves_missing_cells_empty():
     assert report.table([{"a": "1"}, {"a": "2", "b": "3"}]) == "| a | b |\n| --- | --- |\n| 1 |  |\n| 2 | 3 |"
 
 
-def noted_trial(log, name):
+def noted_trial(log, name, seed, folder):
     with log.open("a") as file:
         print(name, file=file)
     if name == "bad":
@@ -70,11 +50,13 @@ def noted_trial(log, name):
 
 def test_finished_trials_are_kept_and_one_failure_does_not_stop_the_rest(tmp_path):
     log = tmp_path / "calls"
-    planned = {tmp_path / name: functools.partial(noted_trial, log, name) for name in ("bad", "good")}
     for fresh in (False, False, True):
-        assert trials.run_missing(planned, jobs=1, fresh=fresh) == [tmp_path / "bad"]
+        plan = trials.Plan(Namespace(work=tmp_path, jobs=1, fresh=fresh))
+        for name in ("bad", "good"):
+            plan.add(f"{name}/seed_", [7], noted_trial, log, name)
+        assert plan.run() == [tmp_path / "bad/seed_7"]
     assert log.read_text().split() == ["bad", "good", "bad", "bad", "good"]
-    assert trials.kept(tmp_path / "good")["score"] == 2
+    assert trials.kept(tmp_path / "good/seed_7")["score"] == 2
 
 
 def test_a_crash_is_reported_with_its_message():
@@ -85,7 +67,9 @@ def test_a_crash_is_reported_with_its_message():
 def test_curves_are_drawn_even_with_a_run_missing(tmp_path):
     lines = [{"step": step, "metrics": {"eval/return": step / 10}} for step in (100, 200)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    curves.draw({"zoo/ppo-cartpole": [tmp_path, tmp_path / "missing"]}, tmp_path / "curves.png")
+    read = curves.read({"PPO": [RunFolder(tmp_path), RunFolder(tmp_path / "missing")]})
+    assert [line.points for line in read["PPO"]] == [[(100, 10), (200, 20)], []]
+    curves.draw([curves.Panel(read, {"title": "CartPole"}, ("Goal", 15))], tmp_path / "curves.png")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
