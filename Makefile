@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-slow lint bench
+.PHONY: run install test test-slow lint docs bench
 
 run: install
 	$(BIN)/python run.py $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/python -m tools.generate
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -8,13 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_rl import Algorithm
-from lightning_rl.core.adam import Adam
-from lightning_rl.core.batches import Needs, Observation, Rollout
-from lightning_rl.functional.losses import weighted_mean
-from lightning_rl.networks.advantages import judge
-from lightning_rl.networks.mlp import MLP
-from lightning_rl.networks.stochastic import StochasticPolicy
-from lightning_rl.spaces import Spaces
+from lightning_rl.kit import MLP, Adam, Needs, Rollout, Spaces, StochasticPolicy, judge, weighted_mean
 
 
 class A2C(Algorithm):
@@ -42,12 +36,12 @@ class A2C(Algorithm):
 
     def update(self, batch: Rollout) -> None:
         judged = judge(batch, self.policy, self.critic, None, self.gamma, 1.0, self.clock.ranks)
-        obs = {name: part.flatten(0, 1) for name, part in judged.seen.obs.items()}
+        obs = {name: part.flatten(0, 1) for name, part in judged.obs.items()}
         steps = (batch.action, judged.advantage, judged.target, batch.valid.float())
         self.learn(self.step, obs, *(part.flatten(0, 1) for part in steps))
 
     def step(
-        self, obs: Observation, action: Tensor, advantage: Tensor, target: Tensor, weight: Tensor
+        self, obs: dict[str, Tensor], action: Tensor, advantage: Tensor, target: Tensor, weight: Tensor
     ) -> dict[str, Tensor]:
         features = self.policy.encode(obs)
         actor = -advantage * self.policy.distribution(features, obs).log_prob(action)

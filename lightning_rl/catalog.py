@@ -1,6 +1,7 @@
 """The built-in algorithms and the sections of `fit`'s options, by name. No torch here."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 #: The algorithms that learn any task online, by their modules, which are also their short names.
 AGENTS = {
@@ -29,10 +30,15 @@ class Section(NamedTuple):
     callback: str
     #: An option to show in messages.
     example: str
-    #: The section does nothing until one of these options is set.
+    #: The callback is left out until one of these is set. An `enabled` here is not one of its arguments.
     switches: tuple[str, ...] = ()
     #: Whether it acts only through further training.
     learning: bool = True
+
+    def is_on(self, options: Mapping[str, Any]) -> bool:
+        values = [options.get(name) for name in self.switches]
+        # By identity, so that a 0 is passed on and refused.
+        return not values or any(value is not None and value is not False and value != {} for value in values)
 
 
 #: In running order. Each callback has a key of its own, since a second config file would replace a list.

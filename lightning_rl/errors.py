@@ -1,6 +1,7 @@
 """Errors whose message is written for the user: the CLI prints them without a traceback."""
 
 import difflib
+import inspect
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -37,9 +38,24 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def missing_extra(what: str, extra: str) -> ConfigError:
-    return ConfigError(
-        f'{what} needs the "{extra}" extra. In the project folder, run: pip install ".[{extra}]"'
-    )
+    """Names the packages themselves, since a user who installed a wheel has no project folder."""
+    from importlib import metadata
+
+    try:
+        listed = [line.partition(";") for line in metadata.requires("lightning_rl") or ()]
+    except metadata.PackageNotFoundError:
+        listed = []
+    packages = [package.strip() for package, _, marker in listed if f'"{extra}"' in marker]
+    wanted = " ".join(f'"{package}"' for package in packages or [f".[{extra}]"])
+    return ConfigError(f'{what} needs the "{extra}" extra. Run: pip install {wanted}')
+
+
+def idle(owner: type, section: str, reason: str, **options: object) -> None:
+    """Name the options that were changed to no effect. Only a notice, as a grid may cross both cases."""
+    parameters = inspect.signature(owner).parameters
+    for name, value in options.items():
+        if value != parameters[name].default:
+            notices.warning(f"--{section}.{name} has no effect {reason}.")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from lightning_rl.runs.folder import RunFolder
 from lightning_rl.spaces import Spaces
 
 Which = Literal["last", "best"]
-#: What a checkpoint may name without `trust_code`. By name, since some take seconds to import.
+#: What a checkpoint may name without `trust_code`. Stored files hold these paths, so they must stay valid.
 BUILT_IN = {
     f"lightning_rl.networks.{name}"
     for name in (
@@ -25,7 +25,6 @@ BUILT_IN = {
         "encoding.EncodingPolicy",
         "greedy.GreedyPolicy",
         "latent.LatentPolicy",
-        "locomotion.LocomotionPolicy",
         "squashed.DeterministicPolicy",
         "squashed.SquashedGaussianPolicy",
         "stochastic.StochasticPolicy",

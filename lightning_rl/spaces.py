@@ -1,5 +1,6 @@
 """Gymnasium spaces as flat lists of named arrays, the form that every other part works with."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -138,6 +139,11 @@ class Spaces:
         if self.masked:
             fields[MASK] = ((sum(self.choices),), np.dtype(bool))
         return fields
+
+    @cached_property
+    def frame_bytes(self) -> int:
+        """The size of a stored observation."""
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.fields.values())
 
     @cached_property
     def continuous(self) -> int:

@@ -133,3 +133,12 @@ def test_help_and_presets_need_no_heavy_import():
     output = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert output.returncode == 0, output.stderr
     assert all(name in output.stdout for name in [*config.presets(), "--run_dir", "sweep"])
+
+
+def test_turning_a_section_off_drops_a_presets_options_for_it():
+    assert len(read_request(["--config", "explore/dqn"]).config["explore"]) > 1
+    assert read_request(["--config", "explore/dqn", "--explore.bonus", "null"]).config["explore"] == {
+        "bonus": None
+    }
+    both = ["--config", "schedule/annealed", "--schedule.end", "null"]
+    assert read_request(both).config["schedule"]["start"]

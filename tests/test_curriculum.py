@@ -117,9 +117,12 @@ def test_resume_in_the_middle_of_a_curriculum_is_exact(options):
     assert len({value for _, value in chance}) > 1
 
 
-def test_a_run_that_drops_its_teacher_draws_uniformly_again():
+def test_a_resumed_run_can_change_its_teacher_but_not_lose_it():
     fit(f"{LINE} --curriculum.teacher hardest --steps 64")
-    assert fit(f"{LINE} --steps 960").read_summary()["metrics"]["task/a/episodes"] > 5
+    with pytest.raises(ConfigError, match=r"cannot turn off --curriculum\.teacher"):
+        fit(f"{LINE} --steps 960")
+    resumed = fit(f"{LINE} --curriculum.teacher uniform --steps 960")
+    assert resumed.read_summary()["metrics"]["task/a/episodes"] > 5
 
 
 @pytest.mark.parametrize(

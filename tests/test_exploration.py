@@ -129,11 +129,15 @@ class Ring(gym.Env):
         return self.views[self.place], 0.0, False, False, {}
 
 
+class Wanderer(rl.RandomAgent):
+    gamma = 0.99
+
+
 @pytest.mark.parametrize("pictures", [False, True])
 @pytest.mark.parametrize("kind", [ICM, RND])
 def test_familiar_steps_lose_their_surprise_and_new_ones_keep_it(kind, pictures):
     bonus = kind(hidden=[32], features=8, lr=2e-3)
-    model = extended(rl.RandomAgent(), bonus=bonus)
+    model = extended(Wanderer(), bonus=bonus)
     train(model, lambda: Ring(pictures), 64 * 200, num_envs=4, rollout_steps=16)
     views, (name,) = torch.from_numpy(Ring(pictures).views), model.policy.spaces.fields
     seen, new = (
@@ -149,7 +153,7 @@ def test_icm_is_capped_and_rnd_does_not_depend_on_the_scale_of_its_errors():
     assert ICM().pay(None, torch.tensor([1.0, 100.0])).tolist() == pytest.approx([0.05, 0.1])
     paid = []
     for scale in (1, 1000):
-        model = extended(rl.RandomAgent(), bonus=RND())
+        model = extended(Wanderer(), bonus=RND())
         train(model, Constant, 2, num_envs=1, rollout_steps=2)
         model.extensions["bonus"].errors.count.zero_()
         paid.append(model.extensions["bonus"].pay(model, scale * torch.tensor([1.0, 3.0])))

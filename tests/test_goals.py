@@ -8,8 +8,7 @@ import pytest
 import torch
 from stable_baselines3.common.envs import BitFlippingEnv
 
-from lightning_rl import DQN, PPO, SAC, TD3, DreamerV3, evaluate_policy
-from lightning_rl.callbacks import Goals
+from lightning_rl import DQN, PPO, SAC, TD3, DreamerV3, Goals, evaluate_policy
 from lightning_rl.core.extension import Extension
 from lightning_rl.data.futures import EpisodeEnds
 from lightning_rl.envs.bits import BitFlip
@@ -173,8 +172,8 @@ def doubled():
 @pytest.mark.parametrize(
     ("model", "env", "goals", "data", "message"),
     [
-        (PPO, Reach, {}, {}, "replay of transitions, and PPO has none"),
-        (DreamerV3, Reach, {}, {}, "replay of transitions, and DreamerV3 has none"),
+        (PPO, Reach, {}, {}, "cannot extend PPO: it needs a replay of transitions"),
+        (DreamerV3, Reach, {}, {}, "cannot extend DreamerV3: it needs a replay of transitions"),
         (SAC, "Pendulum-v1", {}, {}, "achieved_goal and desired_goal.*Pendulum-v1 has Box"),
         (SAC, "LightningRL/ReachPictures-v0", {}, {}, "with --vae.latents, the images"),
         (SAC, Reach, {"prior": 0.5}, {}, "--goals.prior needs latent goals"),
@@ -200,7 +199,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one():
 
 
 def success(model, env, steps, relabel, score, **data):
-    train(model, env, steps, [Goals(relabel)], num_envs=8, rollout_steps=4, **data)
+    train(model, env, steps, [Goals(relabel)] if relabel else [], num_envs=8, rollout_steps=4, **data)
     return np.mean([score(episode) for episode in evaluate_policy(model.policy, env, 40)])
 
 

@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torchrl.objectives import IQLLoss
 
-from lightning_rl import AWAC, BC, IQL, SAC, Curriculum, Runners, evaluate_policy, load_policy
+from lightning_rl import AWAC, BC, IQL, SAC, Curriculum, evaluate_policy, load_policy
 from lightning_rl.cli import fit as fit_command
 from lightning_rl.cli.config import presets
 from lightning_rl.cli.options import read_request
@@ -199,7 +199,7 @@ def test_a_longer_budget_continues_exactly_but_not_on_other_data(data):
 OFFLINE, ONLINE = "--data.dataset data", "--data.env Pendulum-v1 --data.prefill data"
 REFUSED = {
     f"{OFFLINE} --model SAC": "SAC cannot learn from a data set alone",
-    f"{OFFLINE} --runners.count 2": "--data.dataset cannot be combined with --runners.count",
+    f"{OFFLINE} --runners.count 2": "--runners.count does not apply to --data.dataset",
     f"{OFFLINE} --data.num_envs 2": "--data.num_envs does not apply to --data.dataset",
     f"{OFFLINE} --ratio.updates_per_step 2": "--steps counts updates",
     f"{OFFLINE} --continual.method ewc": "--continual.method does not apply to --data.dataset",
@@ -237,9 +237,9 @@ def test_python_users_get_the_same_refusals(data):
     with pytest.raises(ConfigError, match=r"--curriculum\.teacher chooses what is collected"):
         train_offline(BC(), "data", 1, [Curriculum("uniform")])
     with pytest.raises(ConfigError, match="cannot be combined with several ranks"):
-        check_offline(BC(), Runners(), ranks=2)
+        check_offline(BC(), ranks=2)
     (model := SAC()).extensions["mine"] = Extension()
-    with pytest.raises(ConfigError, match=r"--data\.prefill cannot be combined with the extension mine"):
+    with pytest.raises(ConfigError, match=r"--data\.prefill cannot be combined with the extension Extension"):
         train(model, "Pendulum-v1", 1, prefill="data")
 
 

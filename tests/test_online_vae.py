@@ -8,8 +8,7 @@ import onnxruntime
 import pytest
 import torch
 
-from lightning_rl import DQN, PPO, SAC, TD3, evaluate_policy, load_policy
-from lightning_rl.callbacks import Goals, OnlineVAE
+from lightning_rl import DQN, PPO, SAC, TD3, Goals, OnlineVAE, evaluate_policy, load_policy
 from lightning_rl.data.runners import Runners
 from lightning_rl.envs.reach import Reach
 from lightning_rl.errors import ConfigError
@@ -122,7 +121,7 @@ def test_the_policy_stands_alone_and_its_vae_loads_into_another_run():
     action = session.run(None, inputs | {"episode_start": np.array([True])})[0]
     np.testing.assert_allclose(action[0], policy.predict(obs)[0], atol=1e-4)
 
-    taken = "--vae.weights_from run --vae.frozen true --seed 1"
+    taken = "--vae.init_from run --vae.frozen true --seed 1"
     assert_equal_weights(encoder_of(fit(f"{LINE} {taken} --vae.channels [4]", "next")), encoder_of(run))
     with pytest.raises(ConfigError, match=r"does not fit. Pass --vae.channels '\[4\]'"):
         fit(f"{LINE} {taken}", "misfit")
@@ -172,7 +171,7 @@ def test_images_that_are_left_out_go_to_the_usual_encoder_and_a_blank_one_is_no_
 @pytest.mark.parametrize(
     ("model", "env", "options", "message"),
     [
-        (PPO, PICTURES, {}, "--vae.latents needs a replay of transitions, and PPO has none"),
+        (PPO, PICTURES, {}, "--vae.latents cannot extend PPO: it needs a replay of transitions"),
         (SAC, "LightningRL/Reach-v0", {}, "has no image. Choose the VAE's `keys` among: observation"),
         (SAC, two_cameras, {}, r"one shape.*a \(1, 8, 8\), b \(1, 9, 9\)"),
         (SAC, PICTURES, {"keys": ["observatoin"]}, "Did you mean observation"),

@@ -131,11 +131,11 @@ def test_a_trained_vae_encodes_alone_and_loads_into_an_agent():
     assert_equal_weights(encoder_of(VAE.load_from_checkpoint(run.last)), encoder_of(run))
     with pytest.raises(ConfigError, match="A VAE does not act"):
         command("evaluate run")
-    agent = fit(f"--config vae/reach-random {BRIEF} --steps 60 --vae.weights_from run", "agent")
+    agent = fit(f"--config vae/reach-random {BRIEF} --steps 60 --vae.init_from run", "agent")
     assert_equal_weights(encoder_of(agent), encoder_of(run))
     with pytest.raises(ConfigError, match="trained on another shape"):
         scene = "--data.env LightningRL/ReachScene-v0 --goals.relabel null"
-        fit(f"--config vae/reach {BRIEF} {scene} --vae.weights_from run", "misfit")
+        fit(f"--config vae/reach {BRIEF} {scene} --vae.init_from run", "misfit")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import at_least, between, positive
+from lightning_rl.errors import at_least, between, idle, positive
 from lightning_rl.functional.losses import double_q_value, td_target
 from lightning_rl.functional.schedules import anneal
 from lightning_rl.networks.greedy import GreedyPolicy
@@ -72,6 +72,9 @@ class DQN(Algorithm):
         between(0, 1, "model", gamma=gamma, epsilon_start=epsilon_start, epsilon_end=epsilon_end)
         between(0, 1, "model", priority_alpha=priority_alpha, priority_beta=priority_beta)
         check_layers(hidden, activation)
+        if not prioritized:
+            exponents = {"priority_alpha": priority_alpha, "priority_beta": priority_beta}
+            idle(DQN, "model", "without --model.prioritized true", **exponents)
         priority = (priority_alpha, priority_beta) if prioritized else None
         replay = ReplayNeeds(batch_size, gamma, n_step, priority, warmup_steps=1000, updates_per_step=0.25)
         self.needs = Needs(num_envs=1, round_steps=16, replay=replay)

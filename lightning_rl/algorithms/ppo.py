@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, Rollout
-from lightning_rl.errors import ConfigError, at_least, between, one_of, positive
+from lightning_rl.errors import ConfigError, at_least, between, idle, one_of, positive
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
@@ -96,6 +96,9 @@ class PPO(Algorithm):
         check_layers(hidden, activation)
         if clip is None and clip_schedule != "constant":
             raise ConfigError("--model.clip_schedule needs a --model.clip.")
+        if not recurrent:
+            memory = {"memory_size": memory_size, "sequence_length": sequence_length}
+            idle(PPO, "model", "without --model.recurrent true", **memory)
         self.needs = Needs(num_envs=8, round_steps=1024, corrects_lag=True)
         self.lr, self.gamma, self.gae_lambda = lr, gamma, gae_lambda
         self.epochs, self.batch_size = epochs, batch_size
@@ -155,7 +158,7 @@ class PPO(Algorithm):
             self.clock.ranks,
         )
         data: Batch = {
-            "obs": judged.seen.obs,
+            "obs": judged.obs,
             "action": rollout.action,
             "log_prob": judged.log_prob,
             "advantage": judged.advantage,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import at_least, between, positive
+from lightning_rl.errors import at_least, between, idle, positive
 from lightning_rl.functional.distributions import squashed_gaussian
 from lightning_rl.functional.losses import td_target
 from lightning_rl.networks.mlp import Activation, Critics, check_layers, follow, frozen_copy
@@ -65,6 +65,8 @@ class SAC(Algorithm):
         between(0, 1, "model", gamma=gamma, tau=tau, noise_correlation=noise_correlation)
         at_least(1, "model", batch_size=batch_size, n_step=n_step)
         check_layers(hidden, activation)
+        if not auto_temperature:
+            idle(SAC, "model", "with --model.auto_temperature false", target_entropy=target_entropy)
         self.needs = Needs(num_envs=1, round_steps=1, replay=ReplayNeeds(batch_size, gamma, n_step))
         self.lr, self.tau, self.target_entropy = lr, tau, target_entropy
         self.reward_scale, self.auto_reward_scale = reward_scale, auto_reward_scale

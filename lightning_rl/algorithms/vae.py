@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Groups, Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import ConfigError, at_least, between, one_of, positive
+from lightning_rl.errors import ConfigError, at_least, between, idle, one_of, positive
 from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
 from lightning_rl.functional.variational import Gaussian, gaussian_kl, moment_match, set_statistics
 from lightning_rl.networks.encoding import EncodingPolicy
@@ -67,6 +67,8 @@ class VAE(Algorithm):
             raise ConfigError(
                 "VAE reads single frames itself: it takes no --model.frame_stack or --model.encoder."
             )
+        if beta_schedule == "constant":
+            idle(VAE, "model", "with --model.beta_schedule constant", beta_fraction=beta_fraction)
         self.set_size = set_size or (8 if set_weight else None)
         if self.set_size and batch_size % self.set_size:
             raise ConfigError(f"--model.batch_size must be a multiple of --model.set_size, {self.set_size}.")
@@ -84,7 +86,7 @@ class VAE(Algorithm):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        table = self.trainer.datamodule.table  # type: ignore[attr-defined]
+        table = self.trainer.datamodule.table
         if self.set_size and (table.ends - table.starts).max() < 2:
             raise ConfigError(
                 f"A set is some steps of one episode, but each episode of {table.name} has one."

@@ -11,10 +11,11 @@ from lightning_rl.callbacks.evaluation import find_evaluation
 from lightning_rl.core.clock import Cadence
 from lightning_rl.data.episodes import mean_return
 from lightning_rl.data.evaluation import MAX_EPISODE_STEPS, Evaluator, copies_for
-from lightning_rl.data.rounds import CONTEXT
-from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
+from lightning_rl.envs.seeding import CONTEXT
+from lightning_rl.errors import ConfigError, TrainingError, at_least
 from lightning_rl.networks.contextual import ContextPolicy
-from lightning_rl.runs.folder import RunFolder, replacing
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.pictures import dispensable, save_figure
 
 DEFAULT_DRAWS, DEFAULT_EPISODES = 4, 5
 
@@ -72,11 +73,9 @@ class Adaptation(Callback):
         pl_module.report(
             {f"meta/{kind}/{size}": x for kind, curve in curves.items() for size, x in curve.items()}
         )
-        try:
-            with replacing(RunFolder(trainer.default_root_dir).artifacts / "meta" / "adaptation.png") as file:
-                _draw(curves).savefig(file, format="png", dpi=110)
-        except OSError as error:  # A picture should not cost the run.
-            notices.warning(f"The adaptation plot was not saved: {error}")
+        with dispensable("the adaptation plot"):
+            folder = RunFolder(trainer.default_root_dir).artifacts / "meta"
+            save_figure(_draw(curves), folder / "adaptation.png", 110)
         self.cadence.done(clock.step)
 
     def measure(self, trainer: Any, policy: ContextPolicy) -> dict[str, dict[int, float]]:

@@ -10,11 +10,12 @@ from lightning_rl.callbacks.score_matrix import write_matrix
 from lightning_rl.callbacks.solved import SolvedAt
 from lightning_rl.core.batches import Observation, Rollout, Round
 from lightning_rl.data.evaluation import Evaluator, copies_for
-from lightning_rl.data.rounds import IMPORTANCE
-from lightning_rl.errors import ConfigError, at_least, notices, one_of
+from lightning_rl.envs.seeding import IMPORTANCE
+from lightning_rl.errors import ConfigError, at_least, idle, notices, one_of
 from lightning_rl.extensions.consolidation import Consolidation
 from lightning_rl.functional.curricula import sequence_metrics
 from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.pictures import dispensable
 
 Method = Literal["finetune", "ewc", "dm"]
 STRENGTHS = {"ewc": 100.0, "dm": 0.1}
@@ -41,24 +42,24 @@ class TaskSequence(Callback):
 
     def __init__(
         self,
-        method: Method | None = "finetune",
+        method: Method = "finetune",
         strength: float | None = None,
         steps_per_task: int | None = None,
         episodes: int = 100,
         reset_critic: bool = False,
         keep_replay: bool = False,
     ) -> None:
-        one_of(("finetune", *STRENGTHS), "continual", method=method or "finetune")
+        one_of(("finetune", *STRENGTHS), "continual", method=method)
         at_least(0, "continual", strength=strength)
         at_least(1, "continual", steps_per_task=steps_per_task, episodes=episodes)
         if strength is not None and method not in STRENGTHS:
             raise ConfigError("--continual.strength needs --continual.method ewc or dm.")
+        if method not in STRENGTHS:
+            idle(TaskSequence, "continual", "without --continual.method ewc or dm", episodes=episodes)
         self.method, self.strength, self.steps_per_task = method, strength, steps_per_task
         self.episodes, self.reset_critic, self.keep_replay = episodes, reset_critic, keep_replay
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self.method is None:
-            return
         self._tasks, name = trainer.datamodule.claim_tasks("--continual.method"), type(pl_module).__name__
         if (evaluation := find_evaluation(trainer)) is None:
             raise ConfigError("TaskSequence needs an Evaluation callback, to score every task after each.")
@@ -87,8 +88,7 @@ class TaskSequence(Callback):
         return len(self._starts) - 1
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.method is not None:
-            self._turn(trainer)
+        self._turn(trainer)
 
     def _turn(self, trainer: Any) -> None:
         weights = [float(task == self.task) for task in range(len(self._tasks))]
@@ -97,15 +97,13 @@ class TaskSequence(Callback):
             self._solved.follow(self.task)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.method is not None and not self._scores:
+        if not self._scores:
             self._evaluation.evaluate(pl_module)
             self._scores[0] = self._evaluation.scores
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
     ) -> None:
-        if self.method is None:
-            return
         clock, task = pl_module.clock, self._tasks[self.task]
         spent, last = clock.env_steps - self._starts[-1], self.task == len(self._tasks) - 1
         pl_module.meter.add({"continual/task": self.task})
@@ -142,11 +140,8 @@ class TaskSequence(Callback):
         algorithm.report({f"continual/{name}": value for name, value in sequence_metrics(matrix).items()})
         if clock.ranks.rank == 0:
             folder = RunFolder(algorithm.trainer.default_root_dir).artifacts / "continual"
-            try:
-                with clock.timing("log"):
-                    write_matrix(folder, [task.name for task in self._tasks], self._scores, self._starts)
-            except OSError as error:  # The scores are among the metrics too.
-                notices.warning(f"Cannot write in {folder}: {error.strerror}.")
+            with clock.timing("log"), dispensable("the tasks' scores"):  # They are among the metrics too.
+                write_matrix(folder, [task.name for task in self._tasks], self._scores, self._starts)
 
     def _move_on(self, trainer: Any, algorithm: Any) -> None:
         if self._penalty is not None:
@@ -180,8 +175,6 @@ class TaskSequence(Callback):
         return {name: torch.cat([part[name] for part in seen]) for name in seen[0]}
 
     def state_dict(self) -> dict[str, Any]:
-        if self.method is None:
-            return {}
         kept = {} if self._penalty is None else dict(self._penalty.named_buffers())
         return {"starts": list(self._starts), "scores": dict(self._scores), "penalty": kept}
 

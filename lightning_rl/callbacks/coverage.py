@@ -19,6 +19,7 @@ from lightning_rl.envs.positions import floor_plan, overlay
 from lightning_rl.errors import ConfigError, at_least, notices, positive
 from lightning_rl.extensions.places import Landmarks
 from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.pictures import dispensable
 
 PATHS = 5
 #: Bounds what is kept of an episode that never ends.
@@ -30,7 +31,6 @@ class Coverage(Callback):
     """Counts visits to the cells of a grid in training, from MiniGrid's position or `info["position"]`.
 
     Args:
-        enabled: Whether to.
         every: Steps between reports. Default: a fiftieth of the budget.
         pictures: How often in the run to draw the heat map, some paths and any landmark graph.
         cell: A cell's width and height, or one number for both.
@@ -41,7 +41,6 @@ class Coverage(Callback):
 
     def __init__(
         self,
-        enabled: bool | None = True,
         every: int | None = None,
         pictures: int = 4,
         cell: float | list[float] = 1.0,
@@ -53,7 +52,7 @@ class Coverage(Callback):
             raise ConfigError(f"--coverage.cell must be one number or two, but is {cell}.")
         for size in np.ravel(cell):
             positive("coverage", cell=size)
-        self.enabled, self.cadence, self.pictures = enabled, Cadence("coverage", every, None), pictures
+        self.cadence, self.pictures = Cadence("coverage", every, None), pictures
         self.chart = Chart(np.broadcast_to(np.asarray(cell, float), 2), np.zeros(2), None)
         self.bounded = bounds is not None
         if bounds is not None:
@@ -74,8 +73,6 @@ class Coverage(Callback):
         self._running: dict[int, np.ndarray] = {}
         self._paths: list[np.ndarray] = []
         self._episode_cells: list[int] = []
-        if not self.enabled:
-            return
         self.cadence.default_to(trainer.datamodule.clock.budget // 50)
         self.cadence.done(0)
         if not self.bounded and (self.chart.cell == 1).all():
@@ -92,8 +89,6 @@ class Coverage(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
     ) -> None:
-        if not self.enabled:
-            return
         rollout, clock = batch.rollout, pl_module.clock
         steps = None
         if rollout is not None and rollout.position is not None:
@@ -144,7 +139,7 @@ class Coverage(Callback):
     def _draw(self, trainer: Trainer, algorithm: Any) -> None:
         folder = RunFolder(trainer.default_root_dir).artifacts / "explore"
         name = f"step_{algorithm.clock.env_steps:09d}.png"
-        try:
+        with dispensable("the coverage pictures"):
             self.chart.save(folder / "heat_map" / name, self.chart.heat_map, self.visits)
             paths = self._paths or list(self._running.values())[:PATHS]
             self.chart.save(folder / "paths" / name, self.chart.paths, paths)
@@ -154,12 +149,8 @@ class Coverage(Callback):
                     self.chart.save(
                         folder / "landmarks" / name, self.chart.graph, graph.positions, graph.edges
                     )
-        except OSError as error:  # A picture should not cost the run.
-            notices.warning(f"The coverage pictures were not saved: {error}")
 
     def state_dict(self) -> dict[str, Any]:
-        if not self.enabled:
-            return {}
         paths = to_tensors({"running": self._running, "paths": self._paths})
         cells = {"visits": dict(self.visits), "episode_cells": list(self._episode_cells)}
         return paths | cells | {"last_step": self.cadence.last_step}

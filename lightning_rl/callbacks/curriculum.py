@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_rl.callbacks.evaluation import find_evaluation
 from lightning_rl.core.batches import Round
-from lightning_rl.errors import ConfigError, at_least, between, one_of, positive
+from lightning_rl.errors import ConfigError, at_least, between, idle, one_of, positive
 from lightning_rl.functional.curricula import chances, slope
 
 Teacher = Literal["slope", "uniform", "hardest", "ordered"]
@@ -31,7 +31,7 @@ class Curriculum(Callback):
 
     def __init__(
         self,
-        teacher: Teacher | None = "slope",
+        teacher: Teacher = "slope",
         window: int = 10_000,
         epsilon: float = 0.1,
         temperature: float | None = None,
@@ -39,7 +39,7 @@ class Curriculum(Callback):
         threshold: float | None = None,
         episodes: int = 25,
     ) -> None:
-        one_of(("slope", "uniform", "hardest", "ordered"), "curriculum", teacher=teacher or "slope")
+        one_of(("slope", "uniform", "hardest", "ordered"), "curriculum", teacher=teacher)
         at_least(1, "curriculum", window=window, episodes=episodes)
         between(0, 1, "curriculum", epsilon=epsilon)
         between(-1e30, 1e30, "curriculum", threshold=threshold)
@@ -48,13 +48,15 @@ class Curriculum(Callback):
             raise ConfigError("--curriculum.temperature needs --curriculum.teacher slope.")
         if threshold is not None and teacher != "ordered":
             raise ConfigError("--curriculum.threshold needs --curriculum.teacher ordered.")
+        if teacher != "slope":
+            reason = "without --curriculum.teacher slope"
+            idle(Curriculum, "curriculum", reason, epsilon=epsilon, absolute=absolute)
+        if teacher != "ordered":
+            idle(Curriculum, "curriculum", "without --curriculum.teacher ordered", episodes=episodes)
         self.teacher, self.window, self.epsilon, self.temperature = teacher, window, epsilon, temperature
         self.absolute, self.threshold, self.episodes = absolute, threshold, episodes
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._dismissed = False
-        if self.teacher is None:
-            return
         self._tasks = trainer.datamodule.claim_tasks("--curriculum.teacher")
         lacking = [task.name for task in self._tasks[:-1] if task.solved_at is None]
         if self.teacher == "ordered" and self.threshold is None and lacking:
@@ -65,19 +67,14 @@ class Curriculum(Callback):
         self._stage, self._returns = 0, deque[float](maxlen=self.episodes)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._dismissed:
-            trainer.datamodule.set_tasks(trainer.datamodule.source.tasks)
-        if self.teacher is not None:
-            evaluation = find_evaluation(trainer)
-            self._target = evaluation.target if evaluation else None
-            self._gains = [self._gain(points) for points in self._points]
-            self._teach(trainer)
+        evaluation = find_evaluation(trainer)
+        self._target = evaluation.target if evaluation else None
+        self._gains = [self._gain(points) for points in self._points]
+        self._teach(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
     ) -> None:
-        if self.teacher is None:
-            return
         if batch.episodes:
             self._take_in(batch, pl_module.clock.env_steps)
             self._teach(trainer)
@@ -128,12 +125,8 @@ class Curriculum(Callback):
         trainer.datamodule.set_tasks(weights=self._chances)
 
     def state_dict(self) -> dict[str, Any]:
-        if self.teacher is None:
-            return {}
         return {"points": list(map(list, self._points)), "stage": self._stage, "returns": list(self._returns)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._dismissed = self.teacher is None  # Its last chances would otherwise stay for good.
-        if self.teacher is not None:
-            self._points, self._stage = list(map(deque, state_dict["points"])), state_dict["stage"]
-            self._returns.extend(state_dict["returns"])
+        self._points, self._stage = list(map(deque, state_dict["points"])), state_dict["stage"]
+        self._returns.extend(state_dict["returns"])

@@ -12,13 +12,14 @@ from lightning_rl.core.clock import Cadence, Clock
 from lightning_rl.data.episodes import by_task, mean_return, summarize
 from lightning_rl.data.evaluation import CUT, MAX_EPISODE_STEPS, copies_for, record_video
 from lightning_rl.data.player import Player, Trial
-from lightning_rl.data.rounds import CONTEXT, EVALUATION
 from lightning_rl.data.serialization import weights_of
+from lightning_rl.envs.seeding import CONTEXT, EVALUATION
 from lightning_rl.errors import (
     ConfigError,
     LightningRLError,
     TrainingError,
     at_least,
+    idle,
     notices,
     one_of,
     suggest,
@@ -102,6 +103,9 @@ class Evaluation(Callback):
         if not self.plays and (self.background or self.video != "never"):
             option = "background" if self.background else "video"
             raise ConfigError(f"--eval.{option} needs a policy that is evaluated in a --data.env.")
+        if not self.plays:
+            playing = {name: getattr(self, name) for name in ("episodes", "deterministic", "max_steps")}
+            idle(Evaluation, "eval", "without a policy that is evaluated in a --data.env", **playing)
         self.target = None if self.task is None else names.index(self.task)
         self.step, self._trained, self._pending, self.results = None, False, None, []
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from lightning_rl.callbacks.warm_start import earlier_run
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.extensions.bonus import Bonus
 from lightning_rl.extensions.icm import ICM
@@ -13,7 +14,7 @@ from lightning_rl.extensions.places import Episodic, Landmarks, PlaceBonus
 from lightning_rl.extensions.reachability import DistanceLearner, LocomotionLearner, TrailLearner
 from lightning_rl.extensions.rnd import RND
 from lightning_rl.imports import import_object
-from lightning_rl.loading import load_checkpoint, weights_under
+from lightning_rl.loading import weights_under
 from lightning_rl.spaces import Spaces
 
 BONUSES: dict[str, type[Bonus]] = {"icm": ICM, "rnd": RND, "episodic": Episodic, "landmarks": Landmarks}
@@ -50,7 +51,7 @@ class Exploration(Callback):
 
     def __init__(
         self,
-        bonus: str | None,
+        bonus: str = "rnd",
         scale: float | None = None,
         reward_coef: float | None = None,
         cap: float | None = None,
@@ -60,16 +61,13 @@ class Exploration(Callback):
         memory_size: int | None = None,
     ) -> None:
         given = {k: v for k, v in locals().items() if v is not None and k not in ("self", "bonus")}
-        self.bonus: Bonus | None = None
-        if bonus is not None:
-            kind = _bonus_class(bonus)
-            if foreign := [name for name in given if name not in _options(kind)]:
-                raise ConfigError(f"--explore.{foreign[0]} does not apply to the {bonus} bonus.")
-            self.bonus = kind(**given)
+        kind = _bonus_class(bonus)
+        if foreign := [name for name in given if name not in _options(kind)]:
+            raise ConfigError(f"--explore.{foreign[0]} does not apply to the {bonus} bonus.")
+        self.bonus = kind(**given)
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if self.bonus is not None:
-            pl_module.extensions["bonus"] = self.bonus
+        pl_module.extensions["bonus"] = self.bonus
         if isinstance(self.bonus, PlaceBonus) and "distance" not in pl_module.extensions:
             pl_module.extensions["distance"] = DistanceLearner()
 
@@ -78,24 +76,18 @@ class _Learning(Callback):
     fixed_options = TrailLearner.fixed_options | {"enabled", "init_from"}
 
     learner: TrailLearner
-
-    def __init__(self, enabled: bool | None, init_from: str | None) -> None:
-        self.enabled, self.init_from = enabled or init_from is not None, init_from
+    init_from: str | None
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if self.enabled:
-            if type(pl_module).__name__.lower() == (name := self.learner.name):
-                raise ConfigError(
-                    f"The model is the {name} network: use --model and --init_from, not --{name}."
-                )
-            pl_module.extensions[name] = self.learner
+        if type(pl_module).__name__.lower() == (name := self.learner.name):
+            raise ConfigError(f"The model is the {name} network: use --model and --init_from, not --{name}.")
+        pl_module.extensions[name] = self.learner
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self.init_from is None or trainer.ckpt_path is not None:
             return
         name, network = self.learner.name, self.learner.network
-        uri = (pl_module.run_config or {}).get("mlflow", {}).get("tracking_uri")
-        saved = load_checkpoint(self.init_from, tracking_uri=uri)
+        saved = earlier_run(trainer, self.init_from)
         theirs = weights_under(saved["state_dict"], f"extensions.{name}.network.")
         if not theirs:
             raise ConfigError(f"{self.init_from} has no {name} network.")
@@ -111,26 +103,22 @@ class _Learning(Callback):
 
 
 class DistanceLearning(_Learning):
-    """Trains a distance network beside the agent.
+    """Trains a distance network beside the agent. A bonus that needs one adds it anyway, with the defaults.
 
     Args:
-        enabled: Whether to. A bonus that needs one adds it anyway, with the default options.
         init_from: A run folder, checkpoint or MLflow run id to take the network from.
     """
 
-    def __init__(self, enabled: bool | None = True, init_from: str | None = None, **kwargs: Any) -> None:
-        super().__init__(enabled, init_from)
-        self.learner = DistanceLearner(**kwargs)
+    def __init__(self, init_from: str | None = None, **kwargs: Any) -> None:
+        self.init_from, self.learner = init_from, DistanceLearner(**kwargs)
 
 
 class LocomotionLearning(_Learning):
     """Trains a locomotion network beside the agent.
 
     Args:
-        enabled: Whether to.
         init_from: A run folder, checkpoint or MLflow run id to take the network from.
     """
 
-    def __init__(self, enabled: bool | None = True, init_from: str | None = None, **kwargs: Any) -> None:
-        super().__init__(enabled, init_from)
-        self.learner = LocomotionLearner(**kwargs)
+    def __init__(self, init_from: str | None = None, **kwargs: Any) -> None:
+        self.init_from, self.learner = init_from, LocomotionLearner(**kwargs)

@@ -32,10 +32,8 @@ class Goals(Callback):
         prior: The share whose goal is drawn from the VAE's prior. Default: 0.5 for latent goals.
     """
 
-    def __init__(
-        self, relabel: Strategy | None = "future", kept: float = 0.2, prior: float | None = None
-    ) -> None:
-        one_of(("future", "final"), "goals", relabel=relabel or "future")
+    def __init__(self, relabel: Strategy = "future", kept: float = 0.2, prior: float | None = None) -> None:
+        one_of(("future", "final"), "goals", relabel=relabel)
         between(0, 1, "goals", kept=kept, prior=prior)
         if kept + (prior or 0) > 1 + 1e-9:
             raise ConfigError(
@@ -45,13 +43,11 @@ class Goals(Callback):
         self._env: Any = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self.relabel is None:
-            return
         data = trainer.datamodule
         require_transitions("--goals.relabel", pl_module, data)
         vae = next((c for c in trainer.callbacks if isinstance(c, OnlineVAE)), None)
         encoded = []
-        if vae is not None and vae.options is not None:
+        if vae is not None:
             vae.setup(trainer, pl_module, stage)  # So that the order of the callbacks does not matter.
             encoded = choose_keys(Preprocess(data.spaces, 1, False).shapes, vae.options["keys"])
         achieved, desired = self._leaves(data, encoded)

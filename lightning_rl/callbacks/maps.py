@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.runs.folder import replacing
+from lightning_rl.runs.pictures import save_figure
 
 Visits = Mapping[tuple[int, ...], int]
 #: A heat map of more cells along a side joins them.
@@ -84,5 +84,4 @@ class Chart:
         figure = Figure(figsize=(5, 4.4), layout="constrained")
         draw(axes := figure.add_subplot(), *args)
         axes.set(xlabel="x", ylabel="y")
-        with replacing(path) as file:
-            figure.savefig(file, format="png", dpi=90)
+        save_figure(figure, path, 90)

@@ -5,13 +5,13 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from lightning_rl.callbacks.warm_start import earlier_run
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.extension import Extension
-from lightning_rl.data.datamodule import EnvDataModule
-from lightning_rl.data.replay import Replay
-from lightning_rl.errors import ConfigError, at_least, positive
+from lightning_rl.errors import ConfigError, at_least, idle, positive
 from lightning_rl.extensions.online_vae import Latents
-from lightning_rl.loading import load_checkpoint, weights_under
+from lightning_rl.extensions.relabelling import transitions_refusal
+from lightning_rl.loading import weights_under
 from lightning_rl.networks.vae import vae_options
 
 NAME = "vae"
@@ -31,15 +31,15 @@ class OnlineVAE(Callback):
         first_updates: Updates when the warm-up ends, before the agent's first.
         updates: Updates at each later retraining.
         every: Steps between retrainings. 0 turns them off.
-        frozen: Never train it. The encoder stays random, or as `weights_from` has it.
-        weights_from: Start from the VAE of this run folder, checkpoint or MLflow run id.
+        frozen: Never train it. The encoder stays random, or as `init_from` has it.
+        init_from: Start from the VAE of this run folder, checkpoint or MLflow run id.
     """
 
-    fixed_options = frozenset({"latents", "channels", "hidden", "keys", "weights_from"})
+    fixed_options = frozenset({"latents", "channels", "hidden", "keys", "init_from"})
 
     def __init__(
         self,
-        latents: int | None = 16,
+        latents: int = 16,
         channels: Sequence[int] | None = None,
         hidden: Sequence[int] = (128,),
         keys: Sequence[str] | None = None,
@@ -50,19 +50,20 @@ class OnlineVAE(Callback):
         updates: int = 100,
         every: int = 1000,
         frozen: bool = False,
-        weights_from: str | None = None,
+        init_from: str | None = None,
     ) -> None:
         positive(NAME, lr=lr)
         at_least(0, NAME, beta=beta, first_updates=first_updates, updates=updates, every=every)
         at_least(1, NAME, batch_size=batch_size)
-        #: The policy's `vae` option; None if this is off.
-        self.options = None if latents is None else vae_options(NAME, latents, channels, hidden, keys)
-        self.every, self.weights_from = every, weights_from
+        #: The policy's `vae` option.
+        self.options = vae_options(NAME, latents, channels, hidden, keys)
+        if frozen:
+            training = {"beta": beta, "lr": lr, "first_updates": first_updates, "updates": updates}
+            idle(OnlineVAE, NAME, "with --vae.frozen true", **training)
+        self.every, self.init_from = every, init_from
         self.training = (*((0, 0) if frozen else (first_updates, updates)), batch_size, beta, lr)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self.options is None:
-            return
         require_transitions("--vae.latents", pl_module, trainer.datamodule)
         if hasattr(pl_module, "policy") and pl_module.policy.options.get("vae") != self.options:
             raise ConfigError(f"This {type(pl_module).__name__} was built with another VAE, or with none.")
@@ -71,19 +72,18 @@ class OnlineVAE(Callback):
             install(pl_module, NAME, Latents(Cadence(NAME, self.every, None), *self.training))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.options is None or self.weights_from is None or trainer.ckpt_path is not None:
+        if self.init_from is None or trainer.ckpt_path is not None:
             return
-        uri = (pl_module.run_config or {}).get("mlflow", {}).get("tracking_uri")
-        saved, latents = load_checkpoint(self.weights_from, tracking_uri=uri), pl_module.extensions[NAME]
+        saved, latents = earlier_run(trainer, self.init_from), pl_module.extensions[NAME]
         if (theirs := saved["policy"]["options"].get("vae")) is None:
-            raise ConfigError(f"--vae.weights_from {self.weights_from} holds no VAE.")
+            raise ConfigError(f"--vae.init_from {self.init_from} holds no VAE.")
         standardised = (
             options["normalize_observations"]
             for options in (saved["policy"]["options"], pl_module.policy.options)
         )
         if not latents.decoder.is_image and any(standardised):
             raise ConfigError(
-                "--vae.weights_from cannot serve vectors under --model.normalize_observations: each run has "
+                "--vae.init_from cannot serve vectors under --model.normalize_observations: each run has "
                 "statistics of its own."
             )
         # The decoder belongs to the algorithm `VAE`, or to this extension.
@@ -99,17 +99,15 @@ class OnlineVAE(Callback):
                     if name != "keys" and value != self.options[name]
                 ]
                 advice = f"Pass {' '.join(needed)}." if needed else "It was trained on another shape."
-                raise ConfigError(f"The VAE in {self.weights_from} does not fit. {advice}") from error
+                raise ConfigError(f"The VAE in {self.init_from} does not fit. {advice}") from error
 
 
 def require_transitions(option: str, algorithm: Any, data: Any) -> None:
-    if not isinstance(data, EnvDataModule):
+    """Asked before the networks are built, where a fault of the observations would hide this one."""
+    if data.clock.offline:
         raise ConfigError(f"{option} serves training in an environment, and not from a data set.")
-    if not isinstance(data.replay, Replay):
-        raise ConfigError(
-            f"{option} needs a replay of transitions, and {type(algorithm).__name__} has none. Use SAC, TD3 "
-            "or DQN."
-        )
+    if reason := transitions_refusal(algorithm):
+        raise ConfigError(f"{option} cannot extend {type(algorithm).__name__}: {reason}")
 
 
 def install(algorithm: Any, name: str, extension: Extension, after: str | None = None) -> None:

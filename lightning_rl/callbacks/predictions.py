@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_rl.envs.video import Video
 from lightning_rl.functional.two_hot import symexp
-from lightning_rl.runs.folder import replacing
+from lightning_rl.runs.pictures import save_figure
 
 SEQUENCES, ELEMENTS = 4, 8
 FPS, TILE_SIDE, BORDER = 4, 96, 3
@@ -73,5 +73,4 @@ def _plot(truth: Tensor, model: Tensor, known: Tensor, path: Path) -> None:
         axes.set_ylabel("" if column else f"[{row}]")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="upper center", ncols=4, frameon=False)
     figure.supxlabel("Step", fontsize=10)
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=80)
+    save_figure(figure, path, 80)

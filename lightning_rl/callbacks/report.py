@@ -14,12 +14,11 @@ from lightning_rl.core.batches import Rollout
 from lightning_rl.core.clock import Cadence
 from lightning_rl.data.randomness import own_randomness
 from lightning_rl.data.sequences import SequenceReplay, Sequences
-from lightning_rl.envs.seeding import derive_seed
-from lightning_rl.errors import ConfigError, at_least, notices
+from lightning_rl.envs.seeding import REPORTING, derive_seed
+from lightning_rl.errors import ConfigError, at_least
 from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.pictures import dispensable
 
-#: A stream of the run's seed, clear of the datamodule's.
-REPORTING = 100
 DEFAULT_BUFFER_SIZE = 4096
 DEFAULT_BATCHES = 4
 
@@ -103,10 +102,8 @@ class Report(Callback):
                 values[name] += _squared_error(guess, truth)[seen:][known].tolist()
         algorithm.report({f"report/{source}/{name}": fmean(part) for name, part in values.items() if part})
         folder = RunFolder(trainer.default_root_dir).artifacts / "report" / source
-        try:
+        with dispensable("the report's pictures"):
             draw_predictions(truth, model, known, folder, algorithm.clock.env_steps)
-        except (OSError, ConfigError) as error:  # A picture should not cost the run.
-            notices.warning(f"The report's pictures were not saved: {error}")
 
     def state_dict(self) -> dict[str, Any]:
         if self.replay is None:

@@ -43,6 +43,8 @@ class ParameterSchedule(Callback):
     ) -> None:
         between(0, 1, "schedule", fraction=fraction)
         self.start, self.end, self.fraction = _ranges("start", start), _ranges("end", end), fraction
+        if not (self.start or self.end):
+            raise ConfigError("A schedule needs a --schedule.start or a --schedule.end.")
         if self.end and fraction is None:
             raise ConfigError("--schedule.end is never reached with --schedule.fraction null.")
 
@@ -57,12 +59,8 @@ class ParameterSchedule(Callback):
         return factors
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        mix = trainer.datamodule.task_mix
-        # A resumed run that has dropped its schedule goes back to nominal.
-        if self.start or self.end or (mix is not None and mix.factors):
-            trainer.datamodule.set_tasks(factors=self.factors(pl_module.clock.progress))
+        trainer.datamodule.set_tasks(factors=self.factors(pl_module.clock.progress))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
-        if factors := self.factors(pl_module.clock.progress):
-            trainer.datamodule.set_tasks(factors=factors)
-            pl_module.meter.add({f"task/factor/{path}": sum(ends) / 2 for path, ends in factors.items()})
+        trainer.datamodule.set_tasks(factors=(factors := self.factors(pl_module.clock.progress)))
+        pl_module.meter.add({f"task/factor/{path}": sum(ends) / 2 for path, ends in factors.items()})

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_rl.runs.folder import replacing, write_text
+from lightning_rl.runs.folder import write_text
+from lightning_rl.runs.pictures import save_figure
 
 
 def write_matrix(
@@ -40,5 +41,4 @@ def write_matrix(
     axes.set_xlabel("environment steps (outlined: in training)")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.colorbar(mesh, label="evaluation return")
-    with replacing(folder / "scores.png") as file:
-        figure.savefig(file, format="png", dpi=100)
+    save_figure(figure, folder / "scores.png", 100)

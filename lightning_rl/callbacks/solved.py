@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_rl.callbacks.evaluation import Evaluation, find_evaluation
 from lightning_rl.core.batches import Round
-from lightning_rl.errors import ConfigError, at_least, between, one_of
+from lightning_rl.errors import ConfigError, at_least, between, idle, one_of
 
 
 class SolvedAt(Callback):
@@ -39,6 +39,10 @@ class SolvedAt(Callback):
         one_of(("worst", "mean"), "solved", retain_by=retain_by)
         if retain_clip is not None and (retain is None or retain_clip < retain):
             raise ConfigError("--solved.retain_clip needs a --solved.retain that is no higher.")
+        if retain is None:
+            idle(SolvedAt, "solved", "without --solved.retain", retain_by=retain_by)
+        if by == "evaluation":
+            idle(SolvedAt, "solved", "with --solved.by evaluation", window=window)
         self.at, self.window, self.by = at, window, by
         self.retain, self.retain_by, self.retain_clip = retain, retain_by, retain_clip
         self._returns: deque[float] = deque(maxlen=window)

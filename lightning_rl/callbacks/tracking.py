@@ -44,6 +44,7 @@ class MLflowTracking(RunRecord):
         positive("mlflow", wait_seconds=wait_seconds)
         if not experiment.strip():
             raise ConfigError("--mlflow.experiment needs a name.")
+        self.tracking_uri = tracking_uri
         self.uri = store.resolve_uri(tracking_uri) if enabled or tracking_uri else store.DEFAULT_URI
         self._uri_chosen = bool(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"))
         self.experiment, self.run_name, self.tags = experiment, run_name, tags or {}

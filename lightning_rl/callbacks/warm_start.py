@@ -5,9 +5,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from lightning_rl.callbacks.tracking import MLflowTracking
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.loading import load_checkpoint
 from lightning_rl.spaces import Spaces
+
+
+def earlier_run(trainer: Any, run: str) -> dict[str, Any]:
+    """The checkpoint of a run to take weights from. An id is looked up in the store that this run logs to."""
+    uris = (callback.tracking_uri for callback in trainer.callbacks if isinstance(callback, MLflowTracking))
+    return load_checkpoint(run, tracking_uri=next(uris, None))
 
 
 class WarmStart(Callback):
@@ -16,16 +23,15 @@ class WarmStart(Callback):
     Args:
         run: A run folder, a checkpoint or an MLflow run id.
         pattern: Copy only the weights whose names match, as in `policy.*`.
-        tracking_uri: Where to look up an MLflow run id.
     """
 
-    def __init__(self, run: str, pattern: str = "*", tracking_uri: str | None = None) -> None:
-        self.run, self.pattern, self.tracking_uri = run, pattern, tracking_uri
+    def __init__(self, run: str, pattern: str = "*") -> None:
+        self.run, self.pattern = run, pattern
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.ckpt_path is not None:
             return
-        saved = load_checkpoint(self.run, tracking_uri=self.tracking_uri)
+        saved = earlier_run(trainer, self.run)
         theirs = saved["state_dict"]
         mine = {name: value for name, value in pl_module.state_dict().items() if "_extra_state" not in name}
         # A run may add an extension, which then begins untrained.

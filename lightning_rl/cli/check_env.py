@@ -99,7 +99,7 @@ def _try_training_parts(
     source: "EnvSource", options: argparse.Namespace, report: dict[str, Any], findings: list["Finding"]
 ) -> None:
     """Fill in `report` step by step, so that a failure keeps what was learned before it."""
-    from lightning_rl import algorithms
+    import lightning_rl
     from lightning_rl.catalog import AGENTS
     from lightning_rl.data.evaluation import CUT
     from lightning_rl.data.torchrl_envs import spaces_of
@@ -118,7 +118,7 @@ def _try_training_parts(
         "action": " ".join(str(spaces.action.space).split()),
         "masked": spaces.masked,
     }
-    report["algorithms"] = {name: getattr(algorithms, name).refusal(spaces) for name in AGENTS}
+    report["algorithms"] = {name: getattr(lightning_rl, name).refusal(spaces) for name in AGENTS}
     for name in spaces.observation.skipped:
         findings.append(Finding("warning", f"The agent does not see text, so it ignores {name}."))
 

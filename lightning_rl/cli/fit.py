@@ -199,7 +199,7 @@ def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
     saved = read_checkpoint(folder.last)
     if "optimizer_states" not in saved:
         raise CheckpointError(f"{folder.last} holds only weights. Start a new run from it with --init_from.")
-    changes = check_changes(saved, cli.model.run_config, cli.algorithm)
+    changes = check_changes(saved, cli.model.run_config, cli.algorithm, cli.defaults)
     return "\n  changing ".join([f"Resuming {folder.path} from step {saved['step']:,}", *changes])
 
 
@@ -240,7 +240,7 @@ def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     elif (loss := summary["metrics"].get("holdout/loss")) is not None:
         result += f": held-out loss {loss:,.4g}"
     lines = [f"{result}.", f"  Folder:  {folder.path}"]
-    if (tracking := cli.config_init.mlflow).delivered:
+    if (tracking := cli.sections["mlflow"]).delivered:
         lines.append(f"  Curves:  {_viewer(store.public(tracking.uri), folder)}")
     if summary["status"] == "interrupted":
         lines.append(f"  Resume:  {program()} --run_dir {where}")

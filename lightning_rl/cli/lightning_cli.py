@@ -8,15 +8,17 @@ from typing import Any, NoReturn
 
 import torch
 import yaml
-from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_rl import algorithms, callbacks
-from lightning_rl.catalog import CALLBACKS
+import lightning_rl
+from lightning_rl.callbacks.progress import Progress
+from lightning_rl.callbacks.threads import Threads
+from lightning_rl.callbacks.warm_start import WarmStart
+from lightning_rl.catalog import ALGORITHMS, CALLBACKS
 from lightning_rl.cli import program
 from lightning_rl.cli.learners import RankLauncher
 from lightning_rl.cli.messages import has_parts, members, reword, wrong_type
@@ -46,10 +48,10 @@ TRAINER_DEFAULTS = {"logger": False, "devices": 1, "enable_model_summary": False
 
 
 def model_class(name: str) -> type[Algorithm]:
-    if name in algorithms.__all__:
-        return getattr(algorithms, name)
+    if name in ALGORITHMS:
+        return getattr(lightning_rl, name)
     if "." not in name and ":" not in name:
-        hint = suggest(name, algorithms.__all__) or f" Use {', '.join(algorithms.__all__)} or a class path."
+        hint = suggest(name, ALGORITHMS) or f" Use {', '.join(ALGORITHMS)} or a class path."
         raise ConfigError(f"There is no algorithm {name}.{hint}")
     found = import_object(name)
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
@@ -73,6 +75,10 @@ def offline_parser() -> LightningArgumentParser:
         OfflineDataModule, "data", skip=online & set(inspect.signature(OfflineDataModule).parameters)
     )
     return parser
+
+
+def _collects_nothing(option: str) -> ConfigError:
+    return ConfigError(f"--{option} does not apply to --data.dataset, which collects nothing.")
 
 
 def _listed(value: Any) -> list[Any]:
@@ -122,16 +128,22 @@ class FitCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key, section in CALLBACKS.items():
-            parser.add_lightning_class_args(getattr(callbacks, section.callback), key)
-            parser.set_defaults({f"{key}.{switch}": None for switch in section.switches})
+            parser.add_class_arguments(getattr(lightning_rl, section.callback), key, instantiate=False)
+            if "enabled" in section.switches:
+                parser._action_groups[-1].add_argument(f"--{key}.enabled", type=bool, help="Whether to.")
         parser.add_class_arguments(Runners, "runners")
-        parser.link_arguments("runners", "data.runners", apply_on="instantiate")
+        if not self.offline:
+            parser.link_arguments("runners", "data.runners", apply_on="instantiate")
         parser.link_arguments("seed", "data.seed")
         parser.link_arguments("steps", "data.steps")
         parser.set_defaults({"data.wrappers": [], "data.tasks": []})
         for action in parser._actions:
             if action.dest.startswith("trainer.") and action.dest.removeprefix("trainer.") in REFUSED_OPTIONS:
                 action.help = argparse.SUPPRESS
+            key, _, option = action.dest.partition(".")
+            if key in CALLBACKS and option in CALLBACKS[key].switches:  # Off until set.
+                action.default = None
+                action._typehint |= None  # type: ignore[attr-defined]
             if action.dest in UNTYPED:
                 action._typehint = UNTYPED[action.dest]  # type: ignore[attr-defined]
 
@@ -143,6 +155,8 @@ class FitCLI(LightningCLI):
         given = flatten(config)
         actions = [*parser._actions, *model_parser(self.algorithm)._actions]
         hints = {action.dest: action._typehint for action in actions if hasattr(action, "_typehint")}
+        #: Every option's default, under its flag's name.
+        self.defaults = {action.dest: plain(action.default) for action in actions if action.dest in hints}
         for name, value in given.items():
             self._check_option(name, value, hints)
         if "data.env" not in given and not self.offline:
@@ -161,7 +175,7 @@ class FitCLI(LightningCLI):
             raise refuse(option)
         if section == "data" and f"data.{(first := option.partition('.')[0])}" not in hints:
             if self.offline and first in inspect.signature(EnvDataModule).parameters:
-                raise ConfigError(f"--data.{first} does not apply to --data.dataset, which collects nothing.")
+                raise _collects_nothing(f"data.{first}")
             if not self.offline and first in inspect.signature(OfflineDataModule).parameters:
                 raise ConfigError(f"--data.{first} needs a data set in --data.dataset.")
         if name in hints:
@@ -186,9 +200,8 @@ class FitCLI(LightningCLI):
     def resolved(self) -> dict[str, Any]:
         """Every option's value, less the folder, so that the file can start the same run elsewhere."""
         config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
-        defaults = {action.dest: action.default for action in self.parser._actions}
         config["trainer"] = {
-            key: value for key, value in config["trainer"].items() if value != defaults[f"trainer.{key}"]
+            key: value for key, value in config["trainer"].items() if value != self.defaults[f"trainer.{key}"]
         }
         config["model"]["class_path"] = self.request.config["model"]["class_path"]
         if config["mlflow"]["tracking_uri"]:
@@ -200,25 +213,16 @@ class FitCLI(LightningCLI):
         config = self.config
         if config.init_weights != "*" and not config.init_from:
             raise ConfigError("--init_weights needs --init_from.")
-        for section, (_, _, switches, _) in CALLBACKS.items():
-            if (on := [switch for switch in switches if config[section][switch]]) and self.offline:
-                raise ConfigError(
-                    f"--{section}.{on[0]} does not apply to --data.dataset, which collects nothing."
-                )
-            if switches and not on:
-                for name, value in config[section].items():
-                    default = self.parser.get_default(f"{section}.{name}")
-                    # A stored config has lists where the defaults are tuples.
-                    if name not in switches and plain(value) != plain(default):
-                        raise ConfigError(f"--{section}.{name} needs --{section}.{switches[0]}.")
+        if self.offline and (changed := self._changed("runners")):
+            raise _collects_nothing(f"runners.{changed[0]}")
         try:
+            #: The callbacks of the sections that are on.
+            self.sections = {key: self._callback(key) for key in CALLBACKS if self._is_on(key)}
             self.config_init = self.parser.instantiate(config)
             self.datamodule, self.model = self.config_init.data, self.config_init.model
-            extra: list[Callback] = [callbacks.Threads(config.threads)]
+            extra = [*self.sections.values(), Threads(config.threads)]
             if config.init_from:
-                extra.append(
-                    callbacks.WarmStart(config.init_from, config.init_weights, config.mlflow.tracking_uri)
-                )
+                extra.append(WarmStart(config.init_from, config.init_weights))
             given = self.config_init.trainer
             if any(isinstance(plugin, CheckpointIO) for plugin in _listed(given.plugins)):
                 raise ConfigError(
@@ -226,7 +230,7 @@ class FitCLI(LightningCLI):
                 )
             has_bar = any(isinstance(callback, ProgressBar) for callback in _listed(given.callbacks))
             if given.enable_progress_bar is not False and not has_bar:
-                extra.append(callbacks.Progress())
+                extra.append(Progress())
             self.trainer_defaults = {"callbacks": extra}
             self.trainer = self.instantiate_trainer(
                 default_root_dir=run_dir, max_epochs=-1, accelerator=self._accelerator()
@@ -241,6 +245,25 @@ class FitCLI(LightningCLI):
             while cause is not None and not isinstance(cause, LightningRLError):
                 cause = cause.__cause__
             raise cause or ConfigError(str(error).strip()) from error
+
+    def _changed(self, key: str) -> list[str]:
+        options = self.config[key].as_dict().items()
+        return [name for name, value in options if plain(value) != self.defaults[f"{key}.{name}"]]
+
+    def _is_on(self, key: str) -> bool:
+        section, changed = CALLBACKS[key], self._changed(key)
+        on = section.is_on(self.config[key].as_dict())
+        if not on and (stranded := [name for name in changed if name not in section.switches]):
+            raise ConfigError(f"--{key}.{stranded[0]} needs --{key}.{section.switches[0]}.")
+        if on and section.switches and self.offline:
+            raise _collects_nothing(f"{key}.{next(name for name in changed if name in section.switches)}")
+        return on
+
+    def _callback(self, key: str) -> Any:
+        section, options = CALLBACKS[key], self.config[key].as_dict()
+        if "enabled" in section.switches:
+            del options["enabled"]
+        return getattr(lightning_rl, section.callback)(**options)
 
     def _accelerator(self) -> Any:
         """`auto` takes a GPU only for images: small networks spend longer reaching one than they save."""

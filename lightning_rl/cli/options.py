@@ -129,6 +129,9 @@ def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
     if isinstance(ratio := layer.get("ratio"), dict) and any(ratio.values()):  # So do its two units.
         config.pop("ratio", None)
     _merge(config, layer)
+    for key, section in CALLBACKS.items():  # Turning a section off drops the options written for it.
+        if set(section.switches) & set(layer.get(key) or ()) and not section.is_on(config[key]):
+            config[key] = copy.deepcopy(layer[key])
 
 
 def flag_value(name: str, text: str) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_rl import callbacks
+import lightning_rl
 from lightning_rl.catalog import CALLBACKS
 from lightning_rl.cli.options import is_offline, model_name
 from lightning_rl.core.algorithm import Algorithm
@@ -26,7 +26,7 @@ def _is_fixed(name: str, old: Any, new: Any, algorithm: type[Algorithm]) -> bool
     if section == "data":
         return option not in EnvDataModule.adjustable_options
     if section in CALLBACKS:
-        callback = getattr(callbacks, CALLBACKS[section].callback)
+        callback = getattr(lightning_rl, CALLBACKS[section].callback)
         return name in FIXED or option in getattr(callback, "fixed_options", ())
     return name in FIXED or (section == "model" and option in algorithm.fixed_options)
 
@@ -43,11 +43,14 @@ def _why_over(checkpoint: dict[str, Any], config: dict[str, Any]) -> str | None:
 
 
 def check_changes(
-    checkpoint: dict[str, Any], config: dict[str, Any], algorithm: type[Algorithm]
+    checkpoint: dict[str, Any], config: dict[str, Any], algorithm: type[Algorithm], defaults: dict[str, Any]
 ) -> list[str]:
     """Describe the options that differ from the checkpoint's, or refuse them if they cannot take effect."""
     saved = checkpoint["config"]
     old, new = flatten(saved), flatten(config)
+    for name in new.keys() & defaults.keys():  # An option that a later release added had its default.
+        if not any(known.startswith(f"{name}.") for known in old):
+            old.setdefault(name, defaults[name])
     old["model"] = model_name(old["model"])
     changes = {
         name: f"--{name} from {old.get(name)} to {new.get(name)}"
@@ -62,6 +65,12 @@ def check_changes(
             f"A resumed run cannot change {shown}. Choose another --run_dir, with --init_from to keep the "
             "weights."
         )
+    for key, section in CALLBACKS.items():
+        if section.is_on(saved.get(key, {})) and not section.is_on(config[key]):
+            raise ConfigError(
+                f"A resumed run cannot turn off --{key}.{section.example}. Choose another --run_dir, with "
+                "--init_from to keep the weights."
+            )
     idle = [line for name, line in changes.items() if name.partition(".")[0] in LEARNING]
     if idle and (reason := _why_over(checkpoint, config)):
         raise ConfigError(f"Changing {'; '.join(idle)} would have no effect. {reason}.")

@@ -188,13 +188,20 @@ class Algorithm(LightningModule):
     def _extensions(self) -> dict[str, Extension]:
         return self.extensions._modules  # type: ignore[return-value]
 
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Any) -> None:
+        """The budget ends a run. This is the only hook before Lightning warns of an unset `max_epochs`."""
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if trainer is not None and trainer.fit_loop.max_epochs is None:
+            trainer.fit_loop.max_epochs = -1
+
     def configure_callbacks(self) -> list[Callback]:
-        present = self.trainer.callbacks  # type: ignore[attr-defined]
+        present = self.trainer.callbacks
         return [] if any(isinstance(callback, ReplayRatio) for callback in present) else [ReplayRatio()]
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        data = self.trainer.datamodule
         self.clock = data.clock
         if reason := self.refusal(data.spaces):
             raise ConfigError(f"{type(self).__name__} cannot serve {data.spaces.action.space}: {reason}")
@@ -202,9 +209,9 @@ class Algorithm(LightningModule):
             self.build(data.spaces)
         elif self.policy.spaces.describe() != data.spaces.describe():
             raise ConfigError(f"This {type(self).__name__} was built for an environment with other spaces.")
-        for name, extension in self._extensions.items():
+        for extension in self._extensions.values():
             if reason := extension.refusal(self):
-                raise ConfigError(f"{name} cannot extend {type(self).__name__}: {reason}")
+                raise ConfigError(f"{extension.name} cannot extend {type(self).__name__}: {reason}")
             extension.build(self)
         self._compiled_steps.clear()
         if isinstance(self.trainer.strategy, DDPStrategy):
@@ -295,7 +302,7 @@ class Algorithm(LightningModule):
         """The CLI's config; or, from Python, the same form for the model and the data."""
         if self.run_config is not None:
             return self.run_config
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        data = self.trainer.datamodule
         return {
             "seed": data.seed,
             "steps": self.clock.budget,
@@ -311,9 +318,10 @@ class Algorithm(LightningModule):
         checkpoint["format_version"] = FORMAT_VERSION
         checkpoint["step"], checkpoint["env_steps"] = self.clock.step, self.clock.env_steps
         checkpoint["policy"] = self.policy.describe()
+        checkpoint["policy_options"] = plain(self.policy_options)
         checkpoint["config"] = self.describe_run()
         if self.clock.offline:
-            checkpoint["dataset"] = self.trainer.datamodule.table.fingerprint  # type: ignore[attr-defined]
+            checkpoint["dataset"] = self.trainer.datamodule.table.fingerprint
         checkpoint["meter"] = self.meter.state_dict()
         # Modules keep what belongs to a rank's own environments as extra state.
         extra = {
@@ -329,14 +337,12 @@ class Algorithm(LightningModule):
             checkpoint["extensions"] = self.clock.ranks.gather_at_first(states)
         else:
             # Lightning adds the datamodule, and so the replay, even when asked for weights only.
-            checkpoint.pop(type(self.trainer.datamodule).__qualname__, None)  # type: ignore[attr-defined]
+            checkpoint.pop(type(self.trainer.datamodule).__qualname__, None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not hasattr(self, "policy"):  # `load_from_checkpoint`, with no trainer.
-            if (
-                "vae" in checkpoint["policy"]["options"]
-            ):  # A callback set it, so it is not among the arguments.
-                self.policy_options["vae"] = checkpoint["policy"]["options"]["vae"]
+            # A callback may have added some, which are not among the arguments.
+            self.policy_options = checkpoint["policy_options"] | self.policy_options
             self.build(Spaces.from_description(checkpoint["policy"]["spaces"]))
             weights, mine = checkpoint["state_dict"].items(), set(self.state_dict())
             checkpoint["state_dict"] = {

@@ -33,7 +33,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
             "from another checkpoint with --init_from."
         ) from error
     check_format(checkpoint.get("format_version") if isinstance(checkpoint, dict) else None, path)
-    return {"step": checkpoint.get("env_steps")} | checkpoint
+    return checkpoint
 
 
 class AtomicCheckpointIO(CheckpointIO):

@@ -22,7 +22,13 @@ class Extension(nn.Module):
     #: What `configure_optimizers` returned. The algorithm saves them.
     optimizers: Sequence[Adam] = ()
 
-    def refusal(self, algorithm: "Algorithm") -> str | None:
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return type(self).__name__
+
+    @classmethod
+    def refusal(cls, algorithm: "Algorithm") -> str | None:
         """Why it cannot serve this algorithm, whose networks are built; None if it can."""
         return None
 

@@ -18,12 +18,13 @@ from lightning_rl.data.pairing import check_online, refuse_extensions
 from lightning_rl.data.prefill import Prefilled, open_prefill
 from lightning_rl.data.randomness import seed_globals
 from lightning_rl.data.replay import Replay
-from lightning_rl.data.rounds import DATASET, GLOBALS, REPLAY, TRAINING, RoundDataModule, Rounds, round_sizes
+from lightning_rl.data.rounds import RoundDataModule, Rounds, round_sizes
 from lightning_rl.data.runners import RunnerPool, Runners
 from lightning_rl.data.sequences import SequenceReplay
 from lightning_rl.data.supply import Supply
 from lightning_rl.data.task_setting import TaskSetting
 from lightning_rl.envs.reading import EnvironmentFault
+from lightning_rl.envs.seeding import DATASET, GLOBALS, REPLAY, TRAINING
 from lightning_rl.envs.source import EnvSource, Vectorization
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import (
@@ -227,6 +228,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
 
     def _start(self, supply: Supply, algorithm: Any) -> None:
         saved, clock = self._saved, self.clock
+        if self.tasks_claimed_by != "--continual.method" and any(task.steps for task in self.tasks):
+            notices.warning("A task's `steps` has no effect without --continual.method.")
         if self.prefill is not None:
             refuse_extensions("--data.prefill", algorithm)
             if saved is None:

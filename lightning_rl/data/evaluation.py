@@ -9,7 +9,7 @@ from typing import Any, cast
 from lightning_rl.core.batches import Episode, Rollout, Transitions
 from lightning_rl.data.collector import RolloutCollector
 from lightning_rl.data.randomness import own_randomness
-from lightning_rl.data.torchrl_envs import open_collector, spaces_of
+from lightning_rl.data.torchrl_envs import close_envs, open_collector, spaces_of
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource
@@ -41,11 +41,11 @@ def serves(mine: Spaces, theirs: Spaces) -> bool:
 
 
 def open_spaces(source: EnvSource) -> Spaces:
-    envs: Any = source.open(1)
+    envs = source.open(1)
     try:
         return spaces_of(envs, source.action_masks)
     finally:
-        envs.close(**({} if isinstance(envs, EnvBatch) else {"raise_if_closed": False}))
+        close_envs(envs)
 
 
 def copies_for(episodes: int, source: EnvSource, training_copies: int) -> int:

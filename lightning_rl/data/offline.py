@@ -19,8 +19,8 @@ from lightning_rl.data.datasets.table import Table
 from lightning_rl.data.evaluation import open_spaces
 from lightning_rl.data.pairing import check_offline, refuse_extensions
 from lightning_rl.data.randomness import own_randomness, seed_globals
-from lightning_rl.data.rounds import DATASET, RoundDataModule, Rounds, round_sizes
-from lightning_rl.data.runners import Runners
+from lightning_rl.data.rounds import RoundDataModule, Rounds, round_sizes
+from lightning_rl.envs.seeding import DATASET
 from lightning_rl.envs.source import EnvSource, Vectorization
 from lightning_rl.envs.tasks import Task
 from lightning_rl.errors import ConfigError, between, notices
@@ -51,7 +51,6 @@ class OfflineDataModule(RoundDataModule):
         action_masks: Obey an `action_mask` in the observations or infos.
         tasks: Variants of the environment. Each is evaluated, and a recipe is recorded in each.
         task_id: Show the policy which task it is in, under the observation's key `task`.
-        runners: Refused, as nothing is collected.
     """
 
     replay = task_mix = None
@@ -72,7 +71,6 @@ class OfflineDataModule(RoundDataModule):
         action_masks: bool = True,
         tasks: Sequence[Any] = (),
         task_id: bool = False,
-        runners: Runners | None = None,
     ) -> None:
         super().__init__(dict(locals()), (), offline=True)
         between(0, 1, "data", holdout=holdout)
@@ -114,12 +112,17 @@ class OfflineDataModule(RoundDataModule):
         assert self.trainer is not None
         algorithm: Any = self.trainer.lightning_module
         needs = algorithm.needs
-        check_offline(algorithm, self.runners, self.trainer.world_size)
+        check_offline(algorithm, self.trainer.world_size)
         self._begin_run(ALONE)
         self.table, self._measured = self._open(), False
         self.spaces, self.metrics = self.table.spaces, self.table.metrics
         for remark in self.spaces.remarks():
             notices.warning(remark)
+        if needs.acts and self._env is None and self.table.env:
+            notices.warning(
+                f"{self.table.name} was recorded in {self.table.env}. To evaluate there, pass it as "
+                "--data.env."
+            )
         self.source, share = self._env if needs.acts else None, self.options["holdout"]
         if needs.replay.groups and needs.replay.groups.by == "task":
             held = hold_out_tasks(self.table, share)

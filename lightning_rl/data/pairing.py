@@ -36,13 +36,13 @@ def check_online(algorithm: Any, options: dict[str, Any], runners: Runners, rank
             raise ConfigError("--data.reward_clip would leave the rewards of --data.prefill unclipped.")
 
 
-def check_offline(algorithm: Any, runners: Runners, ranks: int) -> None:
+def check_offline(algorithm: Any, ranks: int) -> None:
     if algorithm.needs.learns_from == "environment":
         raise ConfigError(
             f"{type(algorithm).__name__} cannot learn from a data set alone. Use BC, AWAC or IQL; or, with "
             "an algorithm that has replay, --data.prefill in place of --data.dataset."
         )
-    _check_reading("--data.dataset", algorithm, runners, ranks)
+    _check_reading("--data.dataset", algorithm, Runners(), ranks)
 
 
 def _check_reading(option: str, algorithm: Any, runners: Runners, ranks: int) -> None:
@@ -59,7 +59,5 @@ def _check_reading(option: str, algorithm: Any, runners: Runners, ranks: int) ->
 
 def refuse_extensions(option: str, algorithm: Any) -> None:
     """They watch fresh steps or look into the replay. Callbacks add them, so this comes after `setup`."""
-    if algorithm.extensions:
-        raise ConfigError(
-            f"{option} cannot be combined with the extension {next(iter(algorithm.extensions))}."
-        )
+    for extension in algorithm.extensions.values():
+        raise ConfigError(f"{option} cannot be combined with the extension {extension.name}.")

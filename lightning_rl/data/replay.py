@@ -47,8 +47,7 @@ class Replay:
         self.needs, self.num_envs = needs, num_envs
         self.device = device or torch.device("cpu")
         self.batch_device = batch_device or self.device
-        width = ACTION + spaces.action_size
-        frame_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in spaces.fields.values())
+        width, frame_bytes = ACTION + spaces.action_size, spaces.frame_bytes
         capacity = capacity or min(needs.buffer_size, max(DEFAULT_BYTES // frame_bytes, 1))
         self.rows = math.ceil(capacity / num_envs)
         self.capacity = self.rows * num_envs

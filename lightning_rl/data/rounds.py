@@ -23,8 +23,6 @@ from lightning_rl.spaces import Spaces
 # Lightning 2.6 trips this warning of torch's on every dataloader; users can do nothing about it.
 warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec", module="lightning")
 
-# Streams of the run's seed.
-TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE, DATASET, CONTEXT = range(7)
 #: Updates in a round that collects nothing: enough to hide the loop's cost, and few for any cadence.
 ROUND_UPDATES = 10
 
@@ -44,7 +42,7 @@ class RoundDataModule(LightningDataModule):
         self.options = plain(given) | {name: _whole(name, given[name]) for name in ("seed", *counts)}
         at_least(1, "", steps=given["steps"])
         between(0, 2**32 - 1, "", seed=given["seed"])
-        self.runners: Runners = arguments["runners"] or Runners()
+        self.runners: Runners = arguments.get("runners") or Runners()
         self.clock = Clock(int(given["steps"]), offline=offline)
         #: About the data set, if there is one.
         self.metrics: dict[str, float] = {}

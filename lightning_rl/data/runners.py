@@ -92,7 +92,7 @@ class RunnerPool(Supply):
         self._sizes = [len(share) for share in np.array_split(range(num_envs), options.count)]
         # Opened only to learn the spaces.
         super().__init__(source, self._sizes[0])
-        self._close_envs()
+        super().close()
         if self.num_envs != self._sizes[0]:  # The user's own batch keeps its size, in every runner.
             self._sizes = [self.num_envs] * options.count
         self.num_envs, self.regular = sum(self._sizes), False

@@ -75,8 +75,7 @@ class SequenceReplay:
         self.device = device or torch.device("cpu")
         self.batch_device = batch_device or self.device
         width = ACTION + spaces.action_size
-        step_bytes = 4 * width + LATENT_DTYPE.itemsize * needs.latent_size
-        step_bytes += sum(math.prod(shape) * dtype.itemsize for shape, dtype in spaces.fields.values())
+        step_bytes = spaces.frame_bytes + 4 * width + LATENT_DTYPE.itemsize * needs.latent_size
         least = (self.length + 1) * num_envs  # One more than the length, for the state to start from.
         if capacity is not None and capacity < least:
             raise ConfigError(

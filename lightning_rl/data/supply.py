@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_rl.core.batches import Rollout
 from lightning_rl.data.collector import RolloutCollector
-from lightning_rl.data.torchrl_envs import open_collector, spaces_of
+from lightning_rl.data.torchrl_envs import close_envs, open_collector, spaces_of
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
@@ -55,7 +55,4 @@ class Supply:
     def close(self) -> None:
         if self._collector is not None:
             self._collector.shutdown(close_env=False)
-        self._close_envs()
-
-    def _close_envs(self) -> None:
-        self._envs.close(**({"raise_if_closed": False} if self.stock else {}))
+        close_envs(self._envs)

@@ -169,6 +169,13 @@ def spaces_of(envs: EnvBatch | EnvBase, use_masks: bool) -> Spaces:
     return envs.spaces if isinstance(envs, EnvBatch) else torchrl_spaces(envs, use_masks)
 
 
+def close_envs(envs: EnvBatch | EnvBase) -> None:
+    if isinstance(envs, EnvBatch):
+        envs.close()
+    else:  # It counts as closed until its first reset.
+        envs.close(raise_if_closed=False)
+
+
 def open_collector(envs: EnvBatch | EnvBase, policy: Policy, compiled: bool = False) -> RolloutCollector:
     """The collector that suits these environments. Shutting it down closes them."""
     if isinstance(envs, EnvBatch):

@@ -38,8 +38,7 @@ class Trails:
     def __init__(self, spaces: Spaces, capacity: int, num_envs: int, window: int | None = None) -> None:
         """For a lifelong run, each `window` of steps stands in for an episode."""
         self.window = window
-        step_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in spaces.fields.values())
-        self.rows = math.ceil(min(capacity, MAX_BYTES // step_bytes + 1) / num_envs)
+        self.rows = math.ceil(min(capacity, MAX_BYTES // spaces.frame_bytes + 1) / num_envs)
         cells = (self.rows, num_envs)
         self.obs = {
             name: torch.from_numpy(np.empty((*cells, *shape), dtype))

@@ -4,6 +4,9 @@ import hashlib
 
 #: Every simulator accepts seeds below this, with room to add a copy's index.
 SEEDS = 2**30
+# The streams of a seed. A changed number changes what every seed gives.
+TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE, DATASET, CONTEXT = range(7)
+REPORTING, RECORDING = 100, 2000
 
 
 def derive_seed(*keys: int) -> int:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,11 +45,14 @@ class Bonus(Extension):
         at_least(0, "explore", scale=scale, reward_coef=reward_coef)
         self.scale, self.reward_coef = scale, reward_coef
 
-    def refusal(self, algorithm: Algorithm) -> str | None:
+    @classmethod
+    def refusal(cls, algorithm: Algorithm) -> str | None:
         if algorithm.needs.replay is not None:
             return (
                 "it follows episodes as they happen, and replay does not. Use PPO, or the icm or rnd bonus."
             )
+        if not hasattr(algorithm, "gamma"):
+            return "it changes rewards, so it needs an algorithm that learns from them and has a `gamma`."
         return None
 
     def of_rollout(self, algorithm: Algorithm, rollout: Rollout) -> Tensor:
@@ -60,7 +63,7 @@ class Bonus(Extension):
         bonus = self.of_rollout(algorithm, batch) * batch.valid
         mean = weighted_mean(bonus, batch.valid.float())
         algorithm.meter.add({"explore/bonus": mean})
-        bonus = bonus + batch.terminated * forgone(mean, getattr(algorithm, "gamma", 0.99))
+        bonus = bonus + batch.terminated * forgone(mean, cast(float, algorithm.gamma))
         return replace(batch, reward=self.reward_coef * batch.reward + bonus)
 
 
@@ -97,11 +100,13 @@ class Surprise(Bonus):
         """Update the inputs' statistics from fresh observations."""
         raise NotImplementedError
 
-    def refusal(self, algorithm: Algorithm) -> str | None:
-        if algorithm.needs.replay is not None and algorithm.needs.replay.length:
+    @classmethod
+    def refusal(cls, algorithm: Algorithm) -> str | None:
+        if (replay := algorithm.needs.replay) is None:
+            return super().refusal(algorithm)
+        if replay.length:
             return "it rewrites transitions, not sequences. Use PPO, DQN, SAC or TD3."
-        relabels = any(isinstance(part, Relabelling) for part in algorithm.extensions.values())
-        if relabels and algorithm.needs.replay is not None and algorithm.needs.replay.n_step > 1:
+        if replay.n_step > 1 and any(isinstance(part, Relabelling) for part in algorithm.extensions.values()):
             return "with relabelled goals, --model.n_step must be 1."
         return None
 
@@ -157,7 +162,7 @@ class Surprise(Bonus):
         needs: Any = algorithm.needs.replay
         if needs.n_step > 1:
             # The batch has only a sum's two ends, and each step between them earns a bonus.
-            replay = algorithm.trainer.datamodule.replay  # type: ignore[attr-defined]
+            replay = algorithm.trainer.datamodule.replay
             steps, discounts = replay.steps(replay.drawn)
         obs, next_obs = steps.obs, steps.next_obs
         if algorithm.frame_stack > 1:

@@ -62,7 +62,12 @@ class Consolidation(Extension):
         super().__init__()
         self.kind, self.strength, self.tasks = kind, strength, tasks
 
-    def refusal(self, algorithm: Algorithm) -> str | None:
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    @classmethod
+    def refusal(cls, algorithm: Algorithm) -> str | None:
         if not hasattr(algorithm.policy, "action_distribution"):
             return "it needs a policy that gives each action a probability. Use PPO, PolicyGradient or SAC."
         if getattr(algorithm.policy, "memory_size", 0):

@@ -10,6 +10,7 @@ from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Observation
 from lightning_rl.errors import positive
 from lightning_rl.extensions.bonus import Surprise
+from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.embedding import ActionHead, Embedding
 from lightning_rl.networks.mlp import MLP
 
@@ -27,6 +28,8 @@ class ICM(Surprise):
         cap: The largest bonus.
     """
 
+    name = "icm"
+
     def __init__(self, scale: float = 0.05, cap: float = 0.1, **kwargs: Any) -> None:
         super().__init__(scale=scale, **kwargs)
         positive("explore", cap=cap)
@@ -35,11 +38,13 @@ class ICM(Surprise):
     def build(self, algorithm: Algorithm) -> None:
         if hasattr(self, "embedding"):
             return
-        self.spaces = spaces = algorithm.policy.spaces
+        spaces = algorithm.policy.spaces
         self.embedding = Embedding(spaces, self.hidden, self.features)
         self.inverse_model = ActionHead(spaces, [2 * self.features, *self.hidden])
-        inputs = self.features + spaces.continuous + sum(spaces.choices)
-        self.forward_model = MLP([inputs, *self.hidden, self.features], "relu")
+        self.action_input = ActionInput(spaces)
+        self.forward_model = MLP(
+            [self.features + self.action_input.size, *self.hidden, self.features], "relu"
+        )
 
     def watch(self, algorithm: Algorithm, obs: Observation) -> None:
         self.embedding.preprocess.observe(obs, algorithm.clock.ranks)
@@ -50,9 +55,7 @@ class ICM(Surprise):
         # Of unit scale, or the features would grow as they learn until every bonus stood at the cap.
         phi, next_phi = (F.layer_norm(self.embedding(part), [self.features]) for part in (obs, next_obs))
         inverse = -self.inverse_model(torch.cat([phi, next_phi], -1), obs).log_prob(action)
-        numbers, choices = action[:, : self.spaces.continuous], action[:, self.spaces.continuous :].long()
-        hot = [F.one_hot(choices[:, at], count) for at, count in enumerate(self.spaces.choices)]
-        predicted = phi + self.forward_model(torch.cat([phi, numbers, *hot], -1))
+        predicted = phi + self.forward_model(torch.cat([phi, self.action_input(action)], -1))
         error = 0.5 * (predicted - next_phi).square().sum(-1)
         # As in the paper, both losses shape the features. Without this one's, familiar steps stay surprising.
         loss = (1 - FORWARD_WEIGHT) * inverse + FORWARD_WEIGHT * error / self.features

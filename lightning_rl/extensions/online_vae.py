@@ -11,7 +11,8 @@ from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout, Transitions
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.extension import Extension
-from lightning_rl.extensions.relabelling import newest, replay_of
+from lightning_rl.errors import ConfigError
+from lightning_rl.extensions.relabelling import newest, replay_of, transitions_refusal
 from lightning_rl.networks.vae import LatentPreprocess, VAEDecoder, draw_gallery, elbo_terms, latent_key
 
 #: Batches from which the latents' mean and spread are estimated.
@@ -26,6 +27,7 @@ class Latents(Extension):
     Replay keeps raw observations, so no latent is ever older than the encoder.
     """
 
+    name = "vae"
     #: Each latent's standard deviation over the replay, in the policy's units.
     spread: Tensor
     #: Whether it has had its first training.
@@ -38,12 +40,13 @@ class Latents(Extension):
         self.cadence, self.first_updates, self.updates = cadence, first_updates, updates
         self.batch_size, self.beta, self.lr = batch_size, beta, lr
 
-    def refusal(self, algorithm: Algorithm) -> str | None:
-        if not isinstance(algorithm.policy.preprocess, LatentPreprocess):
-            return "its policy was built without a VAE. Use a new model, which passes on `policy_options`."
-        return None
+    @classmethod
+    def refusal(cls, algorithm: Algorithm) -> str | None:
+        return transitions_refusal(algorithm)
 
     def build(self, algorithm: Algorithm) -> None:
+        if not isinstance(algorithm.policy.preprocess, LatentPreprocess):
+            raise ConfigError(f"--vae.latents needs {type(algorithm).__name__} to pass on `policy_options`.")
         # In a tuple, or it would be a child of this module too, and be saved twice.
         self._stage: tuple[Any] = (algorithm.policy.preprocess,)
         if not hasattr(self, "decoder"):
@@ -61,7 +64,7 @@ class Latents(Extension):
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
         clock, replay = algorithm.clock, replay_of(algorithm)
         # By the replay and not the clock, since a sequence of tasks empties it.
-        warmup = algorithm.trainer.datamodule.warmup_steps / clock.ranks.size  # type: ignore[attr-defined]
+        warmup = algorithm.trainer.datamodule.warmup_steps / clock.ranks.size
         if len(replay) >= min(warmup, replay.capacity) and (not self.begun or self.cadence.due(clock)):
             self._train(algorithm, self.updates if self.begun else self.first_updates)
             self._calibrate(algorithm)

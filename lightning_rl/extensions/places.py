@@ -73,11 +73,6 @@ class PlaceBonus(Bonus):
         """The bonus for a step at these distances from the places, and the slot to remember it in."""
         raise NotImplementedError
 
-    def refusal(self, algorithm: Algorithm) -> str | None:
-        if "distance" not in algorithm.extensions:
-            return 'it needs extensions["distance"] to be a DistanceLearner.'
-        return super().refusal(algorithm)
-
     def build(self, algorithm: Algorithm) -> None:
         learner: Any = algorithm.extensions["distance"]
         trainer: Any = algorithm.trainer
@@ -145,6 +140,8 @@ class Episodic(PlaceBonus):
         scale: Multiplies the bonus.
     """
 
+    name = "episodic"
+
     def __init__(self, scale: float = 0.1, **kwargs: Any) -> None:
         super().__init__(scale=scale, **kwargs)
 
@@ -159,6 +156,7 @@ class Episodic(PlaceBonus):
 class Landmarks(PlaceBonus):
     """Grows a graph of each episode's landmarks, and pays for new ones. A full graph takes no more."""
 
+    name = "landmarks"
     #: A step at least this far from every landmark is a new one; within `ARRIVED` of one, it is there.
     NEW, ARRIVED = 0.9, 0.6
     REWARD, STEP_COST, REVISIT_COST = 0.2, 0.001, 0.01

@@ -38,7 +38,6 @@ class TrailLearner(Extension):
         features: The size of an observation's embedding.
     """
 
-    name: ClassVar[str]
     fixed_options: ClassVar[frozenset[str]] = frozenset({"buffer_size", "hidden", "features"})
     network: DistanceNetwork | LocomotionNetwork
     network_class: ClassVar[Any]
@@ -83,7 +82,7 @@ class TrailLearner(Extension):
             self.network = self.network_class(spaces, **self.sizes)
 
     def build(self, algorithm: Algorithm) -> None:
-        data: Any = algorithm.trainer.datamodule  # type: ignore[attr-defined]
+        data: Any = algorithm.trainer.datamodule
         self.make_network(data.spaces)
         self.trails = Trails(data.spaces, self.buffer_size, data.num_envs, data.source.lifelong)
         self.updates, self._studied_at, self._credit, self._warned = 0, 0, 0.0, False
@@ -146,7 +145,8 @@ class DistanceLearner(TrailLearner):
         far: Pairs at least this many steps apart are far.
     """
 
-    name, network_class = "distance", DistanceNetwork
+    name = "distance"
+    network_class = DistanceNetwork
     network: DistanceNetwork
 
     def __init__(self, near: int = 5, far: int = 25, **kwargs: Any) -> None:
@@ -196,7 +196,8 @@ class LocomotionLearner(TrailLearner):
         horizon: The goal is up to this many steps ahead.
     """
 
-    name, network_class = "locomotion", LocomotionNetwork
+    name = "locomotion"
+    network_class = LocomotionNetwork
     network: LocomotionNetwork
 
     def __init__(self, horizon: int = 5, **kwargs: Any) -> None:

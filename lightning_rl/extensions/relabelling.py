@@ -22,6 +22,12 @@ def replay_of(algorithm: Any) -> Replay:
     return algorithm.trainer.datamodule.replay
 
 
+def transitions_refusal(algorithm: Algorithm) -> str | None:
+    if (replay := algorithm.needs.replay) is None or replay.length:
+        return "it needs a replay of transitions. Use SAC, TD3 or DQN."
+    return None
+
+
 class GoalSpace:
     """What a goal is, and what a step towards one is worth. Goals are batches with no axis for frames."""
 
@@ -56,10 +62,16 @@ class Relabelling(Extension):
     terminations that depend on the goal, nor latents.
     """
 
+    name = "goals"
+
     def __init__(self, goals: GoalSpace, strategy: Strategy, kept: float, prior: float) -> None:
         super().__init__()
         self.goals, self.strategy, self.kept, self.prior = goals, strategy, kept, prior
         self._ends: EpisodeEnds | None = None
+
+    @classmethod
+    def refusal(cls, algorithm: Algorithm) -> str | None:
+        return transitions_refusal(algorithm)
 
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
         self.goals.observe(algorithm, rollout)

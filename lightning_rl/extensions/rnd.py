@@ -23,6 +23,8 @@ class RND(Surprise):
         scale: Multiplies the error, which is first divided by its running standard deviation.
     """
 
+    name = "rnd"
+
     def __init__(self, scale: float = 0.01, **kwargs: Any) -> None:
         super().__init__(scale=scale, **kwargs)
 

@@ -14,6 +14,11 @@ FORBIDDEN = -1e9
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
+def forbid(logits: Tensor, mask: Tensor | None) -> Tensor:
+    """Take all chance from the options that a mask rules out."""
+    return logits if mask is None else logits.masked_fill(~mask, FORBIDDEN)
+
+
 def group_choices(logits: Tensor, choices: list[int]) -> Tensor:
     """[..., Σ choices] as [..., len(choices), max(choices)], with the padding forbidden."""
     widest = max(choices)

@@ -2,39 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from lightning_rl.networks.actions import ActionMap
+from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.mlp import Critics, follow, frozen_copy
 from lightning_rl.networks.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
-
-
-class ActionInput(nn.Module):
-    """A flat action as a network reads it: numbers clipped as the environment gets them, choices one-hot."""
-
-    low: Tensor
-    high: Tensor
-    column: Tensor
-    option: Tensor
-
-    def __init__(self, spaces: Spaces) -> None:
-        super().__init__()
-        self.continuous, self.size = spaces.continuous, spaces.continuous + sum(spaces.choices)
-        low, high = ActionMap(spaces).limits()
-        column = torch.tensor(
-            [at for at, count in enumerate(spaces.choices, self.continuous) for _ in range(count)]
-        )
-        option = torch.tensor([index for count in spaces.choices for index in range(count)])
-        for name, value in {"low": low, "high": high, "column": column, "option": option}.items():
-            self.register_buffer(name, value, persistent=False)
-
-    def forward(self, action: Tensor) -> Tensor:
-        numbers = action[..., : self.continuous].clamp(self.low, self.high)
-        if self.size == self.continuous:
-            return numbers
-        return torch.cat([numbers, (action.index_select(-1, self.column) == self.option).float()], -1)
 
 
 class ActionValues(nn.Module):

@@ -1,4 +1,4 @@
-"""From flat actions to actions that the environment's space contains."""
+"""Flat actions as the environment gets them, and as a network reads them."""
 
 import math
 from collections.abc import Sequence
@@ -97,3 +97,29 @@ class ActionMap(nn.ModuleList):
         boxes = [part for part in self if isinstance(part, _BoxAction)]
         low, high = ([part.invert(getattr(part, end)) for part in boxes] for end in ("low", "high"))
         return torch.cat([torch.zeros(0), *low]).float(), torch.cat([torch.zeros(0), *high]).float()
+
+
+class ActionInput(nn.Module):
+    """A flat action as a network reads it: numbers clipped as the environment gets them, choices one-hot."""
+
+    low: Tensor
+    high: Tensor
+    column: Tensor
+    option: Tensor
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self.continuous, self.size = spaces.continuous, spaces.continuous + sum(spaces.choices)
+        low, high = ActionMap(spaces).limits()
+        column = torch.tensor(
+            [at for at, count in enumerate(spaces.choices, self.continuous) for _ in range(count)]
+        )
+        option = torch.tensor([index for count in spaces.choices for index in range(count)])
+        for name, value in {"low": low, "high": high, "column": column, "option": option}.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, action: Tensor) -> Tensor:
+        numbers = action[..., : self.continuous].clamp(self.low, self.high)
+        if self.size == self.continuous:
+            return numbers
+        return torch.cat([numbers, (action.index_select(-1, self.column) == self.option).float()], -1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.batches import Rollout
+from lightning_rl.core.batches import Observation, Rollout
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.returns import gae
@@ -27,6 +27,11 @@ class Judgement(NamedTuple):
     target: Tensor
     #: π(a|s) / μ(a|s), capped, if an older policy μ acted.
     importance: Tensor | None
+
+    @property
+    def obs(self) -> Observation:
+        """With any frames stacked."""
+        return self.seen.obs
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from lightning_rl.core.batches import Observation, State, Transitions, move
 from lightning_rl.functional.posteriors import product_of_gaussians
-from lightning_rl.networks.action_values import ActionInput
+from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces

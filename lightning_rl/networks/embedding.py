@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation
-from lightning_rl.functional.distributions import FORBIDDEN, MixedDistribution
+from lightning_rl.functional.distributions import MixedDistribution, forbid
 from lightning_rl.networks.encoders import DefaultEncoder, chunks
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.preprocess import Preprocess
@@ -55,8 +55,7 @@ class ActionHead(nn.Module):
 
     def forward(self, features: Tensor, obs: Observation) -> MixedDistribution:
         mean, logits = self.layers(features).split([self.continuous, sum(self.choices)], -1)
-        if self.masked:
-            logits = logits.masked_fill(~obs[MASK], FORBIDDEN)
+        logits = forbid(logits, obs[MASK] if self.masked else None)
         # A fixed spread makes the loss of continuous actions a squared error.
         params = torch.cat([mean, torch.zeros_like(mean), logits], -1)
         return MixedDistribution(params, self.continuous, self.choices)

@@ -15,5 +15,5 @@ class EncodingPolicy(Policy):
     def decide(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigError(
             "A VAE does not act. Use load_policy(RUN).latents(observation), or train an agent on its latents "
-            "with --vae.weights_from RUN."
+            "with --vae.init_from RUN."
         )

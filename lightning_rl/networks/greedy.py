@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation, State
-from lightning_rl.functional.distributions import FORBIDDEN
+from lightning_rl.functional.distributions import forbid
 from lightning_rl.functional.losses import dueling_q
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.policy import Policy
@@ -56,9 +56,7 @@ class GreedyPolicy(Policy):
 
     def allowed(self, values: Tensor, obs: Observation) -> Tensor:
         """`values`, with masked actions made the worst."""
-        if not self.masked:
-            return values
-        return values.masked_fill(~obs[MASK][:, self.mask_columns].all(-1), FORBIDDEN)
+        return forbid(values, obs[MASK][:, self.mask_columns].all(-1) if self.masked else None)
 
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool

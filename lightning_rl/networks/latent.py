@@ -7,8 +7,9 @@ from torch import Tensor
 from torchrl.modules import DreamerV3MLP
 
 from lightning_rl.core.batches import Observation, State
-from lightning_rl.functional.distributions import FORBIDDEN, MixedDistribution
+from lightning_rl.functional.distributions import MixedDistribution, forbid
 from lightning_rl.functional.latents import mixed_softmax
+from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.codec import Encoder
 from lightning_rl.networks.policy import Policy
 from lightning_rl.networks.rssm import RSSM
@@ -37,21 +38,13 @@ class LatentPolicy(Policy):
         super().__init__(spaces, **options, default_encoder=(Encoder, sizes))
         self.options |= sizes | {"deter": deter, "latents": latents, "classes": classes}
         self.continuous, self.choices = spaces.continuous, spaces.choices
-        logits = sum(self.choices)
-        self.rssm = RSSM(self.features, self.continuous + logits, deter, hidden, latents, classes)
+        self.action_input, logits = ActionInput(spaces), sum(self.choices)
+        self.rssm = RSSM(self.features, self.action_input.size, deter, hidden, latents, classes)
         self.actor = DreamerV3MLP(self.rssm.size, 2 * self.continuous + logits, layers, hidden, outscale=0.01)
 
     def initial_state(self, batch: int) -> State:
         widths = {"latent": self.rssm.size, "action": self.spaces.action_size}
         return {name: torch.zeros(batch, width, device=self.device) for name, width in widths.items()}
-
-    def action_input(self, action: Tensor) -> Tensor:
-        """Flat actions as the RSSM reads them: numbers clipped as the environment gets them, and one-hots."""
-        parts = [action[..., : self.continuous].clamp(-1, 1)] if self.continuous else []
-        for column, count in enumerate(self.choices, self.continuous):
-            options = torch.arange(count, dtype=action.dtype, device=action.device)
-            parts.append((action[..., column : column + 1] == options).float())
-        return torch.cat(parts, -1)
 
     def distribution(self, latent: Tensor, mask: Tensor | None) -> MixedDistribution:
         outputs, count = self.actor(latent).float(), self.continuous
@@ -60,9 +53,9 @@ class LatentPolicy(Policy):
             std = MIN_STD + (MAX_STD - MIN_STD) * (outputs[..., count : 2 * count] + 2).sigmoid()
             parts += [outputs[..., :count].tanh(), std.log()]
         if self.choices:
-            groups = _forbid(outputs[..., 2 * count :], mask).split(self.choices, -1)
+            groups = forbid(outputs[..., 2 * count :], mask).split(self.choices, -1)
             # Masked again, since the uniform mix brings forbidden choices back.
-            parts.append(_forbid(torch.cat([mixed_softmax(group) for group in groups], -1).log(), mask))
+            parts.append(forbid(torch.cat([mixed_softmax(group) for group in groups], -1).log(), mask))
         return MixedDistribution(torch.cat(parts, -1), count, self.choices)
 
     def perceive(self, obs: Observation, state: State, first: Tensor, sample: bool) -> Tensor:
@@ -81,7 +74,3 @@ class LatentPolicy(Policy):
     def wander(self, obs: Observation, state: State, first: Tensor) -> tuple[Tensor, State]:
         action, _ = super().wander(obs, state, first)
         return action, {"latent": self.perceive(obs, state, first, sample=True), "action": action}
-
-
-def _forbid(logits: Tensor, mask: Tensor | None) -> Tensor:
-    return logits if mask is None else logits.masked_fill(~mask, FORBIDDEN)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation, Rollout, State
 from lightning_rl.errors import ConfigError
-from lightning_rl.functional.distributions import FORBIDDEN, group_choices, sample_choices
+from lightning_rl.functional.distributions import forbid, group_choices, sample_choices
 from lightning_rl.imports import import_object, path_of, plain
 from lightning_rl.networks.actions import ActionMap
 from lightning_rl.networks.encoders import DefaultEncoder
@@ -141,8 +141,7 @@ class Policy(nn.Module):
         parts = [torch.rand(len(first), self.spaces.continuous, device=first.device) * 2 - 1]
         if choices := self.spaces.choices:
             logits = torch.zeros(len(first), sum(choices), device=first.device)
-            if self.spaces.masked:
-                logits = logits.masked_fill(~obs[MASK], FORBIDDEN)
+            logits = forbid(logits, obs[MASK] if self.spaces.masked else None)
             parts.append(sample_choices(group_choices(logits, choices)).float())
         return torch.cat(parts, -1), state
 

@@ -27,7 +27,7 @@ def squashing_refusal(spaces: Spaces) -> str | None:
 class _NoisyPolicy(Policy):
     """Explores with unit Gaussian noise whose successive values have correlation `noise_correlation`."""
 
-    def __init__(self, spaces: Spaces, noise_correlation: float, **options: Any) -> None:
+    def __init__(self, spaces: Spaces, noise_correlation: float = 0.0, **options: Any) -> None:
         super().__init__(spaces, **options)
         self.options["noise_correlation"] = noise_correlation
         self.correlation, self.size = noise_correlation, spaces.continuous

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation, Rollout, State
-from lightning_rl.functional.distributions import FORBIDDEN, MixedDistribution
+from lightning_rl.functional.distributions import MixedDistribution, forbid
 from lightning_rl.networks.encoders import chunks
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.policy import Policy
@@ -76,8 +76,7 @@ class StochasticPolicy(Policy):
         mean, logits = (
             params.split([self.continuous, sum(self.choices)], -1) if self.continuous else (None, params)
         )
-        if self.masked:
-            logits = logits.masked_fill(~obs[MASK], FORBIDDEN)
+        logits = forbid(logits, obs[MASK] if self.masked else None)
         params = logits if mean is None else torch.cat([mean, self.log_std.expand_as(mean), logits], -1)
         return MixedDistribution(params, self.continuous, self.choices)
 

@@ -1,12 +1,14 @@
-"""Pictures of what an autoencoder makes of its examples."""
+"""Saving the pictures that a run draws, and drawing an autoencoder's."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_rl.errors import notices
+from lightning_rl.errors import ConfigError, notices
 from lightning_rl.runs.folder import replacing
 
 #: The examples that a picture shows.
@@ -15,18 +17,30 @@ ROWS = ("data", "reconstruction", "sample")
 TILE_SIDE, BORDER = 64, 2
 
 
+@contextmanager
+def dispensable(what: str) -> Iterator[None]:
+    """A picture that cannot be written costs a notice, and not the run."""
+    try:
+        yield
+    except (OSError, ConfigError) as error:
+        notices.warning(f"Cannot save {what}: {error}")
+
+
+def save_figure(figure: Any, path: Path, dpi: int) -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=dpi)
+
+
+@dispensable("the VAE's picture")
 def save_gallery(rows: np.ndarray, path: Path) -> None:
     """Write [3, example, ...] as a PNG: images in rows of tiles, or vectors as lines."""
-    try:
-        with replacing(path) as file:
-            if rows.ndim == 3:
-                _plot(rows).savefig(file, format="png", dpi=80)
-            else:
-                from PIL import Image
+    from PIL import Image
 
-                Image.fromarray(_tile(rows)).save(file, "png")
-    except OSError as error:  # A picture should not cost the run.
-        notices.warning(f"Cannot write {path}: {error.strerror}.")
+    if rows.ndim == 3:
+        save_figure(_plot(rows), path, 80)
+    else:
+        with replacing(path) as file:
+            Image.fromarray(_tile(rows)).save(file, "png")
 
 
 def _tile(images: np.ndarray) -> np.ndarray:

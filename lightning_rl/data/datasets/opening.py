@@ -60,13 +60,12 @@ def open_table(
             write_table(folder, spaces, chunks(folder))
 
     origin = digest(path.resolve(), spaces.describe())
-    table = Table(cached("tables", f"{origin}-{digest(stamps, __version__)}", convert), name, spaces)
+    folder = cached("tables", f"{origin}-{digest(stamps, __version__)}", convert)
+    table = Table(folder, name, spaces, reader.env)
     if table.clipped:
         notices.warning(
             f"{table.clipped:,} actions of {name} are outside {spaces.action.space}, and are clipped."
         )
-    if source is None and reader.env:
-        notices.warning(f"{name} was recorded in {reader.env}. To evaluate there, pass it as --data.env.")
     return table
 
 

@@ -30,14 +30,12 @@ from lightning_rl.data.datasets.cache import build_once, progress_bar
 from lightning_rl.data.datasets.minari_files import ID, TASK, download_mark
 from lightning_rl.data.evaluation import MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, open_spaces, play
 from lightning_rl.data.randomness import own_randomness
-from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.envs.seeding import RECORDING, derive_seed
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError, at_least
 from lightning_rl.spaces import MASK, Layout, Spaces
 from lightning_rl.version import __version__
 
-#: A stream of seeds apart from those that train and evaluate.
-RECORDING = 2000
 # Whole episodes are in memory until the longest of them ends.
 MAX_IMAGE_COPIES = 4
 
@@ -54,8 +52,9 @@ def record(
 
     Args:
         output: A Minari id such as `arm/mixed-v0`, for Minari's own store; or else a folder.
-        env: An id or a factory. An `EnvSource` with tasks gets `episodes` episodes of each.
-        policies: `Behaviour`s, mappings of their arguments, or just their policies.
+        env: An id or a factory.
+        policies: Each is `random`, a `Policy` or a function from an observation to an action; or a mapping
+            with one of those as `policy`, and its `share`, `noise`, `epsilon`, `repeat` or `sampled`.
         episodes: How many to share among the policies.
         seed: The same seed records the same data.
         max_steps: Truncate an episode that lasts longer.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.batches import ReplayNeeds, Transitions, each_tensor
-from lightning_rl.data.datasets.table import Table, frame_bytes, steps_per_chunk
+from lightning_rl.data.datasets.table import Table, steps_per_chunk
 from lightning_rl.data.replay import BYTES_PER_DRAW
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.errors import ConfigError
@@ -67,7 +67,7 @@ class Sampler:
         size, groups = self.needs.batch_size, self.needs.groups
         shape = (groups.count, 1 + size) if groups else (1 + size,)
         at_once = max(
-            BYTES_PER_DRAW // (2 * self.stack * frame_bytes(self.table.spaces) * int(np.prod(shape))), 1
+            BYTES_PER_DRAW // (2 * self.stack * self.table.spaces.frame_bytes * int(np.prod(shape))), 1
         )
         for done in range(0, count, at_once):
             uniform = self.generator.random((min(at_once, count - done), *shape))

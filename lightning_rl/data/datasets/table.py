@@ -1,6 +1,5 @@
 """A data set as flat arrays in files, which are mapped and never loaded."""
 
-import math
 import mmap
 from pathlib import Path
 
@@ -18,12 +17,8 @@ INDEX = "index.json"
 CHUNK_BYTES = 16 * 2**20
 
 
-def frame_bytes(spaces: Spaces) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in spaces.fields.values())
-
-
 def steps_per_chunk(spaces: Spaces) -> int:
-    return max(CHUNK_BYTES // (frame_bytes(spaces) + 4 * spaces.action_size), 1)
+    return max(CHUNK_BYTES // (spaces.frame_bytes + 4 * spaces.action_size), 1)
 
 
 class Table:
@@ -32,8 +27,9 @@ class Table:
     An episode's last step is a termination if `terminated` says so, and else a truncation.
     """
 
-    def __init__(self, folder: Path, name: str, spaces: Spaces) -> None:
-        self.folder, self.name, self.spaces = folder, name, spaces
+    def __init__(self, folder: Path, name: str, spaces: Spaces, env: str | None = None) -> None:
+        """`env` is the id of the environment that it was recorded in, if it says."""
+        self.folder, self.name, self.spaces, self.env = folder, name, spaces, env
         try:
             index = read_json(folder / INDEX)
             steps, episodes = index["steps"], index["episodes"]
