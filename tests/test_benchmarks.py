@@ -6,7 +6,7 @@ from argparse import Namespace
 
 import pytest
 
-from benchmarks import curves, dreamer, launch, report, scores, solved, speed, trials
+from benchmarks import curves, dreamer, launch, report, speed, trials
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import Journal
 
@@ -22,6 +22,8 @@ def test_speed_ratios_are_taken_within_each_repeat():
 
 
 def test_an_unsolved_seed_is_listed_and_its_time_is_not_used():
+    from benchmarks import solved  # It needs SciPy, and the trials' processes import this module.
+
     def run(seconds, step):
         return {"seconds": seconds, "solved_at_step": step}
 
@@ -32,6 +34,8 @@ def test_an_unsolved_seed_is_listed_and_its_time_is_not_used():
 
 
 def test_a_failed_seed_withholds_the_score():
+    from benchmarks import scores
+
     row = scores.row("zoo/ppo-cartpole", {101: {"score": 500.0, "env_steps": 10}, 102: {}})
     assert row["Ours (95% interval)"] == "1 of 2 failed"
 

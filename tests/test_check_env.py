@@ -124,7 +124,8 @@ def test_a_sound_environment_passes(check, fault):
         ("endless", "warning", "set --data.time_limit"),
     ],
 )
-def test_each_fault_is_named_once(check, fault, level, message):
+def test_each_fault_is_named_once(check, fault, level, message, monkeypatch):
+    monkeypatch.setattr("lightning_rl.data.evaluation.MAX_EPISODE_STEPS", 100)
     report = check(fault)
     (found,) = report["findings"]
     assert found["level"] == level and message in found["message"]

@@ -13,11 +13,11 @@ from lightning_rl.runs import store
 from lightning_rl.runs.delivery import deliver
 from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder, dump_yaml, write_json, write_text
 from lightning_rl.runs.journal import Journal
+from lightning_rl.runs.store import ROLE_TAG
 from lightning_rl.studies.comparison import compare
 from lightning_rl.studies.folder import StudyFolder
 from lightning_rl.studies.groups import read_groups
 from lightning_rl.studies.results import METRIC, run_path
-from lightning_rl.studies.tracking import ROLE_TAG
 from tests.helpers import command
 from tests.test_sweep import rows
 
@@ -163,6 +163,17 @@ def test_an_experiment_is_read_from_mlflow_alone_and_gets_the_report(tracking_ur
     assert run.data.metrics["compare/PPO model.lr_0.1/iqm"] == 2
     with pytest.raises(ConfigError, match=r"no experiment studdy\. Did you mean study"):
         command("compare --experiment studdy")
+
+
+def test_the_report_goes_where_the_runs_went(tracking_uri):
+    elsewhere = f"sqlite:///{Path(shutil.copy('mlflow.db', 'other.db')).resolve()}"
+    request = {"uri": elsewhere, "experiment": "theirs", "current": {"mlflow.enabled": False}}
+    write_json(write_run("r", 1).tracking, request)
+    client = store.open_client(elsewhere)
+    command("compare r")
+    assert client.get_experiment_by_name("theirs") is None  # They were kept out of MLflow.
+    command("compare r --mlflow.enabled True")
+    assert len(client.search_runs([client.get_experiment_by_name("theirs").experiment_id])) == 1
 
 
 @pytest.mark.parametrize(

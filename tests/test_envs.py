@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -86,7 +87,10 @@ class Reporting(Counter):
         return *result, info | ({"end_reason": "crash"} if result[2] else {})
 
 
-def test_subprocesses_give_the_same_experience_and_restore_too():
+def test_subprocesses_give_the_same_experience_and_restore_too(request):
+    # Or each worker would import this module, and torch with it.
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    request.addfinalizer(lambda: cloudpickle.unregister_pickle_by_value(sys.modules[__name__]))
     collectors = [collector_for(Reporting, 2, vectorization=mode) for mode in ("in_process", "subprocess")]
     rollouts = []
     for collector in collectors:

@@ -129,9 +129,10 @@ def test_the_best_checkpoint_or_a_file(evaluate, run):
     assert evaluate()["mean"] < 3 < evaluate("--checkpoint best")["mean"] == evaluate("", run.best)["mean"]
 
 
-def test_long_episodes_are_cut_with_a_notice(evaluate, told):
+def test_long_episodes_are_cut_with_a_notice(evaluate, run, told):
     assert evaluate("--max_steps 2")["lengths"] == [2] * 20
     assert told == ["20 of 20 episodes were cut at 2 steps (--max_steps)."]
+    assert [path.name for path in run.artifacts.glob("evaluations/*")] == ["last_max_steps_2"]
 
 
 @pytest.mark.parametrize(
@@ -172,6 +173,7 @@ def test_code_that_the_user_names_needs_no_trust(run, capfd):
         ("--data.wrappers gymnasium.wrappers.ClipAction", "must be a list"),
         ("--data.time_limit soon", "must be a whole number"),
         ("--data.env", "needs a value"),
+        ("--video_episodes 2", "needs --video"),
         ("--video clip.avi", "ending in .gif or .mp4"),
         ("--video run/config.yaml/clip.gif", "Cannot write"),
     ],

@@ -5,6 +5,7 @@ import pytest
 
 from lightning_rl.cli import COMMANDS
 from lightning_rl.cli.config import presets
+from lightning_rl.errors import ConfigError
 from tests.helpers import ROOT, command
 
 SHOW_EVERY_HELP = """
@@ -35,6 +36,27 @@ def test_each_help_fits_a_screen(name, capsys, monkeypatch):
     assert lines[0].startswith("usage:") and name in lines[0]
     assert len(lines) <= 50
     assert max(map(len, lines)) <= 110
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("evaluate", "are required: RUN"),
+        ("evaluate run --epsiodes 3", "There is no option --epsiodes. Did you mean --episodes"),
+        ("export run other", "Unexpected argument other"),
+        ("export run --mlflow.enabled maybe", "--mlflow.enabled must be true or false, but is maybe"),
+        ("compare run --mlflow.enabled 0", "--mlflow.enabled must be true or false, but is 0"),
+        ("record random --output a-v0 --episodes 1.5", "--episodes must be a whole number"),
+        (f"record {__file__} --output a-v0 --checkpoint best", "is one checkpoint already"),
+        ("tune --space s --trials -1e1", "--trials must be at least 1, but is -10"),
+        ("sync run --mlflow.tracking_uri", "--mlflow.tracking_uri needs a value"),
+        ("check-env x --mlflow.experiment ' '", "--mlflow.experiment needs a name"),
+        ("presets --all", "There is no option --all"),
+    ],
+)
+def test_every_command_refuses_bad_input_alike(line, message):
+    with pytest.raises(ConfigError, match=message):
+        command(line)
 
 
 def test_the_overview_lists_every_command(capsys):

@@ -154,10 +154,14 @@ def test_processes_that_start_together_on_a_new_store_all_succeed():
     assert len(runs) == 3
 
 
-def test_the_store_is_the_option_then_the_environment_then_the_default(monkeypatch):
+def test_the_store_is_the_option_then_the_environment_then_the_runs_own_then_the_default(monkeypatch):
     assert store.resolve_uri() == f"sqlite:///{Path('mlflow.db').resolve()}"
+    own = {"uri": "sqlite:///a.db"}
+    assert store.resolve_uri(None, own).endswith("/mlflow.db")  # Its own is gone.
+    Path("a.db").touch()
+    assert store.resolve_uri(None, own).endswith("/a.db")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///b.db")
-    assert store.resolve_uri().endswith("/b.db")
-    assert store.resolve_uri("sqlite:///c.db").endswith("/c.db")
+    assert store.resolve_uri(None, own).endswith("/b.db")
+    assert store.resolve_uri("sqlite:///c.db", own).endswith("/c.db")
     with pytest.raises(ConfigError, match="not a run folder"):
         command("sync nowhere")

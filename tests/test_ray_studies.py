@@ -71,6 +71,7 @@ def test_each_job_gets_its_own_answers_in_our_folder_and_may_start_workers(addre
     assert Path("a/log").read_text() == "from a worker\n"
 
 
+@pytest.mark.slow
 def test_jobs_reserve_their_threads_and_need_our_files(address):
     with RayPool(2, address=address) as pool:
         assert "wait until one joins" in pool.make_room(3)
@@ -113,6 +114,7 @@ def test_a_killed_driver_leaves_a_saved_job_and_no_process():
     assert not survivors(family) and Path("saved").exists()
 
 
+@pytest.mark.slow
 def test_a_second_signal_does_not_wait_for_the_save(address):
     driver, _ = start_driver("never_save", address)
     job = psutil.Process(int(Path("pid").read_text()))

@@ -13,7 +13,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from filelock import FileLock
 
+from lightning_rl.cli import launching
 from lightning_rl.cli import sweep as sweep_command
 from lightning_rl.cli.options import read_request
 from lightning_rl.errors import ConfigError, TrainingError
@@ -168,14 +170,14 @@ class ThreadCounter(Dial):
 
 def train_on_six_cores(*args):
     torch.set_num_threads(6)
-    sweep_command._train([], *args)
+    launching._train([], *args)
 
 
 def test_jobs_share_the_cores(monkeypatch):
     monkeypatch.setattr("lightning_rl.studies.pool.usable_cores", lambda: 6)
     # With OMP_NUM_THREADS set, as it is in tests, a run takes every thread that it is allowed.
     line = f"{OFFLINE} --steps 8 --data.env tests.test_sweep.ThreadCounter"
-    with Pool(3, sweep_command.PRELOAD) as pool:
+    with Pool(3, launching.PRELOAD) as pool:
         launcher = Launcher(pool, None, train_on_six_cores)
         launcher.start(0, "run", [read_request(line.split()).config], RunFolder("run"), {})
         launcher.next_ended()
@@ -210,6 +212,28 @@ def test_a_job_saves_and_ends_when_its_parent_is_killed():
     assert Path("saved").exists()
 
 
+SHADOWED = """
+import sys
+from lightning_rl.studies.pool import Pool
+
+def work(ask):
+    return sys.modules["twin"].COPY
+
+if __name__ == "__main__":
+    with Pool(1, ["twin"]) as pool:
+        print(pool.call(work))
+"""
+
+
+def test_jobs_run_the_parents_copy_of_a_module_that_is_also_installed():
+    for copy in ("checkout", "installed"):
+        Path(copy).mkdir()
+        Path(copy, "twin.py").write_text(f"COPY = {copy!r}")
+    Path("checkout/run.py").write_text(SHADOWED)
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(["installed", str(ROOT)])}
+    assert subprocess.check_output([sys.executable, "checkout/run.py"], env=variables).strip() == b"checkout"
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -225,8 +249,8 @@ def test_a_job_saves_and_ends_when_its_parent_is_killed():
         ("--run_dir x", "Use --sweep_dir"),
         ("--job 2", "Did you mean --jobs"),
         ("--jobs 0", "--jobs must be at least 1"),
-        ("--seeds many", "invalid int value"),
-        ("--seeds 99999", "more than 10,000 runs"),
+        ("--seeds many", "--seeds must be a whole number, but is many"),
+        ("--seeds 1e5", "more than 10,000 runs"),
     ],
 )
 def test_a_bad_option_is_refused_before_anything_is_written(flags, message):
@@ -236,11 +260,11 @@ def test_a_bad_option_is_refused_before_anything_is_written(flags, message):
 
 
 def test_a_folder_is_not_shared():
-    busy = pytest.raises(ConfigError, match="Another process is working")
     with StudyFolder(Path("s"), "sweep") as study:
         study.save()
-        with busy, StudyFolder(Path("s"), "sweep"):
-            pass
+    busy = pytest.raises(ConfigError, match=r"Another process is training in s\..*--sweep_dir")
+    with FileLock("s/.lock"), busy, StudyFolder(Path("s"), "sweep"):
+        pass
     with pytest.raises(ConfigError, match="files that tune did not write"), StudyFolder(Path("s"), "tune"):
         pass
 

@@ -49,7 +49,7 @@ def test_a_search_whose_trials_all_fail_says_so_and_keeps_its_space():
     Path("raise 1").touch()
     with pytest.raises(TrainingError, match="None of the 2 trials completed"):
         command(f"{TUNE} --trials 2 --jobs 2")
-    assert [row["state"] for row in rows("t/trials.csv")] == ["fail", "fail"]
+    assert [row["state"] for row in rows("t/trials.csv")] == ["failed", "failed"]
     Path("space.yaml").write_text("data.env_kwargs.pay: [2]\n")
     with pytest.raises(ConfigError, match=r"holds runs with other options.*data.env_kwargs.pay"):
         command(f"{TUNE} --trials 3")

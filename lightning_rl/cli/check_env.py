@@ -10,10 +10,12 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli import program
 from lightning_rl.cli.options import apply_layer, flag_value
+from lightning_rl.cli.parser import Parser, count
 from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
-from lightning_rl.cli.shared_options import ENV_OPTIONS_HELP, count, make_source, take_env_options
+from lightning_rl.cli.run_env import make_source
+from lightning_rl.cli.shared_options import ENV_HELP, add_env_options, parse_with_env
 from lightning_rl.errors import ConfigError, at_least, positive
 from lightning_rl.runs.folder import flatten
 
@@ -27,25 +29,23 @@ RESUME_STEPS = 400
 PLAY_SHARE = 20
 
 
-def _parse(args: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        f"{program()} check-env",
-        "%(prog)s ENV [OPTIONS]",
-        f"{COMMANDS['check-env']} Exits with 1 if it finds an error.",
-        f"the environment:\n{ENV_OPTIONS_HELP}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+def parser() -> Parser:
+    epilog = f"the environment:\n{ENV_HELP}\n\nExits with 1 if it finds an error."
+    parser = Parser("check-env", "ENV [OPTIONS]", epilog)
     add = parser.add_argument
-    add("env", nargs="?", metavar="ENV", help="a Gymnasium id, module:Id, or a factory's import path")
+    add("env", nargs="?", metavar="ENV", help="the same as --data.env")
     add("--episodes", type=count, default=20, metavar="N", help="of the random policy; default: 20")
     add("--seconds", type=float, default=0.5, metavar="X", help="per speed measurement; default: 0.5")
     add("--max_envs", type=count, default=16, metavar="N", help="the most copies to try; default: 16")
     add_result_options(parser)
-    args, flags = take_env_options(args)
-    options = parser.parse_args(args, argparse.Namespace(flags=flags))
-    options.env = options.env or flags.get("data.env")
-    if options.env is None or flags.pop("data.env", options.env) != options.env:
+    add_env_options(parser)
+    return parser
+
+
+def _parse(args: list[str]) -> argparse.Namespace:
+    options = parse_with_env(parser(), args)
+    options.env = options.env or options.overrides.get("data.env")
+    if options.env is None or options.overrides.pop("data.env", options.env) != options.env:
         raise ConfigError(f"Name one environment, as in: {program()} check-env CartPole-v1")
     at_least(1, "", episodes=options.episodes, max_envs=options.max_envs)
     positive("", seconds=options.seconds)
@@ -55,10 +55,10 @@ def _parse(args: list[str]) -> argparse.Namespace:
 def main(args: list[str]) -> None:
     options, config = _parse(args), dict[str, Any]()
     results = Results(options, f"check-env {options.env}")
-    apply_layer(config, options.flags | {"data.env": options.env})
+    apply_layer(config, options.overrides | {"data.env": options.env})
     with chatter_to_stderr():
         report = _examine(make_source(config["data"]), options)
-    text, data = _describe(report, options.flags), json.dumps(report, indent=2)
+    text, data = _describe(report, options.overrides), json.dumps(report, indent=2)
     print(data if options.json else text, flush=True)
     results.publish(
         {"check_env.json": data.encode(), "check_env.txt": text.encode()},
@@ -101,18 +101,12 @@ def _try_training_parts(
     """Fill in `report` step by step, so that a failure keeps what was learned before it."""
     import lightning_rl
     from lightning_rl.catalog import AGENTS
-    from lightning_rl.data.evaluation import CUT
-    from lightning_rl.data.torchrl_envs import spaces_of
-    from lightning_rl.envs.batch import EnvBatch
+    from lightning_rl.data.evaluation import CUT, open_spaces
     from lightning_rl.envs.check_contract import Finding
     from lightning_rl.envs.check_resume import check_resume
     from lightning_rl.envs.check_speed import recommend, time_layouts
 
-    envs = source.open(1)
-    try:
-        spaces = spaces_of(envs, source.action_masks)
-    finally:  # A TorchRL batch counts as closed until its first reset.
-        envs.close(**({} if isinstance(envs, EnvBatch) else {"raise_if_closed": False}))
+    spaces = open_spaces(source)
     report["spaces"] = {
         "observation": " ".join(str(spaces.observation.space).split()),
         "action": " ".join(str(spaces.action.space).split()),
@@ -147,11 +141,7 @@ def _play_randomly(
     source: "EnvSource", spaces: "Spaces", options: argparse.Namespace, rate: float
 ) -> dict[str, Any]:
     from lightning_rl.data.evaluation import MAX_EPISODE_STEPS, Evaluator
-    from lightning_rl.networks.policy import Policy
-
-    class RandomPolicy(Policy):
-        def decide(self, obs: Any, state: Any, first: Any, deterministic: bool) -> Any:
-            return self.wander(obs, state, first)
+    from lightning_rl.networks.wandering import RandomPolicy
 
     seconds = PLAY_SHARE * options.seconds
     max_steps = max(1, min(MAX_EPISODE_STEPS, int(rate * seconds)))

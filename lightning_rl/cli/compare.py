@@ -1,48 +1,44 @@
 """`compare`: compare sweeps or runs, with intervals and curves."""
 
 import math
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli.config import read_yaml
-from lightning_rl.cli.sweep import Parser
+from lightning_rl.cli.parser import Parser
+from lightning_rl.cli.shared_options import add_mlflow_options, mlflow_settings
 from lightning_rl.errors import ConfigError, notices
-from lightning_rl.runs import store
-from lightning_rl.runs.folder import RunFolder, read_json
+from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies import configs
-
-if TYPE_CHECKING:
-    from lightning_rl.studies.groups import Groups
 
 EXAMPLE = """\
 Prints the tables, writes report.html and runs.csv, and logs both to MLflow.
 
 examples:
-  {program} compare runs/baseline runs/tuned --output report
-  {program} compare PPO=runs/ppo_a PPO=runs/ppo_b SAC=runs/sac_a SAC=runs/sac_b
-  {program} compare --experiment lightning_rl
+  %(prog)s runs/baseline runs/tuned --output report
+  %(prog)s PPO=runs/ppo_a PPO=runs/ppo_b SAC=runs/sac_a SAC=runs/sac_b
+  %(prog)s --experiment lightning_rl
 """
 
 
-def main(args: list[str]) -> None:
-    parser = Parser("compare", EXAMPLE)
-    parser.usage = "%(prog)s ([LABEL=]FOLDER... | --experiment NAME) [OPTIONS]"
+def parser() -> Parser:
+    parser = Parser("compare", "([LABEL=]FOLDER... | --experiment NAME) [OPTIONS]", EXAMPLE)
     add = parser.add_argument
     add("folders", nargs="*", metavar="FOLDER", help="a sweep, a search, a run or a folder of runs")
     add("--experiment", metavar="NAME", help="compare the runs of an MLflow experiment instead")
     add("--output", type=Path, metavar="DIR", help="default: under mlruns/comparisons/")
-    add("--metric", default="eval/return", metavar="NAME", help="the score (default: eval/return)")
+    add("--metric", default="eval/return", metavar="NAME", help="the score; default: eval/return")
     add(
         "--bounds",
         type=Path,
         metavar="FILE",
-        help="YAML of `ENV: [low, high]`, to put tasks on one scale (default: their worst and best run)",
+        help="YAML of `ENV: [low, high]`, to put tasks on one scale; default: their worst and best run",
     )
-    add("--mlflow.tracking_uri", dest="uri", metavar="URI", help="default: the store that the runs logged to")
-    add("--mlflow.experiment", dest="home", metavar="NAME", help="where to log (default: with the runs)")
-    add("--mlflow.enabled", dest="enabled", choices=("true", "false"), help="false only writes the files")
-    options = parser.parse_intermixed_args(args)
+    add_mlflow_options(parser)
+    return parser
+
+
+def main(args: list[str]) -> None:
+    options = parser().parse(args)
     if bool(options.folders) == bool(options.experiment):
         raise ConfigError("Name the folders to compare, or an --experiment, but not both.")
     bounds = _read_bounds(options.bounds) if options.bounds else None
@@ -56,12 +52,12 @@ def main(args: list[str]) -> None:
     from lightning_rl.studies.tracking import StudyRun
 
     if options.experiment:
-        groups = group_runs(
-            read_experiment(store.resolve_uri(options.uri), options.experiment, options.metric)
-        )
-    else:
+        options.mlflow_experiment = options.mlflow_experiment or options.experiment
+        settings = mlflow_settings(options, None)
+        groups = group_runs(read_experiment(settings["tracking_uri"], options.experiment, options.metric))
+    else:  # The report is logged beside the first of the runs.
         groups = read_groups(options.folders, options.metric)
-    settings = _tracking(options, groups)
+        settings = mlflow_settings(options, RunFolder(next(iter(groups.values()))[0].source))
     comparison = compare(groups, options.metric, bounds)
     print_comparison(comparison)
     for warning in comparison.warnings:
@@ -94,18 +90,3 @@ def _read_bounds(path: Path) -> dict[str, list[float]]:
         if not (numbers and len(pair) == 2 and pair[0] < pair[1]):
             raise ConfigError(f"In {path}, {task} must be [low, high] with low below high, but is {pair}.")
     return {str(task): pair for task, pair in bounds.items()}
-
-
-def _tracking(options: Any, groups: "Groups") -> dict[str, Any]:
-    """Where the report is logged: as asked, else beside the first of the runs."""
-    first = next(run for runs in groups.values() for run in runs)
-    request = read_json(RunFolder(first.source).tracking) if options.folders else {}
-    # The environment's may carry a password, which a run's folder never does.
-    uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI") or store.earlier_uri(request)
-    return {
-        "enabled": options.enabled != "false",
-        "tracking_uri": store.resolve_uri(uri),
-        "experiment": options.home
-        or options.experiment
-        or request.get("experiment", store.DEFAULT_EXPERIMENT),
-    }

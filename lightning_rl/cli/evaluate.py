@@ -13,15 +13,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli.parser import Parser, count
 from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
 from lightning_rl.cli.run_env import recipe_code, run_source
 from lightning_rl.cli.shared_options import (
-    ENV_OPTIONS_HELP,
-    add_run_options,
+    ENV_HELP,
+    RUN_HELP,
+    add_checkpoint_options,
+    add_env_options,
     checkpoint_name,
-    count,
-    take_env_options,
+    parse_with_env,
 )
 from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
 from lightning_rl.runs.folder import flatten
@@ -36,19 +37,11 @@ EPISODES, WATCHED_EPISODES = 20, 3
 FRESH_SEEDS = 1000
 
 
-def _parse(args: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        f"{program()} evaluate",
-        "%(prog)s RUN [OPTIONS]",
-        COMMANDS["evaluate"],
-        "the environment (default: the run's own):\n"
-        "  --data.env ID                 a Gymnasium id, module:Id, or a factory's import path\n"
-        f"{ENV_OPTIONS_HELP}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    add_run_options(parser)
+def parser() -> Parser:
+    parser = Parser("evaluate", "RUN [OPTIONS]", f"the environment (default: the run's own):\n{ENV_HELP}")
     add = parser.add_argument
+    add("run", metavar="RUN", help=RUN_HELP)
+    add_checkpoint_options(parser)
     add("--episodes", type=count, metavar="N", help=f"default: {EPISODES}; {WATCHED_EPISODES} with --render")
     add("--seed", type=count, default=0, metavar="N", help="chooses the episodes; default: 0")
     add("--max_steps", type=count, metavar="N", help="cut a longer episode; default: as in training")
@@ -58,14 +51,20 @@ def _parse(args: list[str]) -> argparse.Namespace:
     acting("--deterministic", action="store_true", help="take the most likely action")
     acting("--sampled", action="store_true", help="sample actions; default: as training evaluated")
     add("--video", type=Path, metavar="FILE", help="write a .gif or .mp4; needs no display")
-    add("--video_episodes", type=count, default=1, metavar="N", help="default: 1")
+    add("--video_episodes", type=count, metavar="N", help="how many the video shows; default: 1")
     add("--render", action="store_true", help="show the episodes live, in a window")
     add_result_options(parser)
-    args, overrides = take_env_options(args)
-    options = parser.parse_args(args, argparse.Namespace(overrides=overrides))
+    add_env_options(parser)
+    return parser
+
+
+def _parse(args: list[str]) -> argparse.Namespace:
+    options = parse_with_env(parser(), args)
     at_least(1, "", episodes=options.episodes, max_steps=options.max_steps)
     at_least(1, "", video_episodes=options.video_episodes)
     at_least(0, "", seed=options.seed, context=options.context)
+    if options.video_episodes and not options.video:
+        raise ConfigError("--video_episodes needs --video.")
     displays = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
     if options.render and sys.platform == "linux" and not any(map(os.environ.get, displays)):
         raise ConfigError("--render needs a display, and there is none. Use --video FILE.")
@@ -78,7 +77,8 @@ def _parse(args: list[str]) -> argparse.Namespace:
 
 def main(args: list[str]) -> None:
     options = _parse(args)
-    results, which = Results(options, f"evaluate {options.run}", options.run), checkpoint_name(options)
+    results = Results(options, f"evaluate {options.run}", options.run)
+    which = checkpoint_name(options.run, options.checkpoint)
     with chatter_to_stderr():
         result = {"run": options.run, "checkpoint": which} | _evaluate(options, results.uri)
     text = json.dumps(result, indent=2)
@@ -117,7 +117,7 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
     episodes = options.episodes or (WATCHED_EPISODES if options.render else EPISODES)
     try:
         if options.video:  # First, so that a renderer's failure wastes no evaluation.
-            record_video(policy, source, options.video, options.video_episodes, *how, contexts)
+            record_video(policy, source, options.video, options.video_episodes or 1, *how, contexts)
         shown = _live(source) if options.render else source
         played = _play(policy, shown, episodes, options.render, how, contexts)
     except TrainingError as error:
@@ -130,7 +130,7 @@ def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
         "env_steps": saved["env_steps"],
         "env": source.name,
         "overrides": flatten(options.overrides)
-        | {name: x for name in ("task", "context") if (x := getattr(options, name)) is not None},
+        | {name: x for name in ("task", "context", "max_steps") if (x := getattr(options, name)) is not None},
         "deterministic": deterministic,
         "seed": options.seed,
         "episodes": len(played),

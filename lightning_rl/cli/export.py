@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli.parser import Parser
 from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
-from lightning_rl.cli.shared_options import add_run_options, checkpoint_name
+from lightning_rl.cli.shared_options import RUN_HELP, add_checkpoint_options, checkpoint_name
 from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import replacing
@@ -19,21 +19,24 @@ if TYPE_CHECKING:
 DEFAULT_OUTPUT = Path("policy.onnx")
 
 
-def _parse(args: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        f"{program()} export", "%(prog)s RUN [OPTIONS]", COMMANDS["export"], allow_abbrev=False
-    )
-    add_run_options(parser)
+def parser() -> Parser:
+    parser = Parser("export", "RUN [OPTIONS]")
     add = parser.add_argument
+    add("run", metavar="RUN", help=RUN_HELP)
+    add_checkpoint_options(parser)
     add("--output", type=Path, metavar="FILE", help=f"a .onnx or .pt2 file; default: {DEFAULT_OUTPUT}")
     add("--register", metavar="NAME", help="add a version of this model to MLflow's registry")
     add_result_options(parser)
-    options = parser.parse_args(args)
+    return parser
+
+
+def _parse(args: list[str]) -> argparse.Namespace:
+    options = parser().parse(args)
     if options.register is None:
         options.output = options.output or DEFAULT_OUTPUT
     elif not re.fullmatch(r"\w[\w .-]*", options.register):
         raise ConfigError(f"--register takes letters, digits, spaces and ._-, unlike {options.register!r}.")
-    elif options.enabled == "false":
+    elif options.mlflow_enabled is False:
         raise ConfigError("--register needs MLflow, which --mlflow.enabled false turns off.")
     if options.output is not None:
         options.output = options.output.expanduser()
@@ -44,7 +47,8 @@ def _parse(args: list[str]) -> argparse.Namespace:
 
 def main(args: list[str]) -> None:
     options = _parse(args)
-    results, which = Results(options, f"export {options.run}", options.run), checkpoint_name(options)
+    results = Results(options, f"export {options.run}", options.run)
+    which = checkpoint_name(options.run, options.checkpoint)
     with chatter_to_stderr():
         from lightning_rl.export.formats import export
         from lightning_rl.export.graph import PolicyGraph

@@ -1,17 +1,18 @@
 """`presets`: list the bundled presets, or show one."""
 
-import argparse
-
-from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli import program
 from lightning_rl.cli.config import find_config, presets
+from lightning_rl.cli.parser import Parser
+
+
+def parser() -> Parser:
+    parser = Parser("presets", "[NAME]")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="print this preset's YAML")
+    return parser
 
 
 def main(args: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        f"{program()} presets", description=COMMANDS["presets"], allow_abbrev=False
-    )
-    parser.add_argument("name", nargs="?", help="print this preset's YAML")
-    if name := parser.parse_args(args).name:
+    if name := parser().parse(args).name:
         print(find_config(name).read_text(encoding="utf-8"), end="")
         return
     known = presets()

@@ -1,18 +1,24 @@
 """`record`: write a Minari data set."""
 
-import argparse
 import re
 import shlex
 import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli import program
 from lightning_rl.cli.config import parse_yaml
+from lightning_rl.cli.parser import Parser, count
 from lightning_rl.cli.run_env import run_source
-from lightning_rl.cli.shared_options import ENV_OPTIONS_HELP, count, take_env_options
+from lightning_rl.cli.shared_options import (
+    ENV_HELP,
+    add_checkpoint_options,
+    add_env_options,
+    add_store_option,
+    checkpoint_name,
+    parse_with_env,
+)
 from lightning_rl.errors import ConfigError
-from lightning_rl.runs import store
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -25,19 +31,11 @@ a POLICY is one of these; several make a mix:
   '{policy: RUN, share: 3}'     any of those, with its own share, noise, epsilon, repeat or sampled
 
 the environment (default: the first run's):
-  --data.env ID                 a Gymnasium id, module:Id, or a factory's import path
 """
 
 
-def _parse(args: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        f"{program()} record",
-        "%(prog)s POLICY... --output NAME [OPTIONS]",
-        COMMANDS["record"],
-        POLICIES_HELP + ENV_OPTIONS_HELP,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+def parser() -> Parser:
+    parser = Parser("record", "POLICY... --output NAME [OPTIONS]", POLICIES_HELP + ENV_HELP)
     add = parser.add_argument
     add("policies", nargs="+", metavar="POLICY", help="who acts")
     add("--output", required=True, metavar="NAME", help="a Minari id such as arm/mixed-v0, or a new folder")
@@ -48,15 +46,14 @@ def _parse(args: list[str]) -> argparse.Namespace:
     add("--sampled", action="store_true", help="sample a run's actions instead of taking the most likely")
     add("--seed", type=count, default=0, metavar="N", help="default: 0")
     add("--max_steps", type=count, metavar="N", help="truncate a longer episode; default: 10,000")
-    add("--checkpoint", choices=("last", "best"), default="last", help="default: last")
-    add("--trust_code", action="store_true", help="allow importing the code that a checkpoint names")
-    add("--mlflow.tracking_uri", dest="uri", metavar="URI", help="where to look up a run id")
-    args, overrides = take_env_options(args)
-    return parser.parse_intermixed_args(args, argparse.Namespace(overrides=overrides))
+    add_checkpoint_options(parser)
+    add_store_option(parser)
+    add_env_options(parser)
+    return parser
 
 
 def main(args: list[str]) -> None:
-    options = _parse(args)
+    options = parse_with_env(parser(), args)
     from lightning_rl.data.datasets.behaviour import RANDOM
     from lightning_rl.data.datasets.recording import record
     from lightning_rl.data.evaluation import MAX_EPISODE_STEPS
@@ -68,7 +65,8 @@ def main(args: list[str]) -> None:
         given = shared | (parse_yaml(text, text) if text.startswith("{") else {"policy": text})
         names.append(name := str(given.setdefault("policy", RANDOM)))
         if name != RANDOM and not _names_function(name):
-            saved = load_checkpoint(name, options.checkpoint, store.resolve_uri(options.uri))
+            checkpoint_name(name, options.checkpoint)  # Refuses a choice that a file would ignore.
+            saved = load_checkpoint(name, options.checkpoint or "last", options.tracking_uri)
             given["policy"] = build_policy(saved, options.trust_code)
             if hasattr(given["policy"], "context_size"):
                 raise ConfigError(f"{name} needs context. From Python, call its adapt() and then record().")

@@ -2,42 +2,27 @@
 
 import argparse
 import contextlib
-import math
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.errors import ConfigError, notices
+from lightning_rl.cli.parser import Parser
+from lightning_rl.cli.shared_options import add_mlflow_options, mlflow_settings
+from lightning_rl.errors import notices
 from lightning_rl.runs import store
-from lightning_rl.runs.delivery import MAX_PARAM_LENGTH, deliver
+from lightning_rl.runs.delivery import deliver
 from lightning_rl.runs.folder import RunFolder, read_json, replacing
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 
-def add_result_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the result")
-    add = group.add_argument
-    add("--json", action="store_true", help="print it as JSON, and nothing else on standard output")
-    add("--mlflow.enabled", dest="enabled", type=str.lower, choices=("true", "false"), help="log it")
-    add(
-        "--mlflow.tracking_uri",
-        dest="uri",
-        metavar="URI",
-        help="default: MLFLOW_TRACKING_URI, else the run's own store, else ./mlflow.db",
-    )
-    add(
-        "--mlflow.experiment",
-        dest="experiment",
-        metavar="NAME",
-        default=store.DEFAULT_EXPERIMENT,
-        help="for a result that has no training run to join",
-    )
+def add_result_options(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print only JSON on standard output")
+    add_mlflow_options(parser)
 
 
 @contextlib.contextmanager
@@ -59,9 +44,7 @@ class Results:
     """Joins the training run that `run` names. With none, as for a stray checkpoint, makes a run `name`."""
 
     def __init__(self, options: argparse.Namespace, name: str, run: str | None = None) -> None:
-        if not options.experiment.strip():
-            raise ConfigError("--mlflow.experiment needs a name.")
-        self.name, self.experiment = name, options.experiment
+        self.name = name
         self.folder: RunFolder | None = None
         self._run_id: str | None = None
         if run is not None:
@@ -72,14 +55,10 @@ class Results:
                 self.folder = RunFolder(path)
             elif (around := RunFolder(path.resolve().parent.parent)).config.is_file():
                 self.folder = around
-        request = read_json(self.folder.tracking) if self.folder else {}
-        self._tracked = bool(request)
-        chosen = options.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self.uri = store.resolve_uri(chosen or store.earlier_uri(request))
-        # A run that was kept out of MLflow stays out, until `sync` or an option says otherwise.
-        kept_out = self.folder is not None and not self.folder.delivered.exists() and not options.uri
-        kept_out = kept_out and request.get("current", {}).get("mlflow.enabled") is False
-        self.enabled = options.enabled == "true" if options.enabled else not kept_out
+        self._tracked = self.folder is not None and self.folder.tracking.is_file()
+        settings = mlflow_settings(options, self.folder)
+        self.enabled, self.uri = settings["enabled"], settings["tracking_uri"]
+        self.experiment = settings["experiment"]
 
     @contextlib.contextmanager
     def connect(self) -> Iterator[tuple["MlflowClient", str]]:
@@ -93,7 +72,7 @@ class Results:
             self._run_id = self._training_run(client, self.folder)
         elif self._run_id is None:
             experiment = store.experiment_id(client, self.experiment)
-            tags = {"lightning_rl.command": self.name.split()[0]}
+            tags = {store.ROLE_TAG: self.name.split()[0]}
             self._run_id = client.create_run(experiment, tags=tags, run_name=self.name).info.run_id
             client.set_terminated(self._run_id)
         assert self._run_id is not None
@@ -136,25 +115,12 @@ class Results:
             return
         try:
             with self.connect() as (client, run_id):
-                _log_values(client, run_id, metrics or {}, step, params or {})
+                client.log_batch(run_id, store.points(metrics or {}, step), synchronous=True)
+                store.annotate(client, run_id, params or {}, {})
                 _log_files(client, run_id, files)
         except Exception as error:
             where, reason = store.public(self.uri), store.describe_error(error)
             notices.warning(f"MLflow at {where} did not get the result ({reason}).{later}")
-
-
-def _log_values(
-    client: "MlflowClient", run_id: str, metrics: Mapping[str, float], step: int, params: Mapping[str, Any]
-) -> None:
-    from mlflow.entities import Metric, Param
-
-    now = int(time.time() * 1000)
-    client.log_batch(
-        run_id,
-        [Metric(store.safe_key(k), v, now, step) for k, v in metrics.items() if math.isfinite(v)],
-        [Param(store.safe_key(k), str(v)[:MAX_PARAM_LENGTH]) for k, v in params.items()],
-        synchronous=True,
-    )
 
 
 def _log_files(client: "MlflowClient", run_id: str, files: Mapping[str, bytes]) -> None:

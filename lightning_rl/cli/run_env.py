@@ -1,18 +1,41 @@
-"""The environment and the data that a checkpoint names, for the commands that play its policy."""
+"""The environment that `--data.…` flags or a checkpoint name, and the code that making it would import."""
 
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli.options import apply_layer
-from lightning_rl.cli.shared_options import ENV_OPTIONS, make_source
 from lightning_rl.errors import ConfigError
 from lightning_rl.imports import import_object
 
 if TYPE_CHECKING:
     from lightning_rl.envs.source import EnvSource
 
+#: The options of `fit` that shape an environment, with their types.
+ENV_OPTIONS: dict[str, tuple[type, str]] = {
+    "env": (str, "a name"),
+    "env_kwargs": (dict, "a mapping"),
+    "wrappers": (list, "a list, as in '[gymnasium.wrappers.ClipAction]'"),
+    "vectorization": (str, "a name"),
+    "action_repeat": (int, "a whole number"),
+    "time_limit": (int, "a whole number"),
+    "action_masks": (bool, "true or false"),
+    "tasks": (list, "a list, as in '[{scale: {gravity: 2}}]'"),
+    "task_id": (bool, "true or false"),
+}
 KNOWN_WRAPPER = re.compile(r"(gymnasium\.wrappers(\.\w+)*|lightning_rl\.envs\.wrappers)[.:]\w+")
+
+
+def make_source(data: dict[str, Any]) -> "EnvSource":
+    from lightning_rl.envs.source import EnvSource
+
+    given = {name: value for name, value in data.items() if value is not None}
+    for name, value in given.items():
+        if type(value) is not ENV_OPTIONS[name][0]:
+            raise ConfigError(f"--data.{name} must be {ENV_OPTIONS[name][1]}, but is {value}.")
+    if "env" not in given:
+        raise ConfigError("Name an environment with --data.env.")
+    return EnvSource(**given)
 
 
 def run_source(data: dict[str, Any], overrides: dict[str, Any], trust_code: bool) -> "EnvSource":

@@ -1,26 +1,29 @@
 """`sync`: deliver what MLflow has not yet got."""
 
-import argparse
-import os
+from pathlib import Path
 
-from lightning_rl.cli import COMMANDS, program
+from lightning_rl.cli.parser import Parser
+from lightning_rl.cli.shared_options import add_store_option
 from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.runs import store
 from lightning_rl.runs.delivery import deliver
 from lightning_rl.runs.folder import RunFolder, read_json, write_json
 
 
+def parser() -> Parser:
+    parser = Parser("sync", "RUN... [OPTIONS]")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
+    add_store_option(parser)
+    return parser
+
+
 def main(args: list[str]) -> None:
-    parser = argparse.ArgumentParser(f"{program()} sync", description=COMMANDS["sync"], allow_abbrev=False)
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
-    parser.add_argument("--mlflow.tracking_uri", dest="uri", help="default: the store that the run logged to")
-    options = parser.parse_args(args)
-    for folder in map(RunFolder, options.runs):
+    options = parser().parse(args)
+    for folder in (RunFolder(path.expanduser()) for path in options.runs):
         if not folder.tracking.is_file():
             raise ConfigError(f"{folder.path} is not a run folder.")
-        chosen = options.uri or os.environ.get("MLFLOW_TRACKING_URI")
         request = read_json(folder.tracking)
-        uri = store.resolve_uri(chosen or store.earlier_uri(request))
+        uri = store.resolve_uri(options.tracking_uri, request)
         lock = folder.lock()
         try:
             run_id = deliver(folder, uri)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from lightning_rl.cli import program
 from lightning_rl.cli.config import read_yaml
+from lightning_rl.cli.launching import MAX_RUNS, add_engine_options, launching, make_pool
 from lightning_rl.cli.options import read_request
-from lightning_rl.cli.sweep import MAX_RUNS, Parser, launching, make_pool
+from lightning_rl.cli.parser import Parser, count
 from lightning_rl.errors import TrainingError, at_least, between, missing_extra
 from lightning_rl.studies import configs
 from lightning_rl.studies.space import read_space
@@ -17,7 +18,7 @@ EXAMPLE = """\
 Every other option is fit's. The same command again resumes the search; more --trials extend it.
 
 example:
-  {program} tune --config ppo/cartpole --space space.yaml --trials 30 --jobs 2
+  %(prog)s --config ppo/cartpole --space space.yaml --trials 30 --jobs 2
 
 space.yaml:
   model.lr: {low: 1e-4, high: 1e-2, log: true}
@@ -27,38 +28,30 @@ space.yaml:
 OBJECTIVES = {"final": "final evaluation return", "curve": "mean evaluation return over the budget"}
 
 
-def main(args: list[str]) -> None:
-    parser = Parser("tune", EXAMPLE)
-    parser.usage = "%(prog)s [--config PRESET_OR_FILE] [FIT OPTIONS] --space FILE --trials N [OPTIONS]"
+def parser() -> Parser:
+    usage = "[--config PRESET_OR_FILE] [FIT OPTIONS] --space FILE --trials N [OPTIONS]"
+    parser = Parser("tune", usage, EXAMPLE)
     add = parser.add_argument
     add("--space", type=Path, required=True, metavar="FILE", help="the options to search, in YAML")
-    add("--trials", type=int, required=True, metavar="N", help="in all, pruned and failed ones included")
-    parser.add_engine_options()
-    add(
-        "--confirm_seeds",
-        type=int,
-        default=3,
-        metavar="N",
-        help="train the best options on this many seeds that the search did not use (default: 3)",
-    )
+    add("--trials", type=count, required=True, metavar="N", help="in all, pruned and failed ones included")
+    add_engine_options(parser)
+    add("--confirm_seeds", type=count, default=3, metavar="N", help="new seeds for the best; default: 3")
     add(
         "--objective",
         choices=OBJECTIVES,
-        help="maximise the last evaluation, or their mean over the budget "
-        "(default: curve with --solved.at, else final)",
+        help="maximise the last evaluation, or their mean over the budget; "
+        "default: curve with --solved.at, else final",
     )
-    add("--pruner", choices=("median", "none"), default="median", help="stop weak trials (default: median)")
-    add(
-        "--startup_trials",
-        type=int,
-        default=5,
-        metavar="N",
-        help="trials that are drawn at random and never pruned (default: 5)",
-    )
-    add("--seed", type=int, default=0, metavar="N", help="the seed of the sampler (default: 0)")
+    add("--pruner", choices=("median", "none"), default="median", help="stop weak trials; default: median")
+    add("--startup_trials", type=count, default=5, metavar="N", help="random, and never pruned; default: 5")
+    add("--seed", type=count, default=0, metavar="N", help="the seed of the sampler; default: 0")
     add("--tune_dir", type=Path, metavar="PATH", help="default: under mlruns/searches/, named by the options")
-    options, rest = parser.split(args, {"run_dir": "--tune_dir", "seeds": "--confirm_seeds"})
-    at_least(1, "", trials=options.trials, jobs=options.jobs, startup_trials=options.startup_trials)
+    return parser
+
+
+def main(args: list[str]) -> None:
+    options, rest = parser().split(args, {"run_dir": "--tune_dir", "seeds": "--confirm_seeds"})
+    at_least(1, "", trials=options.trials, startup_trials=options.startup_trials)
     at_least(0, "", seed=options.seed)
     between(0, MAX_RUNS, "", confirm_seeds=options.confirm_seeds)
     if importlib.util.find_spec("optuna") is None:

@@ -1,1 +1,1 @@
-"""What leaves a finished run: policies as files that run without this package, and results for MLflow."""
+"""Policies as files that run without this package."""

@@ -9,7 +9,6 @@ import contextlib
 import importlib
 import itertools
 import json
-import math
 import os
 import sys
 import threading
@@ -25,7 +24,6 @@ from lightning_rl.runs.journal import read_entries
 
 POLL_SECONDS = 2.0
 ENTRIES_PER_WRITE = 200
-MAX_PARAM_LENGTH = 6000
 UID_TAG = "lightning_rl.uid"
 MLFLOW_STATUS = {"solved": "FINISHED", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 
@@ -44,7 +42,8 @@ class Delivery:
             self.state = {"run_id": self.run_id, "offset": 0, "files": {}}
         self.state["experiment_id"] = run.info.experiment_id
         write_json(folder.delivered, self.state)
-        self._describe(run)
+        store.annotate(self.client, self.run_id, self.request["params"], self.request["tags"])
+        self.client.update_run(self.run_id, status="RUNNING", name=self.request["run_name"])
 
     def _find_run(self) -> Any:
         from mlflow.exceptions import MlflowException
@@ -66,29 +65,11 @@ class Delivery:
             run_name=self.request["run_name"],
         )
 
-    def _describe(self, run: Any) -> None:
-        from mlflow.entities import Param, RunTag
-
-        params = {store.safe_key(name): str(value) for name, value in self.request["params"].items()}
-        new = [
-            Param(key, text[:MAX_PARAM_LENGTH]) for key, text in params.items() if key not in run.data.params
-        ]
-        tags = [RunTag(store.safe_key(key), str(value)) for key, value in self.request["tags"].items()]
-        self.client.log_batch(self.run_id, params=new, tags=tags, synchronous=True)
-        self.client.update_run(self.run_id, status="RUNNING", name=self.request["run_name"])
-
     def push(self) -> None:
         """Send the points and artifacts that are new."""
-        from mlflow.entities import Metric
-
         entries = read_entries(self.folder.metrics, self.state["offset"])
         while chunk := list(itertools.islice(entries, ENTRIES_PER_WRITE)):
-            points = [
-                Metric(store.safe_key(name), value, int(entry["time"] * 1000), entry["step"])
-                for entry, _ in chunk
-                for name, value in entry["metrics"].items()
-                if math.isfinite(value)
-            ]
+            points = [x for e, _ in chunk for x in store.points(e["metrics"], e["step"], e["time"])]
             self.client.log_batch(self.run_id, metrics=points, synchronous=True)
             self.state["offset"] = chunk[-1][1]
             write_json(self.folder.delivered, self.state)

@@ -93,6 +93,21 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def claim(path: Path, option: str) -> FileLock:
+    """Keep other processes out of a folder. The system drops the claim when ours dies, however it dies."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.resolve() / ".lock", timeout=0, is_singleton=True)
+        lock.acquire()
+    except Timeout:
+        raise ConfigError(
+            f"Another process is training in {path}. Stop it, or choose another {option}."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"Cannot use {path} as {option}: {error.strerror}.") from error
+    return lock
+
+
 class RunFolder:
     """Paths inside one run's folder. None is stored absolute, so a folder can be moved."""
 
@@ -127,15 +142,4 @@ class RunFolder:
         return summary
 
     def lock(self) -> FileLock:
-        """Claim the folder. The system drops the claim when the process dies, however it dies."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path.resolve() / ".lock", timeout=0, is_singleton=True)
-            lock.acquire()
-        except Timeout:
-            raise ConfigError(
-                f"Another process is training in {self.path}. Stop it, or choose another --run_dir."
-            ) from None
-        except OSError as error:
-            raise ConfigError(f"Cannot use {self.path} as a run folder: {error.strerror}.") from error
-        return lock
+        return claim(self.path, "--run_dir")

@@ -1,9 +1,11 @@
 """Opening an MLflow store so that a bare `mlflow ui` finds it and simultaneous starts are safe."""
 
 import logging
+import math
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 DEFAULT_EXPERIMENT = "lightning_rl"
+#: The command that made a run, or `trial`. Ordinary training runs have none.
+ROLE_TAG = "lightning_rl.role"
+MAX_TEXT_LENGTH = 6000
 SQLITE = "sqlite:///"
 DEFAULT_URI = f"{SQLITE}mlflow.db"
 # MLflow's defaults retry a dead server for minutes.
@@ -27,9 +32,12 @@ CLIENT_ENVIRONMENT = {
 }
 
 
-def resolve_uri(uri: str | None = None) -> str:
-    """The option, else `MLFLOW_TRACKING_URI`, else `./mlflow.db`; absolute, as MLflow caches by it."""
-    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+def resolve_uri(uri: str | None = None, request: Mapping[str, Any] | None = None) -> str:
+    """The option, else `MLFLOW_TRACKING_URI`, else the store in a run's `request`, else `./mlflow.db`.
+
+    A file's is absolute, as MLflow caches by it.
+    """
+    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or earlier_uri(request or {}) or DEFAULT_URI
     if uri.startswith(SQLITE):
         return SQLITE + str(Path(uri.removeprefix(SQLITE)).expanduser().resolve())
     if uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks")):
@@ -44,7 +52,7 @@ def database_path(uri: str) -> Path | None:
     return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
 
 
-def earlier_uri(request: dict[str, Any]) -> str | None:
+def earlier_uri(request: Mapping[str, Any]) -> str | None:
     """The store that a run logged to before, unless that was a file which is gone."""
     uri = request.get("uri", "")
     database = database_path(uri)
@@ -77,6 +85,30 @@ def safe_key(name: str) -> str:
     """A metric, parameter or tag name that MLflow accepts."""
     parts = re.sub(r"[^\w .:/-]", "_", name).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:250]
+
+
+def points(metrics: Mapping[str, float], step: int, when: float | None = None) -> list[Any]:
+    """The finite metrics as MLflow's, at a Unix time or now."""
+    from mlflow.entities import Metric
+
+    stamp = int(1000 * (time.time() if when is None else when))
+    return [Metric(safe_key(name), x, stamp, step) for name, x in metrics.items() if math.isfinite(x)]
+
+
+def annotate(client: "MlflowClient", run_id: str, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+    """MLflow's parameters cannot change, so those that the run already has are kept."""
+    from mlflow.entities import Param, RunTag
+
+    def texts(values: Mapping[str, Any]) -> dict[str, str]:
+        return {safe_key(name): str(value)[:MAX_TEXT_LENGTH] for name, value in values.items()}
+
+    known = client.get_run(run_id).data.params
+    client.log_batch(
+        run_id,
+        params=[Param(key, text) for key, text in texts(params).items() if key not in known],
+        tags=[RunTag(key, text) for key, text in texts(tags).items()],
+        synchronous=True,
+    )
 
 
 def _creation_lock(uri: str) -> AbstractContextManager[object]:

@@ -1,12 +1,11 @@
 """The folder of a sweep or a search: its runs, and a manifest of what they are."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from lightning_rl.errors import ConfigError
-from lightning_rl.runs.folder import FORMAT_VERSION, check_format, read_json, write_json
+from lightning_rl.runs.folder import FORMAT_VERSION, check_format, claim, read_json, write_json
 
 MANIFEST = "study.json"
 
@@ -23,21 +22,13 @@ class StudyFolder:
     """Claims a folder for the command `kind` during a `with` block."""
 
     def __init__(self, path: Path, kind: str) -> None:
-        self.path, self.kind = path, kind
+        self.path, self.kind, self._option = path, kind, f"--{kind}_dir"
         self.manifest: dict[str, Any] = {}
 
     def __enter__(self) -> "StudyFolder":
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
+        if os.path.isdir(self.path):
             self._check_owner()
-            self._lock = FileLock(self.path / ".lock", timeout=0)
-            self._lock.acquire()
-        except Timeout:
-            raise ConfigError(
-                f"Another process is working in {self.path}. Stop it, or choose another --{self.kind}_dir."
-            ) from None
-        except OSError as error:
-            raise ConfigError(f"Cannot use {self.path} as --{self.kind}_dir: {error.strerror}.") from error
+        self._lock = claim(self.path, self._option)
         self.manifest = read_manifest(self.path)
         return self
 
@@ -47,14 +38,14 @@ class StudyFolder:
     def _check_owner(self) -> None:
         if read_manifest(self.path).get("kind") != self.kind and any(self.path.glob("[!.]*")):
             raise ConfigError(
-                f"{self.path} holds files that {self.kind} did not write. Choose another --{self.kind}_dir."
+                f"{self.path} holds files that {self.kind} did not write. Choose another {self._option}."
             )
 
     def refuse_changes(self, changes: list[str]) -> None:
         if changes:
             raise ConfigError(
                 f"{self.path} holds runs with other options: {'; '.join(changes)}. "
-                f"Undo that, or choose another --{self.kind}_dir."
+                f"Undo that, or choose another {self._option}."
             )
 
     def save(self, **entries: Any) -> None:

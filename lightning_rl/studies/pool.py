@@ -136,7 +136,7 @@ class Pool(BasePool):
 
             self._context.set_forkserver_preload(self._preload)
             # Inherited, so that Ctrl-C during the imports prints no traceback.
-            with handling(signal.SIGINT, signal.SIG_IGN):
+            with handling(signal.SIGINT, signal.SIG_IGN), _passing_on_path():
                 forkserver.ensure_running()
 
     def start(
@@ -189,6 +189,18 @@ def handling(number: int, handler: Any) -> Iterator[None]:
         yield
     finally:
         signal.signal(number, before)
+
+
+@contextlib.contextmanager
+def _passing_on_path() -> Iterator[None]:
+    """The fork server ignores our `sys.path`, and would preload whichever copy of a package is installed."""
+    before = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    try:
+        yield
+    finally:
+        del os.environ["PYTHONPATH"]
+        os.environ.update({} if before is None else {"PYTHONPATH": before})
 
 
 def _read(job: _Job) -> None:

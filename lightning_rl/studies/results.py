@@ -16,7 +16,6 @@ from lightning_rl.runs.journal import read_curve
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import read_manifest
 from lightning_rl.studies.launcher import COMPLETE
-from lightning_rl.studies.tracking import ROLE_TAG
 
 METRIC = "eval/return"
 
@@ -112,7 +111,7 @@ def _training_runs(client: Any, name: str) -> Iterator[str]:
     while True:
         page = client.search_runs([experiment.experiment_id], order_by=["start_time"], page_token=token)
         for run in page:
-            if UID_TAG in run.data.tags and run.data.tags.get(ROLE_TAG) != "trial":
+            if UID_TAG in run.data.tags and run.data.tags.get(store.ROLE_TAG) != "trial":
                 yield run.info.run_id
         if not (token := page.token):
             return

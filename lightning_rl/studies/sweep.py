@@ -94,9 +94,9 @@ def _enrol(
 def _describe(parent: StudyRun, study: StudyFolder) -> None:
     entries = study.manifest["variants"].values()
     first, *others = (entry["options"] for entry in entries)
-    parent.log_params({k: v for k, v in first.items() if all(other.get(k) == v for other in others)})
+    shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
     seeds = sorted({seed for entry in entries for seed in entry["seeds"]})
-    parent.tag({"sweep_dir": str(study.path.resolve()), "seeds": seeds})
+    parent.annotate(shared, {"sweep_dir": str(study.path.resolve()), "seeds": seeds})
 
 
 def _train(

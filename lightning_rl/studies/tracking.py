@@ -1,7 +1,6 @@
 """The MLflow run that stands for a whole sweep, search or comparison."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,6 @@ from lightning_rl.runs import store
 from lightning_rl.studies.configs import show
 
 PARENT_TAG = "mlflow.parentRunId"
-#: `sweep`, `tune`, `compare` or `trial`. Ordinary runs have none.
-ROLE_TAG = "lightning_rl.role"
-MAX_TEXT_LENGTH = 5000
 
 
 class StudyRun:
@@ -38,7 +34,7 @@ class StudyRun:
             if not found:
                 self.id = self._client.create_run(experiment, run_name=name).info.run_id
             self._client.update_run(self.id, status="RUNNING", name=name)
-        self.tag({**(settings.get("tags") or {}), ROLE_TAG: role})
+        self.annotate({}, {**(settings.get("tags") or {}), store.ROLE_TAG: role})
 
     def __enter__(self) -> "StudyRun":
         return self
@@ -58,25 +54,14 @@ class StudyRun:
     def child_tags(self) -> dict[str, str]:
         return {PARENT_TAG: self.id} if self.id else {}
 
-    def tag(self, tags: Mapping[str, Any]) -> None:
-        for name, value in tags.items():
-            self._call("set_tag", store.safe_key(name), show(value)[:MAX_TEXT_LENGTH])
-
-    def log_params(self, params: Mapping[str, Any]) -> None:
-        """MLflow's parameters cannot change, so those that the run already has are kept."""
-        if not self.live:
-            return
-        from mlflow.entities import Param
-
-        with self._guard():
-            known = self._client.get_run(self.id).data.params
-            texts = {store.safe_key(name): str(value)[:MAX_TEXT_LENGTH] for name, value in params.items()}
-            self._client.log_batch(self.id, params=[Param(*p) for p in texts.items() if p[0] not in known])
+    def annotate(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+        if self.live and self.id:
+            with self._guard():
+                store.annotate(self._client, self.id, params, {k: show(value) for k, value in tags.items()})
 
     def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
-        for name, value in metrics.items():
-            if math.isfinite(value):
-                self._call("log_metric", store.safe_key(name), value, step=step)
+        if self.live:
+            self._call("log_batch", store.points(metrics, step), synchronous=True)
 
     def log_file(self, path: Path) -> None:
         self._call("log_artifact", str(path))

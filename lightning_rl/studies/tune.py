@@ -16,6 +16,7 @@ from optuna.trial import TrialState
 from lightning_rl.errors import ConfigError, LightningRLError, TrainingError
 from lightning_rl.runs.folder import RunFolder, dump_yaml, flatten, write_text
 from lightning_rl.runs.journal import read_curve
+from lightning_rl.runs.store import ROLE_TAG
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import StudyFolder
 from lightning_rl.studies.launcher import Launcher, Recipe, is_complete, log_path
@@ -25,13 +26,14 @@ from lightning_rl.studies.space import Range, Space
 from lightning_rl.studies.spreadsheet import write_rows
 from lightning_rl.studies.statistics import Estimate, interquartile_mean
 from lightning_rl.studies.sweep import Variant, sweep
-from lightning_rl.studies.tracking import ROLE_TAG, StudyRun
+from lightning_rl.studies.tracking import StudyRun
 
 #: Trial n trains on this seed plus n, far from the seeds that confirmations and sweeps count up from 0.
 FIRST_TRIAL_SEED = 1_000_000
 #: Trials evaluate at different steps, so they are compared at each tenth of the budget, from the third on.
 STAGES, FIRST_PRUNED_STAGE = 10, 3
 STUDY_NAME = "tune"
+STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
 
 @dataclass
@@ -74,7 +76,7 @@ def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: S
     # Solved runs all end near the same return, so what tells them apart is how soon they get there.
     objective = search.objective or ("curve" if "solved.at" in options else "final")
     identity = {name: value for name, value in options.items() if name not in space}
-    identity |= {f"space's {name}": asdict(dimension) for name, dimension in space.items()}
+    identity |= {f"space.{name}": asdict(dimension) for name, dimension in space.items()}
     identity |= {"objective": objective, "mlflow.experiment": config["mlflow"]["experiment"]}
     with StudyFolder(path, "tune") as folder:
         folder.refuse_changes(configs.differences(folder.manifest.get("options", identity), identity))
@@ -82,8 +84,7 @@ def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: S
         name, run_id = path.resolve().name, folder.manifest.get("mlflow_run_id")
         with StudyRun(config["mlflow"], "tune", name, run_id) as parent:
             folder.save(mlflow_run_id=parent.id)
-            parent.log_params({name.replace("'s ", "."): value for name, value in identity.items()})
-            parent.tag({"tune_dir": str(path.resolve())})
+            parent.annotate(identity, {"tune_dir": str(path.resolve())})
             with contextlib.closing(
                 _Trials(launcher, path, recipe, space, search, objective, parent)
             ) as trials:
@@ -223,7 +224,7 @@ class _Trials:
         """Write `trials.csv` and `best.yaml`."""
         trials = self.study.trials
         rows = [
-            {"trial": trial.number, "state": trial.state.name.lower(), "value": trial.value}
+            {"trial": trial.number, "state": STATES.get(trial.state, "running"), "value": trial.value}
             | trial.user_attrs["options"]
             for trial in trials
         ]
@@ -241,7 +242,7 @@ class _Trials:
         heading = " ".join(f"Trial {best.number}, the best of {len(trials)}: {_rounded(params)}".split())
         write_text(preset, f"# {heading}\n{dump_yaml(config)}")
         self.parent.log_file(preset)
-        self.parent.tag({"best.trial": best.number} | {f"best.{k}": value for k, value in params.items()})
+        self.parent.annotate({}, {f"best.{k}": x for k, x in ({"trial": best.number} | params).items()})
         return TuneResult(best.number, params, self.objective, self.study.best_value, preset)
 
 
