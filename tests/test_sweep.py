@@ -20,7 +20,7 @@ from lightning_rl.cli import sweep as sweep_command
 from lightning_rl.cli.options import read_request
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.folder import RunFolder, read_json, write_json
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import StudyFolder
 from lightning_rl.studies.launcher import Launcher
@@ -94,6 +94,15 @@ def interrupt(line):
     assert has_ended(int(Path("stalled").read_text()))
 
 
+def as_if_older(path, *added):
+    """Make a study's manifest one of a release that lacked these options."""
+    manifest = read_json(Path(path, "study.json"))
+    for entry in manifest.get("variants", {"": manifest}).values():
+        for name in added:
+            del entry["options"][name]
+    write_json(Path(path, "study.json"), manifest)
+
+
 def rows(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
@@ -129,8 +138,11 @@ def test_ctrl_c_leaves_a_sweep_that_resumes_to_the_run_that_fit_makes(capsys):
     assert child.read_summary()["status"] == "interrupted"
     assert 0 < child.read_summary()["env_steps"] < 40
 
-    with pytest.raises(ConfigError, match=r"--model.epochs was 1 and is now 2"):
-        command(f"{line} --model.epochs 2")
+    as_if_older("s", "model.gamma", "model.activation", "data.wrappers", "solved.at")
+    with pytest.raises(ConfigError, match="other options") as refusal:
+        command(f"{line} --model.epochs 2 --model.gamma 0.5 --data.env_kwargs.pay 2")
+    for change in ("epochs was 1 and is now 2", "gamma was 0.99 and is now 0.5", "pay was null and is now 2"):
+        assert change in str(refusal.value)
     capsys.readouterr()
     command(f"{line} --seeds 2 --checkpoint.every 1000")
     assert started(capsys) == ["seed=4: resuming", "seed=5: starting"]
@@ -285,3 +297,25 @@ def test_the_default_folder_follows_only_the_options_that_matter():
     config = {"model": {"class_path": "PPO"}, "data": {"env": "CartPole-v1"}, "steps": 10}
     assert configs.default_name(config) == configs.default_name(config | {"threads": 2, "log": {"every": 1}})
     assert configs.default_name(config) != configs.default_name(config | {"steps": 11})
+    assert configs.default_name(config) != configs.default_name(config | {"eval": {"every": None}})
+
+
+def test_an_option_that_was_turned_off_is_not_taken_for_a_new_one():
+    off, on = (configs.essentials({"model": {"max_grad_norm": value}}) for value in (None, 0.5))
+    assert configs.differences(off, on, on) == ["--model.max_grad_norm was null and is now 0.5"]
+
+
+def test_folders_keep_the_names_that_earlier_releases_gave_them(monkeypatch):
+    def stop(launcher, path, *rest):
+        raise InterruptedError(path.as_posix())
+
+    monkeypatch.setattr("lightning_rl.studies.sweep.sweep", stop)
+    monkeypatch.setattr("lightning_rl.studies.tune.tune", stop)
+    Path("space.yaml").write_text("model.lr: {low: 1e-4, high: 1, log: true}\nmodel.epochs: [1, 2]")
+    for line, folder in {
+        "sweep --grid model.lr=1,2": "mlruns/sweeps/ppo-cartpole-v1-ecb95910",
+        "tune --space space.yaml --trials 1": "mlruns/searches/ppo-cartpole-v1-c7e20e9c",
+    }.items():
+        with pytest.raises(InterruptedError, match=f"^{folder}$"):
+            command(f"{line} --model PPO --data.env CartPole-v1 --steps 1e3")
+    assert configs.folder_name("data.env=A-v0 model.lr=1") == "data.env=a-v0_model.lr=1-aac2a1cc"

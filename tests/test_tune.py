@@ -10,7 +10,7 @@ from lightning_rl.studies.results import Run
 from lightning_rl.studies.space import Choice, Range, read_space
 from lightning_rl.studies.tune import objective_value
 from tests.helpers import command, fit
-from tests.test_sweep import OFFLINE, interrupt, rows, started
+from tests.test_sweep import OFFLINE, as_if_older, interrupt, rows, started
 
 TUNE = f"tune {OFFLINE} --space space.yaml --tune_dir t"
 
@@ -20,6 +20,7 @@ def test_a_search_prunes_survives_a_restart_and_confirms_its_preset(capsys):
     line = f"{TUNE} --startup_trials 2 --confirm_seeds 1"
     command(f"{line} --trials 2")
     assert started(capsys) == ["trial 0: starting", "trial 1: starting", "seed=0: starting"]
+    as_if_older("t", "model.activation", "data.wrappers")
     Path("unpaid").touch()
     interrupt(f"{line} --trials 3")
     command(f"{line} --trials 3")
@@ -73,7 +74,7 @@ def test_a_bad_search_is_refused_before_it_starts(space, flags, message):
 
 def test_without_optuna_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(ConfigError, match=r"\.\[tune\]"):
+    with pytest.raises(ConfigError, match='"tune" extra'):
         command(f"{TUNE} --trials 1")
 
 

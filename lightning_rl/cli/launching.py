@@ -15,7 +15,7 @@ from lightning_rl.cli.parser import Parser, count
 from lightning_rl.errors import ConfigError, LightningRLError, at_least
 from lightning_rl.runs.folder import flatten
 from lightning_rl.studies import configs
-from lightning_rl.studies.launcher import Launcher, Recipe
+from lightning_rl.studies.launcher import Launcher, Recipe, Resolved
 from lightning_rl.studies.pool import Ask, BasePool, Pool
 from lightning_rl.studies.ray_pool import RayPool
 
@@ -62,13 +62,14 @@ def _request(recipe: Recipe, extra: list[str]) -> Request:
     return request
 
 
-def _check(extra: list[str], recipes: dict[str, Recipe], ask: Ask) -> dict[str, dict[str, Any]]:
+def _check(extra: list[str], recipes: dict[str, Recipe], ask: Ask) -> dict[str, Resolved]:
     """In a job's process: build each recipe's parts and open its environment, without training."""
     resolved, spaces = {}, {}
     for label, recipe in recipes.items():
         try:
             cli = fit.parse(_request(recipe, extra))
-            config = resolved[label] = cli.resolved()
+            config = cli.resolved()
+            resolved[label] = Resolved(config, cli.defaults)
             config["mlflow"]["tracking_uri"] = cli.config.mlflow.tracking_uri  # With its password.
             with tempfile.TemporaryDirectory() as scratch:
                 cli.build(scratch)

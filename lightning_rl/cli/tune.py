@@ -2,7 +2,6 @@
 
 import importlib.util
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 
 from lightning_rl.cli import program
@@ -58,7 +57,7 @@ def main(args: list[str]) -> None:
         raise missing_extra("tune", "tune")
     request = read_request(rest)
     space = read_space(read_yaml(options.space.expanduser()), str(options.space))
-    dimensions = {name: asdict(dimension) for name, dimension in space.items()}
+    dimensions = {name: dimension.describe() for name, dimension in space.items()}
     name = configs.default_name(request.config, request.extra, dimensions, options.objective, options.seed)
     path = (options.tune_dir or Path("mlruns", "searches", name)).expanduser()
     with launching(make_pool(options, max(options.trials, options.confirm_seeds)), request.extra) as launcher:

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
-from lightning_rl.envs import catch, lock, point, reach  # noqa: F401  Registers the bundled environments.
+from lightning_rl.envs import bits, catch, lock, point, reach  # noqa: F401  Registers the bundled environments.
 from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, notices, suggest
 from lightning_rl.imports import import_module, import_object
 

@@ -1,15 +1,13 @@
 """A goal task with continuous actions, as numbers or as small pictures."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import gymnasium as gym
 import numpy as np
 
-from lightning_rl.envs import bits  # noqa: F401  Registers the discrete goal task.
 from lightning_rl.errors import at_least, one_of
 
 View = Literal["state", "pictures", "scene"]
-VIEWS = ("state", "pictures", "scene")
 #: A dot's standard deviation.
 BLUR = 0.25
 SIDE, ZOOM, STEPS = 16, 16, 20
@@ -41,7 +39,7 @@ class Reach(gym.Env):
         noise: float = 0.0,
         render_mode: str | None = None,
     ) -> None:
-        one_of(VIEWS, "data.env_kwargs", view=view)
+        one_of(get_args(View), "data.env_kwargs", view=view)
         at_least(0, "data.env_kwargs", speed=speed, tolerance=tolerance, noise=noise)
         self.view, self.render_mode = view, render_mode
         self.speed, self.tolerance, self.noise = speed, tolerance, noise

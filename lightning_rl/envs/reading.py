@@ -67,9 +67,8 @@ def read_observation(
     if spaces.masked:
         if mask is None:
             raise EnvironmentFault("it gave an action mask at first, and now gives none")
-        if (
-            isinstance(mask, tuple | list) and not batch
-        ):  # One array per choice, as MultiDiscrete.sample takes.
+        # One array per choice, as MultiDiscrete.sample takes.
+        if isinstance(mask, tuple | list) and not batch:
             mask = np.concatenate([np.ravel(part) for part in mask])
         mask = np.array(mask, bool).reshape(*batch, -1)
         if mask.shape[-1] != sum(spaces.choices):

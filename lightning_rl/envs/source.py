@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from torchrl.envs import EnvBase
 
 Vectorization = Literal["in_process", "subprocess", "native", "envpool"]
-VECTORIZATIONS = ("in_process", "subprocess", "native", "envpool")
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class EnvSource:
     only_task: str | None = None
 
     def __post_init__(self) -> None:
-        one_of(VECTORIZATIONS, "data", vectorization=self.vectorization)
+        one_of(get_args(Vectorization), "data", vectorization=self.vectorization)
         at_least(1, "data", action_repeat=self.action_repeat, time_limit=self.time_limit)
         between(0, 1, "data", time_limit_jitter=self.time_limit_jitter)
         if self.time_limit_jitter and not self.time_limit:

@@ -19,13 +19,16 @@ def within(name: str, sections: tuple[str, ...]) -> bool:
 
 
 def essentials(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that make two runs the same experiment, by their flags' names. Unset ones are left out."""
-    flat = flatten(config)
-    return {name: value for name, value in flat.items() if value is not None and not within(name, INCIDENTAL)}
+    """The options that make two runs the same experiment, by their flags' names."""
+    return {name: value for name, value in flatten(config).items() if not within(name, INCIDENTAL)}
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The changes between two flat configs, in words."""
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+    """The changes between two flat configs, in words.
+
+    An option that `old` lacks came with a later release, so it had its default.
+    """
+    old = {**{name: defaults[name] for name in new if name in defaults}, **old}
     names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
     if "model" in names:  # Another algorithm's many options would only be noise.
         names = ["model"]
@@ -56,7 +59,10 @@ def subject(flat: Mapping[str, Any]) -> str:
 
 
 def default_name(config: Mapping[str, Any], *more: Any) -> str:
-    """The same name for the same options, so that repeating a command finds its folder."""
+    """The same name for the same options, so that repeating a command finds its folder.
+
+    `config` holds only what the user gave, so that a release which adds an option keeps the name.
+    """
     flat = essentials(config)
     words = f"{str(flat.get('model', '')).rpartition('.')[2]} {subject(flat)}"
     identity = [flat, flatten(config).get("mlflow.experiment"), *more]

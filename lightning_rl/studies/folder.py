@@ -1,11 +1,13 @@
 """The folder of a sweep or a search: its runs, and a manifest of what they are."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import FORMAT_VERSION, check_format, claim, read_json, write_json
+from lightning_rl.studies.configs import differences
 
 MANIFEST = "study.json"
 
@@ -41,8 +43,10 @@ class StudyFolder:
                 f"{self.path} holds files that {self.kind} did not write. Choose another {self._option}."
             )
 
-    def refuse_changes(self, changes: list[str]) -> None:
-        if changes:
+    def refuse_changes(
+        self, old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mapping[str, Any]
+    ) -> None:
+        if changes := differences(old, new, defaults):
             raise ConfigError(
                 f"{self.path} holds runs with other options: {'; '.join(changes)}. "
                 f"Undo that, or choose another {self._option}."

@@ -17,8 +17,8 @@ LABEL_OPTIONS = 3
 
 def method(run: Run) -> dict[str, Any]:
     """How a run was trained, whatever its seed, its task and that task's goal."""
-    apart = (*configs.TASK, "solved")
-    return {k: v for k, v in configs.essentials(run.options).items() if not configs.within(k, apart)}
+    apart, options = (*configs.TASK, "solved"), configs.essentials(run.options).items()
+    return {k: v for k, v in options if v is not None and not configs.within(k, apart)}
 
 
 def group_runs(runs: Sequence[Run]) -> Groups:

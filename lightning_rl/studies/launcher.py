@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_rl.errors import notices
 from lightning_rl.runs.folder import RunFolder
@@ -15,6 +15,13 @@ COMPLETE = ("solved", "finished")
 
 #: Layers of `fit`'s options, each laid over the one before.
 Recipe = list[dict[str, Any]]
+
+
+class Resolved(NamedTuple):
+    """A recipe with every option filled in, and each option's default under its flag's name."""
+
+    config: dict[str, Any]
+    defaults: dict[str, Any]
 
 
 def is_complete(folder: RunFolder) -> bool:
@@ -30,7 +37,7 @@ class Launcher:
 
     Args:
         pool: An open pool.
-        check: `check(recipes, ask)` returns each named recipe's resolved config, or raises a ConfigError.
+        check: `check(recipes, ask)` returns each named recipe `Resolved`, or raises a ConfigError.
         train: `train(recipe, threads, watched, ask)` fits one run. If `watched`, it asks with each
             evaluation's (step, budget, score), and stops on a true answer.
     """
@@ -40,14 +47,14 @@ class Launcher:
         self._folders: dict[Any, tuple[str, RunFolder]] = {}
         self._warned = False
 
-    def resolve(self, recipes: Mapping[str, Recipe]) -> dict[str, dict[str, Any]]:
+    def resolve(self, recipes: Mapping[str, Recipe]) -> dict[str, Resolved]:
         """Check every option before anything trains, so that a typo gets one message."""
-        configs = self.pool.call(partial(self._check, dict(recipes)))
-        warning = self.pool.make_room(max(config.get("threads") or 1 for config in configs.values()))
+        resolved = self.pool.call(partial(self._check, dict(recipes)))
+        warning = self.pool.make_room(max(config.get("threads") or 1 for config, _ in resolved.values()))
         if warning and not self._warned:
             self._warned = True
             notices.warning(warning)
-        return configs
+        return resolved
 
     def start(
         self,

@@ -120,7 +120,7 @@ def _options_table(comparison: Comparison) -> Table:
     groups = [[configs.essentials(run.options) for run in runs] for runs in comparison.groups.values()]
     rows = []
     for name in dict.fromkeys(name for group in groups for options in group for name in options):
-        cells = [", ".join(sorted({configs.show(run.get(name, "-")) for run in group})) for group in groups]
+        cells = [", ".join(sorted({configs.show(run.get(name)) for run in group})) for group in groups]
         if len(set(cells)) > 1:
             rows.append([name, *cells])
     return Table("Options that differ", ["Option", *comparison.groups], rows, 1 + len(groups))

@@ -21,6 +21,9 @@ class Choice:
     def extremes(self) -> list[Any]:
         return self.values
 
+    def describe(self) -> Any:
+        return self.values
+
     def suggest(self, trial: Any, name: str) -> Any:
         # As text, since Optuna cannot store a list, and takes 1 and true for the same choice.
         return json.loads(trial.suggest_categorical(name, [json.dumps(value) for value in self.values]))
@@ -38,6 +41,10 @@ class Range:
     @property
     def extremes(self) -> list[Any]:
         return [self.low, self.high]
+
+    def describe(self) -> Any:
+        """As in YAML. Keys that are off are left out, so a later release may add some."""
+        return {key: value for key, value in vars(self).items() if value is not None and value is not False}
 
     def suggest(self, trial: Any, name: str) -> Any:
         if all(isinstance(number, int) for number in (self.low, self.high, self.step or 1)):

@@ -10,7 +10,7 @@ from lightning_rl.errors import notices
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import StudyFolder
-from lightning_rl.studies.launcher import Launcher, Recipe, is_complete, log_path
+from lightning_rl.studies.launcher import Launcher, Recipe, Resolved, is_complete, log_path
 from lightning_rl.studies.results import METRIC, Run, read_sweep, run_path
 from lightning_rl.studies.spreadsheet import write_runs
 from lightning_rl.studies.statistics import Estimate, interquartile_mean
@@ -41,7 +41,7 @@ class SweepResult:
 def sweep(launcher: Launcher, path: Path, variants: Sequence[Variant], seeds: Sequence[int]) -> SweepResult:
     """Train whichever of these runs `path` does not yet hold in full."""
     resolved = launcher.resolve({variant.label: [*variant.recipe, {"seed": 0}] for variant in variants})
-    settings = resolved[variants[0].label]["mlflow"]
+    settings = resolved[variants[0].label].config["mlflow"]
     with StudyFolder(path, "sweep") as study:
         _enrol(study, variants, resolved, seeds, settings["experiment"])
         name = path.resolve().name
@@ -63,27 +63,27 @@ def sweep(launcher: Launcher, path: Path, variants: Sequence[Variant], seeds: Se
 def _enrol(
     study: StudyFolder,
     variants: Sequence[Variant],
-    resolved: Mapping[str, dict[str, Any]],
+    resolved: Mapping[str, Resolved],
     seeds: Sequence[int],
     experiment: str,
 ) -> None:
     """Add the variants and seeds to the manifest, unless they would mix with runs of another config."""
     known = study.manifest.get("variants", {})
-    options = {label: configs.essentials(config) for label, config in resolved.items()}
+    options = {label: configs.essentials(config) for label, (config, _) in resolved.items()}
     if known:
         before, after = next(iter(known.values())), variants[0]
         old = {"grid": list(before["point"]), "mlflow.experiment": study.manifest["experiment"]}
         new = {"grid": list(after.point), "mlflow.experiment": experiment}
-        study.refuse_changes(configs.differences(old, new))
+        study.refuse_changes(old, new, {})
         for label in known.keys() & options.keys():
-            study.refuse_changes(configs.differences(known[label]["options"], options[label]))
+            study.refuse_changes(known[label]["options"], options[label], resolved[label].defaults)
         if not known.keys() & options.keys():  # With no point in common, all but the grid must agree.
             grid = tuple(after.point)
             old, new = (
                 {name: value for name, value in flat.items() if not configs.within(name, grid)}
                 for flat in (before["options"], options[after.label])
             )
-            study.refuse_changes(configs.differences(old, new))
+            study.refuse_changes(old, new, resolved[after.label].defaults)
     for variant in variants:
         fresh = {"point": variant.point, "options": options[variant.label], "seeds": []}
         entry = known.setdefault(variant.label, fresh)

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from lightning_rl.runs.journal import read_curve
 from lightning_rl.runs.store import ROLE_TAG
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import StudyFolder
-from lightning_rl.studies.launcher import Launcher, Recipe, is_complete, log_path
+from lightning_rl.studies.launcher import Launcher, Recipe, Resolved, is_complete, log_path
 from lightning_rl.studies.pool import Outcome
 from lightning_rl.studies.results import METRIC, Run, read_folder
 from lightning_rl.studies.space import Range, Space
@@ -41,11 +41,11 @@ class Search:
     """The options of `tune` itself; its help says what they mean."""
 
     trials: int
-    objective: str | None = None
-    prune: bool = True
-    startup_trials: int = 5
-    seed: int = 0
-    confirm_seeds: int = 3
+    objective: str | None
+    prune: bool
+    startup_trials: int
+    seed: int
+    confirm_seeds: int
 
 
 @dataclass
@@ -71,15 +71,15 @@ def objective_value(run: Run, objective: str) -> float:
 
 def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: Search) -> TuneResult:
     """Bring the study in `path` up to `search.trials` trials, then write and confirm the best."""
-    config = _check(launcher, recipe, space)
+    config, defaults = _check(launcher, recipe, space)
     options = configs.essentials(config)
     # Solved runs all end near the same return, so what tells them apart is how soon they get there.
-    objective = search.objective or ("curve" if "solved.at" in options else "final")
+    objective = search.objective or ("curve" if options.get("solved.at") is not None else "final")
     identity = {name: value for name, value in options.items() if name not in space}
-    identity |= {f"space.{name}": asdict(dimension) for name, dimension in space.items()}
+    identity |= {f"space.{name}": dimension.describe() for name, dimension in space.items()}
     identity |= {"objective": objective, "mlflow.experiment": config["mlflow"]["experiment"]}
     with StudyFolder(path, "tune") as folder:
-        folder.refuse_changes(configs.differences(folder.manifest.get("options", identity), identity))
+        folder.refuse_changes(folder.manifest.get("options", identity), identity, defaults)
         folder.save(options=identity)
         name, run_id = path.resolve().name, folder.manifest.get("mlflow_run_id")
         with StudyRun(config["mlflow"], "tune", name, run_id) as parent:
@@ -95,7 +95,7 @@ def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: S
     return result
 
 
-def _check(launcher: Launcher, recipe: Recipe, space: Space) -> dict[str, Any]:
+def _check(launcher: Launcher, recipe: Recipe, space: Space) -> Resolved:
     """Try the base config, then each choice and each end of each range. Returns the base, resolved."""
     points: list[dict[str, Any]] = [{}]
     points += [{name: value} for name, dimension in space.items() for value in dimension.extremes]
@@ -103,14 +103,15 @@ def _check(launcher: Launcher, recipe: Recipe, space: Space) -> dict[str, Any]:
     for name, span in space.items():
         if isinstance(span, Range):
             # The option's type decides, so that {low: 0, high: 1} for a float is not just 0 or 1.
-            kind = type(flatten(resolved[configs.describe({name: span.low})]).get(name))
+            kind = type(flatten(resolved[configs.describe({name: span.low})].config).get(name))
             if kind is float:
                 span.low, span.high = float(span.low), float(span.high)
     if any(
-        config["eval"]["every"] == 0 and not config["eval"]["every_seconds"] for config in resolved.values()
+        config["eval"]["every"] == 0 and not config["eval"]["every_seconds"]
+        for config, _ in resolved.values()
     ):
         raise ConfigError("Trials are scored by their evaluations, and --eval.every is 0.")
-    if not resolved[""]["data"]["env"]:
+    if not resolved[""].config["data"]["env"]:
         raise ConfigError("Trials are scored by their evaluations, which need a --data.env.")
     return resolved[""]
 
