@@ -234,7 +234,7 @@ def test_a_missing_extra_gives_its_command(env, package, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     for name in [name for name in sys.modules if name.startswith(f"gymnasium.envs.{extra}")]:
         monkeypatch.delitem(sys.modules, name)
-    with pytest.raises(ConfigError, match=rf'pip install "\.\[{extra}\]"'):
+    with pytest.raises(ConfigError, match=f'"{extra}" extra. Run: pip install "'):
         EnvSource(env).open(1)
 
 
