@@ -35,7 +35,7 @@ class A2C(Algorithm):
         return self.optimizer
 
     def update(self, batch: Rollout) -> None:
-        judged = judge(batch, self.policy, self.critic, None, self.gamma, 1.0, self.clock.ranks)
+        judged = judge(batch, self.policy, self.critic, self.gamma, lam=1.0)
         obs = {name: part.flatten(0, 1) for name, part in judged.obs.items()}
         steps = (batch.action, judged.advantage, judged.target, batch.valid.float())
         self.learn(self.step, obs, *(part.flatten(0, 1) for part in steps))

@@ -24,9 +24,6 @@ vae:
   latents: 16
   channels: []
   hidden: [128, 64]
-  beta: 0.2
-  lr: 3e-3
-  first_updates: 1_000
   frozen: true
 goals:
   relabel: future

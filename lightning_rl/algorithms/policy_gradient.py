@@ -74,7 +74,7 @@ class PolicyGradient(Algorithm):
 
     def update(self, batch: Rollout) -> None:
         # With λ = 1 the advantage is return − V, the return being completed by V where an episode was cut.
-        judged = judge(batch, self.policy, self.critic, self.reward_scaler, self.gamma, 1.0, self.clock.ranks)
+        judged = judge(batch, self.policy, self.critic, self.gamma, 1.0, self.reward_scaler, self.clock.ranks)
         obs = {name: part.flatten(0, 1) for name, part in judged.obs.items()}
         advantage, weight = judged.advantage.flatten(), batch.valid.flatten().float()
         if self.normalize_advantages:

@@ -152,9 +152,9 @@ class PPO(Algorithm):
             rollout,
             self.policy,
             self.critic,
-            self.reward_scaler,
             self.gamma,
             self.gae_lambda,
+            self.reward_scaler,
             self.clock.ranks,
         )
         data: Batch = {

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import os
 import platform
 import subprocess
 import time
@@ -46,7 +45,6 @@ class MLflowTracking(RunRecord):
             raise ConfigError("--mlflow.experiment needs a name.")
         self.tracking_uri = tracking_uri
         self.uri = store.resolve_uri(tracking_uri) if enabled or tracking_uri else store.DEFAULT_URI
-        self._uri_chosen = bool(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"))
         self.experiment, self.run_name, self.tags = experiment, run_name, tags or {}
         self.wait_seconds, self.enabled = wait_seconds, enabled
         #: Whether MLflow holds everything that the last `fit` logged.
@@ -55,7 +53,9 @@ class MLflowTracking(RunRecord):
 
     def on_open(self, algorithm: Any) -> None:
         request = read_json(self.folder.tracking) or {"uid": uuid.uuid4().hex, "start_time": time.time()}
-        if not self._uri_chosen:
+        if self.enabled or self.tracking_uri:
+            self.uri = store.resolve_uri(self.tracking_uri, request)
+        else:  # MLFLOW_TRACKING_URI is none of this run's business, and may be unusable.
             self.uri = store.earlier_uri(request) or self.uri
         params, current = request.get("params", {}), flatten(algorithm.describe_run())
         for name, value in current.items():

@@ -193,7 +193,7 @@ class Algorithm(LightningModule):
         """The budget ends a run. This is the only hook before Lightning warns of an unset `max_epochs`."""
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None and trainer.fit_loop.max_epochs is None:
-            trainer.fit_loop.max_epochs = -1
+            trainer.fit_loop.max_epochs = 1000  # Its own default. A run is one epoch.
 
     def configure_callbacks(self) -> list[Callback]:
         present = self.trainer.callbacks

@@ -148,13 +148,14 @@ class Groups:
 
 @dataclass(frozen=True)
 class ReplayNeeds:
-    """How an off-policy algorithm wants its transitions. The last three are defaults for their options."""
+    """How an off-policy algorithm wants its transitions."""
 
     batch_size: int
     gamma: float
     n_step: int = 1
     #: Prioritised replay's (α, β at the start); None samples uniformly.
     priority: tuple[float, float] | None = None
+    #: These three are the defaults of the options with their names.
     buffer_size: int = 1_000_000
     warmup_steps: int = 100
     updates_per_step: float = 1.0

@@ -15,6 +15,7 @@ class Meter:
         self._totals: dict[str, tuple[float, int]] = {}
 
     def add(self, metrics: Mapping[str, Tensor | float]) -> None:
+        """Count values into the means that are logged next."""
         for name, value in metrics.items():
             if isinstance(value, Tensor):
                 self._pending.setdefault(name, []).append(value)

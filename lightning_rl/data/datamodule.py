@@ -303,7 +303,9 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         batch = Round(rollout, self.replay)
         offset = ranks.rank * self.num_envs
         episodes = [replace(e, env=e.env + offset) for e in rollout.episodes] if offset else rollout.episodes
-        for news in ranks.gather((rollout.steps, float(rollout.reward.sum()), episodes)):
+        # In numpy: waking torch for two sums is a hundredth of a one-step round.
+        totals = int(rollout.valid.numpy().sum()), float(rollout.reward.numpy().sum())
+        for news in ranks.gather((*totals, episodes)):
             if isinstance(news, TrainingError):
                 raise news
             batch.steps += news[0]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 
 def weighted_mean(values: Tensor, weight: Tensor) -> Tensor:
+    """Σ weight · values / Σ weight, for weights of 0 or 1. With `Rollout.valid`, it skips reset steps."""
     return (values * weight).sum() / weight.sum().clamp(min=1)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation, Rollout
-from lightning_rl.core.ranks import Ranks
+from lightning_rl.core.ranks import ALONE, Ranks
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.returns import gae
 from lightning_rl.networks.normalizers import RewardScaler
@@ -39,10 +39,10 @@ def judge(
     rollout: Rollout,
     policy: StochasticPolicy,
     critic: nn.Module,
-    scaler: RewardScaler | None,
     gamma: float,
     lam: float,
-    ranks: Ranks,
+    scaler: RewardScaler | None = None,
+    ranks: Ranks = ALONE,
 ) -> Judgement:
     """Advantages and value targets: by GAE, or by V-trace where an older policy acted."""
     seen, reward = policy.review(rollout), rollout.reward

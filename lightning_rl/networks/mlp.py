@@ -83,6 +83,7 @@ class Critics(nn.Module):
 
 
 def frozen_copy(module: M) -> M:
+    """A target network: a copy that gets no gradients."""
     return copy.deepcopy(module).requires_grad_(False)
 
 

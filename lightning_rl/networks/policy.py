@@ -41,6 +41,7 @@ class Policy(nn.Module):
         frame_stack: int = 1,
         encoder: str | None = None,
         encoder_kwargs: dict[str, Any] | None = None,
+        *,
         default_encoder: tuple[type[nn.Module], dict[str, Any]] = (DefaultEncoder, {}),
         vae: dict[str, Any] | None = None,
     ) -> None:
@@ -90,6 +91,7 @@ class Policy(nn.Module):
             self.encoder.train(learning)
 
     def initial_state(self, batch: int) -> State:
+        """What the policy carries between steps, with a row for each of `batch` environments."""
         if self.frame_stack == 1:
             return {}
         return {

@@ -60,6 +60,7 @@ class SquashedGaussianPolicy(_NoisyPolicy):
         self.head = MLP([self.features, *hidden, 2 * self.size], activation)
 
     def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log standard deviation of the action before tanh."""
         mean, log_std = self.head(features).chunk(2, -1)
         return mean, log_std.clamp(*LOG_STD_RANGE)
 

@@ -72,6 +72,7 @@ class StochasticPolicy(Policy):
         return torch.stack(memories)
 
     def distribution(self, features: Tensor, obs: Observation) -> MixedDistribution:
+        """Over the flat actions that `obs` allows. It has `sample`, `log_prob` and `entropy`."""
         params = self.head(features)
         mean, logits = (
             params.split([self.continuous, sum(self.choices)], -1) if self.continuous else (None, params)
