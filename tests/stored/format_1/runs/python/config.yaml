@@ -1,0 +1,62 @@
+seed: 0
+steps: 64
+model:
+  class_path: lightning_rl.algorithms.ppo.PPO
+  init_args:
+    lr_schedule: constant
+    max_grad_norm: 0.5
+    normalize_observations: true
+    frame_stack: 1
+    encoder: null
+    encoder_kwargs: null
+    compile: false
+    lr: 0.0003
+    gamma: 0.99
+    gae_lambda: 0.95
+    epochs: 10
+    batch_size: 64
+    clip: 0.2
+    clip_schedule: constant
+    entropy_coef: 0.0
+    value_coef: 0.5
+    kl_target: null
+    kl_stop: null
+    normalize_advantages: true
+    normalize_rewards: true
+    hidden:
+    - 2
+    activation: tanh
+    log_std_init: 0.0
+    recurrent: false
+    memory_size: 64
+    sequence_length: 16
+data:
+  env: CartPole-v1
+  num_envs: 2
+  env_kwargs: null
+  wrappers: []
+  vectorization: in_process
+  rollout_steps: 8
+  rollout_episodes: null
+  warmup_steps: null
+  buffer_size: null
+  buffer_device: cpu
+  action_repeat: 1
+  time_limit: null
+  time_limit_jitter: 0.0
+  reward_clip: null
+  action_masks: true
+  tasks: []
+  task_id: false
+  lifelong: null
+  prefill: null
+  prefill_share: null
+  pretrain_updates: null
+runners:
+  count: 0
+  max_lag: 0
+  engine: process
+  ray_address: null
+  ray_dashboard: false
+  timeout: 300.0
+  restarts: 3

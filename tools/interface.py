@@ -1,0 +1,192 @@
+"""The public interface: as a reference for people, and as lines for the snapshot test."""
+
+import argparse
+import importlib
+import inspect
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+import gymnasium
+from lightning import Callback
+
+import lightning_rl
+from lightning_rl import kit
+from lightning_rl.catalog import ALGORITHMS
+from lightning_rl.cli import COMMANDS
+from lightning_rl.cli.config import presets
+from lightning_rl.cli.fit import parse
+from lightning_rl.cli.lightning_cli import model_parser
+from lightning_rl.cli.messages import members
+from lightning_rl.cli.options import MODELS, read_request
+from lightning_rl.core.clock import Clock
+from lightning_rl.core.meter import Meter
+from lightning_rl.core.ranks import Ranks
+from lightning_rl.envs import controllers, wrappers
+from lightning_rl.imports import path_of, plain
+from lightning_rl.loading import BUILT_IN
+from lightning_rl.networks.advantages import Judgement
+from lightning_rl.networks.contextual import ContextPolicy
+from lightning_rl.networks.navigator import Navigator
+
+#: Classes that users are handed and never name, by how they get one.
+HANDED = {
+    "algorithm.clock": Clock,
+    "algorithm.clock.ranks": Ranks,
+    "algorithm.meter": Meter,
+    "judge(…)": Judgement,
+    "load_navigator(…)": Navigator,
+    "load_policy(META_RUN)": ContextPolicy,
+}
+#: The public methods and attributes, besides Lightning's, torch's and the fields of a record.
+MEMBERS = {
+    "Algorithm": "refusal build update held_out anneal learn minimize own_parameters report needs policy "
+    "policy_options fixed_options extensions clock meter",
+    "EnvDataModule": "set_tasks spaces",
+    "Extension": "refusal build configure_optimizers observe rewrite penalty snapshot restore optimizers",
+    "Policy": "predict latents encode decide initial_state spaces features options preprocess encoder",
+    "kit.Bonus": "of_rollout scale",
+    "kit.Critics": "forward",
+    "kit.DeterministicPolicy": "head",
+    "kit.GreedyPolicy": "index allowed head epsilon",
+    "kit.Rollout": "done",
+    "kit.Round": "rollout steps episodes updates",
+    "kit.Spaces": "continuous choices masked",
+    "kit.SquashedGaussianPolicy": "gaussian head",
+    "kit.StochasticPolicy": "distribution action_distribution head",
+    "algorithm.clock": "step env_steps updates budget progress ranks",
+    "algorithm.clock.ranks": "mean rank size",
+    "algorithm.meter": "add",
+    "judge(…)": "advantage target value log_prob obs",
+    "load_navigator(…)": "set_goal",
+    "load_policy(META_RUN)": "adapt",
+}
+#: Only the library makes these, so their constructors are not public.
+GIVEN = {"Episode", "kit.Rollout", "kit.Round", "kit.Spaces", *HANDED}
+RECORDS = {"Episode", "kit.Rollout", "kit.Transitions"}
+
+
+def public() -> dict[str, Any]:
+    named = {name: getattr(lightning_rl, name) for name in dir(lightning_rl)}
+    return named | {f"kit.{name}": getattr(kit, name) for name in kit.__all__} | HANDED
+
+
+def arguments(thing: Any) -> list[str]:
+    if thing is lightning_rl.Extension or (isinstance(thing, type) and issubclass(thing, Exception)):
+        return []
+    # Keyword-only arguments are for the library's own use.
+    listed = inspect.signature(thing).parameters.values()
+    found = (part for part in listed if part.name != "self" and part.kind != part.KEYWORD_ONLY)
+    shown = (
+        part.replace(
+            annotation=part.empty, default=part.empty if part.default is part.empty else _Shown(part)
+        )
+        for part in found
+    )
+    return list(map(str, shown))
+
+
+class _Shown:
+    """A default, without the addresses and module paths of its `repr`."""
+
+    def __init__(self, parameter: inspect.Parameter) -> None:
+        self.value = parameter.default
+
+    def __repr__(self) -> str:
+        text = repr(self.value)
+        return "…" if "<" in text else text
+
+
+def _members(name: str, thing: Any) -> dict[str, Any]:
+    """Each one's function, or None for an attribute."""
+    names = MEMBERS.get(name, "").split()
+    if name in RECORDS:
+        names = [*inspect.signature(thing).parameters, *names]
+    return {key: value if callable(value := getattr(thing, key, None)) else None for key in names}
+
+
+def attributes(name: str) -> list[str]:
+    """Those that only an instance can show to exist."""
+    return [key for key, function in _members(name, public()[name]).items() if function is None]
+
+
+def _python_lines() -> Iterator[str]:
+    for name, thing in public().items():
+        calls = {f"{name}.{key}": function for key, function in _members(name, thing).items()}
+        for path, function in ({name: None if name in GIVEN else thing} | calls).items():
+            yield path
+            for place, argument in enumerate(arguments(function) if function else ()):
+                yield f"{path}({argument})" if argument[0] == "*" else f"{path}({place}: {argument})"
+        for base in inspect.getmro(thing)[1:] if isinstance(thing, type) else ():
+            if base in public().values() or base in (Callback, ValueError):
+                yield f"{name} is a {base.__name__}"
+
+
+def _option_lines(prefix: str, parser: argparse.ArgumentParser, skip: tuple[str, ...] = ()) -> Iterator[str]:
+    for action in parser._actions:
+        if action.dest == "help" or action.dest.startswith(skip):
+            continue
+        hints = members(getattr(action, "_typehint", None))
+        literals = [choice for hint in hints if get_origin(hint) is Literal for choice in get_args(hint)]
+        for flag in action.option_strings or [f"argument {action.dest}"]:
+            yield f"{prefix} {flag} (default {plain(action.default)})"
+            yield from (f"{prefix} {flag} {choice}" for choice in action.choices or literals)
+
+
+def _command_lines() -> Iterator[str]:
+    for name in COMMANDS.keys() - {"fit"}:
+        module = importlib.import_module(f"lightning_rl.cli.{name.replace('-', '_')}")
+        yield from _option_lines(name, module.parser())
+    for source in ("--data.env", "--data.dataset"):  # `--trainer` is Lightning's.
+        yield from _option_lines("fit", parse(read_request([source, "any"])).parser, ("trainer", "model"))
+    for name in ALGORITHMS:
+        yield from _option_lines(f"fit --model {name}", model_parser(getattr(lightning_rl, name)))
+    yield from (f"fit --model {alias} is {name}" for alias, name in MODELS.items())
+
+
+def _stored_lines() -> Iterator[str]:
+    """Names that configs and checkpoints hold."""
+    yield from (f"preset {name}" for name in presets())
+    yield from (f"environment {name}" for name in gymnasium.registry if name.startswith("LightningRL/"))
+    yield from (f"path {path}" for path in BUILT_IN)
+    for module in (controllers, wrappers):
+        own = (part for part in vars(module).values() if getattr(part, "__module__", "") == module.__name__)
+        yield from (f"path {path_of(part)}({', '.join(arguments(part))})" for part in own)
+
+
+def lines() -> set[str]:
+    """One fact each, so that an addition leaves the other lines as they are."""
+    return {*_python_lines(), *_command_lines(), *_stored_lines()}
+
+
+def _summary(thing: Any) -> str:
+    return " ".join((inspect.getdoc(thing) or "").partition("\n\n")[0].split())
+
+
+def _entry(name: str, thing: Any) -> Iterator[str]:
+    call = "" if name in GIVEN or not arguments(thing) else f"`({', '.join(arguments(thing))})`"
+    yield f"- **`{name}`**{call}<br>{_summary(thing)}"
+    for key, function in _members(name, thing).items():
+        if function is not None:
+            yield f"  - `.{key}({', '.join(arguments(function))})`: {_summary(function)}"
+    if held := attributes(name):
+        yield f"  - Attributes: {', '.join(f'`{key}`' for key in held)}"
+
+
+def _heading(name: str, thing: Any) -> str:
+    if name in HANDED:
+        return "Objects that you are handed"
+    if name.startswith("kit.") or name in ("Algorithm", "Extension"):
+        return "Writing your own"
+    kinds = {"Algorithms": lightning_rl.Algorithm, "Callbacks": Callback, "Errors": Exception}
+    bases = inspect.getmro(thing) if isinstance(thing, type) else ()
+    return next((heading for heading, base in kinds.items() if base in bases), "Data and policies")
+
+
+def reference() -> str:
+    """In Markdown."""
+    headings = ["Data and policies", "Algorithms", "Callbacks", "Errors", "Writing your own"]
+    parts = []
+    for heading in [*headings, "Objects that you are handed"]:
+        chosen = [(name, thing) for name, thing in public().items() if _heading(name, thing) == heading]
+        parts += [f"### {heading}", "\n".join(line for pair in chosen for line in _entry(*pair))]
+    return "\n\n".join(parts) + "\n"
