@@ -36,9 +36,10 @@ class Section(NamedTuple):
     learning: bool = True
 
     def is_on(self, options: Mapping[str, Any]) -> bool:
+        if "enabled" in self.switches and options.get("enabled") is False:
+            return False
         values = [options.get(name) for name in self.switches]
-        # By identity, so that a 0 is passed on and refused.
-        return not values or any(value is not None and value is not False and value != {} for value in values)
+        return not values or any(value not in (None, {}) for value in values)
 
 
 #: In running order. Each callback has a key of its own, since a second config file would replace a list.

@@ -195,11 +195,17 @@ def with_pair(pair):
 def test_the_other_pairings_are_refused_by_name(collectors, subtests):
     named = {"goals": "goals", "vae": "vae", "dataset": "--data.dataset", "prefill": "--data.prefill"}
     named |= dict.fromkeys(["runners", "async", "ray"], "--runners.") | {"ranks": "ranks"}
+    named |= {name: str(space) for name, space in ACTIONS.items()}
     refused = {pair: with_pair(pair) for pair, works in verdicts().items() if not works}
     for pair, one in refused.items():
         if one.collector in collectors:
             with subtests.test(str(one)):
                 with pytest.raises(ConfigError) as caught:
                     fit(command_line(one))
-                assert any(named.get(name, name) in str(caught.value) for name in pair), caught.value
+                message, parts = str(caught.value), [*one[:3], *one.extensions]
+                mentioned = {name for name in parts if named.get(name, name) in message}
+                # An algorithm that only reads data sets refuses every collector for that one reason.
+                assert mentioned & pair and len(mentioned) > ("learns from a data set" not in message), (
+                    message
+                )
                 assert not Path("run").exists()

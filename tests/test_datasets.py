@@ -127,7 +127,7 @@ def test_minari_loads_a_recording_with_true_ends(capsys):
 
 def test_a_mix_records_each_policy_with_its_share_and_noise():
     command(
-        "record '{policy: random, repeat: 0.8}' '{policy: tests.test_datasets:push_right, share: 2}' "
+        "record '{policy: random, sticky: 0.8}' '{policy: tests.test_datasets:push_right, share: 2}' "
         "'{policy: tests.test_datasets:push_right, noise: 0, epsilon: 0.3}' --noise 0.1 "
         "--data.env Pendulum-v1 --data.time_limit 100 --episodes 8 --output mix"
     )

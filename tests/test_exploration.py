@@ -259,8 +259,9 @@ def test_weights_move_between_runs_with_and_without_a_bonus():
         ("--explore.bonus episodic --model DQN", "cannot extend DQN: it follows episodes"),
         ("--explore.bonus icm --model DreamerV3", "cannot extend DreamerV3"),
         ("--distance.far 30", "--distance.far needs --distance.enabled"),
+        ("--distance.enabled false --distance.init_from a", "--distance.init_from needs --distance.enabled"),
         ("--model Distance --model.far 3", "--model.far is 3, which is below --model.near"),
-        ("--model Distance --distance.enabled true", "The model is the distance network"),
+        ("--model Distance --distance.enabled true", "Distance is itself the distance network"),
         ("--model RandomAgent --model.lr 1", "RandomAgent has no option --model.lr"),
     ],
 )

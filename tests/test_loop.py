@@ -61,7 +61,7 @@ def test_on_policy_data_is_never_stale():
 class Watched(PPO):
     def step(self, batch):
         results = super().step(batch)
-        self.steps.append((len(batch["weight"]), results["loss/kl"].item()))
+        self.steps.append((len(batch["weight"]), results["train/kl"].item()))
         return results
 
 

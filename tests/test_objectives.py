@@ -95,9 +95,9 @@ def test_ppo():
     theirs = loss(
         TensorDict(data | {"advantage": advantage[:, None], "value_target": target[:, None]}, [ROWS])
     )
-    assert 0.1 < ours["loss/clip_fraction"] < 0.9
+    assert 0.1 < ours["train/clip_fraction"] < 0.9
     close(ours["loss/policy"], theirs["loss_objective"])
-    close(ours["loss/entropy"], theirs["entropy"])
+    close(ours["train/entropy"], theirs["entropy"])
     close(model.minimized, [theirs["loss_objective"] + theirs["loss_critic"] + theirs["loss_entropy"]])
 
 

@@ -122,6 +122,7 @@ def test_every_option_of_an_algorithm_changes_what_it_learns(name):
             f"--model DQN {REPLAY} --data.env CartPole-v1 --model.priority_beta 1",
             "--model.priority_beta has no",
         ),
+        (f"{CARTPOLE} --runners.restarts 1", "--runners.restarts has no effect"),
         (f"{CARTPOLE} --data.tasks '[{{steps: 9}}]'", "A task's `steps` has no effect"),
         ("--model BC --data.dataset steps --eval.episodes 3", "--eval.episodes has no effect"),
     ],

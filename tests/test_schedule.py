@@ -136,3 +136,13 @@ def test_each_task_is_evaluated_in_training_and_afterwards(capsys):
         assert json.loads(capsys.readouterr().out)["tasks"] == played
     with pytest.raises(ConfigError, match="must be named low, high, in that order"):
         command("evaluate all --trust_code --data.tasks '[{name: high}, {name: low}]'")
+
+
+def test_a_run_begun_in_python_cannot_lose_its_schedule_on_the_command_line():
+    callbacks = [rl.RunRecord(), rl.ParameterSchedule({"g": 0.1}), rl.Checkpoints()]
+    train(rl.RandomAgent(), "Pendulum-v1", 8, callbacks, trainer={"default_root_dir": "run"}, rollout_steps=1)
+    with pytest.raises(
+        ConfigError, match=r"cannot turn off --schedule\.start .from Python, ParameterSchedule"
+    ):
+        fit("--steps 16")
+    assert fit("--steps 16 --schedule.start.g 0.1").read_summary()["step"] == 16

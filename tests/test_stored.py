@@ -19,7 +19,7 @@ from lightning_rl.runs import store
 from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder
 from tests.helpers import command, fit
 from tests.user_code import points
-from tools.store_runs import STORED, SWEEP, answers
+from tools.store_runs import SEARCH, STORED, SWEEP, answers, reported, written
 
 RUNS = sorted(STORED.glob("format_*/runs/*"))
 CASES = [
@@ -29,16 +29,7 @@ CASES = [
     for run in RUNS
 ]
 #: Lightning's own counters, options that are added with time, and the clock on the wall.
-MOVING = {
-    "loops",
-    "epoch",
-    "global_step",
-    "pytorch-lightning_version",
-    "config",
-    "seconds",
-    "sections",
-    "latest",
-}
+MOVING = {"loops", "epoch", "global_step", "pytorch-lightning_version", "config", "seconds"}
 
 
 def copied(run):
@@ -72,29 +63,33 @@ def test_the_present_format_has_a_run_of_every_algorithm_and_section():
 def test_a_stored_policy_acts_as_it_did(run):
     expected = json.loads((run / "expected.json").read_text())
     np.testing.assert_allclose(answers(run, expected["observation"]), expected["answer"], atol=1e-5)
-    if RunFolder(run).best.exists():
+    if (run / "checkpoints" / "best.ckpt").exists():
         assert load_policy(run, "best").state_dict().keys() == load_policy(run).state_dict().keys()
 
 
 @pytest.mark.usefixtures("quick_workers")
 @pytest.mark.parametrize("run", CASES)
-def test_a_stored_run_opens_whole_and_resumes_with_the_same_metrics(run):
+def test_a_stored_run_opens_whole_and_resumes_and_its_config_writes_the_same_names(run):
     folder, stored = copied(run), RunFolder(run)
     line = f"--mlflow.enabled false --run_dir {folder.path}"
 
     def save_again(trainer, model):
         trainer.save_checkpoint("again.ckpt", weights_only=False)
 
-    again = [] if "ranks" in run.name else [LambdaCallback(on_train_start=save_again)]  # All would have to.
+    solved, before = stored.read_summary()["status"] == "solved", set(points(stored))
+    # A solved run has nothing to start, and all ranks would have to save.
+    again = [] if solved or "ranks" in run.name else [LambdaCallback(on_train_start=save_again)]
     summary = fit_command.fit(read_request(shlex.split(line)), again)
-    assert (summary["status"], summary["step"]) == ("finished", stored.read_config()["steps"])
     if again:
         assert differences(read_checkpoint(stored.last), read_checkpoint(Path("again.ckpt"))) == []
-    assert set(points(stored)) < set(points(folder))
+    if solved:
+        assert summary["status"] == "solved" and set(points(folder)) == before
+    else:
+        assert (summary["status"], summary["step"]) == ("finished", stored.read_config()["steps"])
+        assert set(points(folder)) > before
 
-    anew = fit(f"--config {stored.config}", "anew").read_summary()
-    assert anew.keys() >= stored.read_summary().keys()
-    assert anew["metrics"].keys() >= stored.read_summary()["metrics"].keys()
+    names = json.loads((run / "expected.json").read_text())["names"]
+    assert set(names) - written(fit(f"--config {stored.config}", "anew").path) == set()
 
 
 def test_a_run_from_before_an_option_existed_resumes_with_its_default(capsys):
@@ -124,3 +119,21 @@ def test_the_other_commands_read_stored_folders(stored, tracking_uri, capsys):
     command("compare sweep --output report --mlflow.enabled false")
     assert Path("sweep/seed_0/summary.json").read_bytes() == summary
     assert len(Path("report/runs.csv").read_text(encoding="utf-8-sig").splitlines()) == 3
+
+    shutil.copytree(stored / "search", "search")
+    shutil.copy(stored / "space.yaml", ".")
+    command(f"{SEARCH} --trials 2 --confirm_seeds 0")
+    first, second = (
+        path.read_text(encoding="utf-8-sig").splitlines()
+        for path in (stored / "search/trials.csv", Path("search/trials.csv"))
+    )
+    assert len(second) == 3 and first[1] in second
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tracking_uri")
+def test_the_other_commands_still_report_under_the_same_names():
+    promised = {
+        name for path in STORED.glob("format_*/reported.json") for name in json.loads(path.read_text())
+    }
+    assert len(promised) > 50 and promised - reported() == set()

@@ -22,11 +22,12 @@ from lightning_rl.core.clock import Clock
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.ranks import Ranks
 from lightning_rl.envs import controllers, wrappers
-from lightning_rl.imports import path_of, plain
+from lightning_rl.imports import import_object, path_of, plain
 from lightning_rl.loading import BUILT_IN
 from lightning_rl.networks.advantages import Judgement
 from lightning_rl.networks.contextual import ContextPolicy
 from lightning_rl.networks.navigator import Navigator
+from tools.combinations import verdicts
 
 #: Classes that users are handed and never name, by how they get one.
 HANDED = {
@@ -42,7 +43,8 @@ MEMBERS = {
     "Algorithm": "refusal build update held_out anneal learn minimize own_parameters report needs policy "
     "policy_options fixed_options extensions clock meter",
     "EnvDataModule": "set_tasks spaces",
-    "Extension": "refusal build configure_optimizers observe rewrite penalty snapshot restore optimizers",
+    "Extension": "refusal build configure_optimizers observe rewrite penalty snapshot restore "
+    "optimizers name",
     "Policy": "predict latents encode decide initial_state spaces features options preprocess encoder",
     "kit.Bonus": "of_rollout scale",
     "kit.Critics": "forward",
@@ -109,13 +111,17 @@ def attributes(name: str) -> list[str]:
     return [key for key, function in _members(name, public()[name]).items() if function is None]
 
 
+def _call_lines(path: str, function: Any) -> Iterator[str]:
+    yield path
+    for place, argument in enumerate(arguments(function) if function else ()):
+        yield f"{path}({argument})" if argument[0] == "*" else f"{path}({place}: {argument})"
+
+
 def _python_lines() -> Iterator[str]:
     for name, thing in public().items():
         calls = {f"{name}.{key}": function for key, function in _members(name, thing).items()}
         for path, function in ({name: None if name in GIVEN else thing} | calls).items():
-            yield path
-            for place, argument in enumerate(arguments(function) if function else ()):
-                yield f"{path}({argument})" if argument[0] == "*" else f"{path}({place}: {argument})"
+            yield from _call_lines(path, function)
         for base in inspect.getmro(thing)[1:] if isinstance(thing, type) else ():
             if base in public().values() or base in (Callback, ValueError):
                 yield f"{name} is a {base.__name__}"
@@ -123,7 +129,8 @@ def _python_lines() -> Iterator[str]:
 
 def _option_lines(prefix: str, parser: argparse.ArgumentParser, skip: tuple[str, ...] = ()) -> Iterator[str]:
     for action in parser._actions:
-        if action.dest == "help" or action.dest.startswith(skip):
+        # These are jsonargparse's own.
+        if action.dest.rpartition(".")[2] in ("help", "print_shtab") or action.dest.startswith(skip):
             continue
         hints = members(getattr(action, "_typehint", None))
         literals = [choice for hint in hints if get_origin(hint) is Literal for choice in get_args(hint)]
@@ -146,16 +153,23 @@ def _command_lines() -> Iterator[str]:
 def _stored_lines() -> Iterator[str]:
     """Names that configs and checkpoints hold."""
     yield from (f"preset {name}" for name in presets())
-    yield from (f"environment {name}" for name in gymnasium.registry if name.startswith("LightningRL/"))
+    for name, spec in list(gymnasium.registry.items()):  # Importing one may register more.
+        if name.startswith("LightningRL/"):
+            yield from _call_lines(f"environment {name}", import_object(str(spec.entry_point)))
     yield from (f"path {path}" for path in BUILT_IN)
     for module in (controllers, wrappers):
-        own = (part for part in vars(module).values() if getattr(part, "__module__", "") == module.__name__)
-        yield from (f"path {path_of(part)}({', '.join(arguments(part))})" for part in own)
+        for name, part in vars(module).items():
+            if getattr(part, "__module__", "") == module.__name__ and not name.startswith("_"):
+                yield from _call_lines(f"path {path_of(part)}", part)
+
+
+def _pairing_lines() -> Iterator[str]:
+    return (f"works: {' with '.join(sorted(pair))}" for pair, works in verdicts().items() if works)
 
 
 def lines() -> set[str]:
     """One fact each, so that an addition leaves the other lines as they are."""
-    return {*_python_lines(), *_command_lines(), *_stored_lines()}
+    return {*_python_lines(), *_command_lines(), *_stored_lines(), *_pairing_lines()}
 
 
 def _summary(thing: Any) -> str:

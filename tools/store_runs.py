@@ -1,9 +1,11 @@
 """Write tiny half-trained runs into `tests/stored/`, in the present format. Those already there stay."""
 
 import contextlib
+import io
 import json
 import shlex
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,12 @@ from lightning_rl.cli.fit import fit
 from lightning_rl.cli.options import read_request
 from lightning_rl.imports import plain
 from lightning_rl.networks.wandering import RandomPolicy
+from lightning_rl.runs import store
 from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_json
+from lightning_rl.runs.journal import read_entries
 
 STORED = Path(__file__).resolve().parents[1] / "tests" / "stored"
-GOALS = "--data.tasks '[{name: a, kwargs: {angle: 0}}, {name: b, kwargs: {angle: 90}}]'"
+GOALS = "--data.tasks '[{name: a, kwargs: {angle: 0}}, {name: b, kwargs: {angle: 90}}, {name: c}]'"
 DATA = {
     "pendulum": "--data.env Pendulum-v1 --episodes 3 --max_steps 8",
     "point": f"--data.env LightningRL/Point-v0 {GOALS} --episodes 1 --max_steps 8",
@@ -30,12 +34,13 @@ ONLINE = f"--steps 64 --data.num_envs 2 --data.rollout_steps 8 {PLAYED}"
 NETWORK = "--model.hidden [2] --model.batch_size 4"
 REPLAY = f"{ONLINE} --data.warmup_steps 8 --data.buffer_size 24 --ratio.updates_per_step 0.2"
 POLE, PENDULUM = "--data.env CartPole-v1", "--data.env Pendulum-v1"
-TWO = "--data.tasks '[{name: a, solved_at: 500}, {name: b, scale: {max_speed: 2}}]'"
-TRAILS = "--{0}.hidden [2] --{0}.features 2 --{0}.buffer_size 16 --{0}.batch_size 2"
+TWO = "--data.tasks '[{name: a, solved_at: -1e4}, {name: b, scale: {max_speed: 2}}]'"
+TRAILS = "--{0}.hidden [2] --{0}.features 2 --{0}.buffer_size 140 --{0}.batch_size 2"
 WANDER = "--steps 1024 --data.num_envs 2 --data.rollout_steps 256 --eval.every 512 " + PLAYED
 OFFLINE = f"{NETWORK} --steps 40 --data.dataset data/pendulum"
 RUNS = {
-    "ppo": f"--model PPO {NETWORK} {ONLINE} {POLE} --solved.at 475",
+    "ppo": f"--model PPO {NETWORK} {ONLINE} {POLE} --solved.at 475 --model.kl_target 0.01",
+    "ppo-solved": f"--model PPO {NETWORK} {ONLINE} {POLE} --solved.at 1 --solved.window 1",
     "ppo-recurrent-rnd": f"--model PPO {NETWORK} {ONLINE} {PENDULUM} --model.recurrent true "
     "--model.memory_size 2 --explore.bonus rnd --explore.hidden [2] --explore.features 2",
     "ppo-landmarks": f"--model PPO {NETWORK} {ONLINE} {PENDULUM} --explore.bonus landmarks "
@@ -44,12 +49,13 @@ RUNS = {
     "--data.wrappers '[{lightning_rl.envs.wrappers.Position: {x: 0, y: 1}}]'",
     "ppo-ranks": f"--model PPO {NETWORK} {ONLINE} {POLE} --trainer.devices 2",
     "pg-ewc": f"--model PolicyGradient --model.hidden [2] {ONLINE} {PENDULUM} {TWO} --continual.method ewc "
-    "--continual.episodes 1 --schedule.start.g 0.5",
+    "--continual.episodes 1 --solved.window 1 --schedule.start.g 0.5",
     "dqn-goals": f"--model DQN {NETWORK} {REPLAY} --data.env LightningRL/BitFlip-v0 --goals.relabel future "
     "--model.prioritized true --model.frame_stack 2",
     "sac-vae": f"--model SAC {NETWORK} {REPLAY} {PENDULUM} --vae.latents 1 --vae.hidden [2] "
     "--vae.first_updates 1 --vae.updates 1 --vae.every 16",
-    "td3-runners": f"--model TD3 {NETWORK} {REPLAY} {PENDULUM} {TWO} --curriculum.teacher slope "
+    "td3-runners": f"--model TD3 {NETWORK} {REPLAY} {PENDULUM} {TWO} --curriculum.teacher ordered "
+    "--curriculum.episodes 1 --log.every 24 "
     "--runners.count 1 --runners.max_lag 1 --explore.bonus icm --explore.hidden [2] --explore.features 2",
     "dreamer": f"--model DreamerV3 {REPLAY} {POLE} --model.batch_size 2 --model.length 2 --model.horizon 1 "
     "--model.deter 8 --model.hidden 2 --model.layers 1 --model.latents 1 --model.classes 2 --model.bins 3 "
@@ -62,9 +68,12 @@ RUNS = {
     "iql": f"--model IQL {OFFLINE} {PENDULUM} {PLAYED}",
     "vae": f"--model VAE {OFFLINE} --model.latents 1",
     "meta": f"--model MetaAWAC {NETWORK} --model.context_size 2 --steps 40 --data.dataset data/point "
-    f"--data.env LightningRL/Point-v0 {GOALS} {PLAYED} --meta.every 20 --meta.draws 1 --meta.episodes 1",
+    f"--data.env LightningRL/Point-v0 {GOALS} {PLAYED} --meta.every 20 --meta.draws 1 "
+    "--meta.episodes 1 --data.holdout 0.6",
 }
+SPACE = "model.lr: {low: 1e-4, high: 1e-2}\n"
 SWEEP = f"sweep {RUNS['ppo']} {BRIEF} --sweep_dir sweep"
+SEARCH = f"tune {RUNS['ppo']} {BRIEF} --tune_dir search --space space.yaml --confirm_seeds 1"
 
 
 def _halt(trainer: lightning.Trainer, algorithm: Any, *args: Any) -> None:
@@ -93,6 +102,36 @@ def answers(run: Path, observation: Any) -> Any:
     )
 
 
+def written(run: Path) -> set[str]:
+    """The names of a run's metrics, summary entries and files."""
+    folder = RunFolder(run)
+    files = (path.relative_to(run).as_posix() for path in run.rglob("*.*") if path.name[0] != ".")
+    metrics = (name for entry, _ in read_entries(folder.metrics) for name in entry["metrics"])
+    return {*files, *metrics, *folder.read_summary()}
+
+
+def reported() -> set[str]:
+    """What the other commands name in their JSON and in MLflow. It works in the present folder."""
+    names, uri = set[str](), f"sqlite:///{Path('mlflow.db').resolve()}"
+    Path("space.yaml").write_text(SPACE)
+    for line in (f"fit {RUNS['ppo']} --run_dir run", f"{SWEEP} --seeds 2", f"{SEARCH} --trials 1"):
+        cli.run(shlex.split(f"{line} --mlflow.enabled true --mlflow.tracking_uri {uri}"))
+    cli.run(["compare", "sweep", "--output", "report"])
+    checking = "check-env CartPole-v1 --seconds 0.01 --max_envs 1"
+    for line in ("evaluate run --episodes 2", "export run --output policy.pt2", checking):
+        with contextlib.redirect_stdout(printed := io.StringIO()):
+            cli.run(shlex.split(f"{line} --json --mlflow.tracking_uri {uri}"))
+        names |= {f"{line.split()[0]} --json {key}" for key in json.loads(printed.getvalue())}
+    client = store.open_client(uri)
+    for run in client.search_runs([experiment.experiment_id for experiment in client.search_experiments()]):
+        # Which ways of stepping were tried depends on the machine.
+        names |= {name for name in run.data.metrics if not name.startswith("check/steps_per_second/")}
+    for table in (*Path("report").glob("*.csv"), *Path("search").glob("*.csv")):
+        columns = table.read_text(encoding="utf-8-sig").splitlines()[0].split(",")
+        names |= {f"{table.as_posix()} {column}" for column in columns}
+    return names
+
+
 def _tidy(path: Path) -> None:
     """Leave out pictures, and all that tells where it was written."""
     for unwanted in [*path.rglob(".lock"), *path.rglob("*.png"), *path.rglob("*.log")]:
@@ -119,13 +158,23 @@ def main() -> None:
             (space := lightning_rl.load_policy(path).spaces.observation.space).seed(0)
             observation = plain(space.sample())
             expected = {"observation": observation, "answer": answers(path, observation)}
-            (path / "expected.json").write_text(json.dumps(expected) + "\n")
+            with tempfile.TemporaryDirectory() as whole:
+                config = RunFolder(path).config
+                cli.run(shlex.split(f"--config {config} --run_dir {whole} --mlflow.enabled false"))
+                write_json(path / "expected.json", expected | {"names": sorted(written(Path(whole)))})
             if name != "ppo":  # It has the form of best.ckpt.
                 shutil.rmtree(RunFolder(path).artifacts)
             _tidy(path)
         if not Path("sweep").exists():
             cli.run(shlex.split(f"{SWEEP} --seeds 1"))
             _tidy(Path("sweep"))
+        if not Path("search").exists():
+            Path("space.yaml").write_text(SPACE)
+            cli.run(shlex.split(f"{SEARCH} --trials 1 --confirm_seeds 0"))
+            _tidy(Path("search"))
+    if not (names := root / "reported.json").exists():
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            write_json(names, sorted(reported()))
 
 
 if __name__ == "__main__":

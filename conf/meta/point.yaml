@@ -13,7 +13,7 @@ data:
   env: LightningRL/Point-v0
   dataset:
     episodes: 40  # Of each task.
-    policies: [{policy: random, repeat: 0.7}]
+    policies: [{policy: random, sticky: 0.7}]
   holdout: 0.2
   tasks:
     - {name: seen-0, set: {angle: 0}}

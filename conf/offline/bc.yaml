@@ -11,7 +11,7 @@ data:
   dataset:
     episodes: 100
     policies:  # Half each.
-      - {policy: random, repeat: 0.5}
+      - {policy: random, sticky: 0.5}
       - {policy: lightning_rl.envs.controllers:swing_up, noise: 0.3}
 eval:
   every: 1000

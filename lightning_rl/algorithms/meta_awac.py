@@ -28,13 +28,13 @@ class MetaAWAC(Algorithm):
         tasks_per_batch: Tasks per update.
         batch_size: Transitions per task and update.
         context_size: Further transitions per task, from which z is inferred. `eval/return` has as many.
-        latent_size: The width of z.
+        latents: The width of z.
         kl_weight: The weight of the posterior's KL from N(0, I), against a task's summed squared errors.
         hidden: Layer widths of every network.
         activation: The layers' activation.
     """
 
-    fixed_options = Algorithm.fixed_options | {"latent_size"}
+    fixed_options = Algorithm.fixed_options | {"latents"}
     policy: ContextPolicy
 
     def __init__(
@@ -46,7 +46,7 @@ class MetaAWAC(Algorithm):
         tasks_per_batch: int = 4,
         batch_size: int = 128,
         context_size: int = 64,
-        latent_size: int = 5,
+        latents: int = 5,
         kl_weight: float = 0.1,
         hidden: Sequence[int] = (256, 256),
         activation: Activation = "relu",
@@ -57,7 +57,7 @@ class MetaAWAC(Algorithm):
         between(0, 1, "model", gamma=gamma, tau=tau)
         at_least(0, "model", kl_weight=kl_weight)
         at_least(1, "model", tasks_per_batch=tasks_per_batch, batch_size=batch_size)
-        at_least(1, "model", context_size=context_size, latent_size=latent_size)
+        at_least(1, "model", context_size=context_size, latents=latents)
         check_layers(hidden, activation)
         if self.frame_stack > 1:
             raise ConfigError(
@@ -66,7 +66,7 @@ class MetaAWAC(Algorithm):
         replay = ReplayNeeds(context_size + batch_size, gamma, groups=Groups(tasks_per_batch, "task"))
         self.needs = Needs(1, 1, replay, learns_from="dataset")
         self.lr, self.tau, self.beta, self.kl_weight = lr, tau, beta, kl_weight
-        self.hidden, self.activation, self.sizes = hidden, activation, (latent_size, context_size)
+        self.hidden, self.activation, self.sizes = hidden, activation, (latents, context_size)
 
     def build(self, spaces: Spaces) -> None:
         policy = ContextPolicy(spaces, self.hidden, self.activation, *self.sizes, **self.policy_options)

@@ -74,7 +74,15 @@ class PolicyGradient(Algorithm):
 
     def update(self, batch: Rollout) -> None:
         # With λ = 1 the advantage is return − V, the return being completed by V where an episode was cut.
-        judged = judge(batch, self.policy, self.critic, self.gamma, 1.0, self.reward_scaler, self.clock.ranks)
+        judged = judge(
+            batch,
+            self.policy,
+            self.critic,
+            self.gamma,
+            1.0,
+            scaler=self.reward_scaler,
+            ranks=self.clock.ranks,
+        )
         obs = {name: part.flatten(0, 1) for name, part in judged.obs.items()}
         advantage, weight = judged.advantage.flatten(), batch.valid.flatten().float()
         if self.normalize_advantages:
@@ -90,7 +98,7 @@ class PolicyGradient(Algorithm):
         loss = weighted_mean(-pi.log_prob(action) * advantage, weight)
         entropy = weighted_mean(pi.entropy(), weight)
         self.minimize(loss - self.entropy_coef * entropy, self.policy_optimizer)
-        return {"loss/policy": loss.detach(), "loss/entropy": entropy.detach()}
+        return {"loss/policy": loss.detach(), "train/entropy": entropy.detach()}
 
     def value_step(self, features: Tensor, target: Tensor, weight: Tensor) -> Metrics:
         loss = weighted_mean((self.critic(features)[..., 0] - target).square(), weight)

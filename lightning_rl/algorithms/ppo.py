@@ -138,7 +138,7 @@ class PPO(Algorithm):
         data = self.prepare(batch)
         kls, ranks = [], self.clock.ranks
         for minibatch in self.minibatches(data):
-            kls.append(self.learn(self.step, minibatch)["loss/kl"])
+            kls.append(self.learn(self.step, minibatch)["train/kl"])
             if self.kl_stop is not None and ranks.mean(kls[-1]) > self.kl_stop:
                 break
         if self.kl_target is not None:
@@ -154,8 +154,8 @@ class PPO(Algorithm):
             self.critic,
             self.gamma,
             self.gae_lambda,
-            self.reward_scaler,
-            self.clock.ranks,
+            scaler=self.reward_scaler,
+            ranks=self.clock.ranks,
         )
         data: Batch = {
             "obs": judged.obs,
@@ -224,7 +224,7 @@ class PPO(Algorithm):
         with torch.no_grad():
             clipped = ((ratio - 1).abs() > self.clip_now).float()
             means = (torch.stack([policy_loss, value_loss, entropy, kl, clipped]) * share).sum(-1)
-        names = ("loss/policy", "loss/value", "loss/entropy", "loss/kl", "loss/clip_fraction")
+        names = ("loss/policy", "loss/value", "train/entropy", "train/kl", "train/clip_fraction")
         return dict(zip(names, means.unbind(), strict=True))
 
     def _unroll(self, batch: Batch) -> tuple[Tensor, Batch]:

@@ -128,7 +128,7 @@ class SAC(Algorithm):
         return {
             "loss/critic": critic_loss,
             "loss/actor": actor_loss.detach(),
-            "loss/entropy": entropy,
+            "train/entropy": entropy,
             "train/temperature": alpha,
             "train/q": q.detach().mean(),
         }

@@ -68,8 +68,6 @@ class TaskSequence(Callback):
         replay = pl_module.needs.replay
         if self.keep_replay and replay is None:
             raise ConfigError(f"--continual.keep_replay needs replay, and {name} has none.")
-        if not self.keep_replay and replay is not None and replay.length:
-            raise ConfigError(f"{name} cannot go on from an empty replay. Pass --continual.keep_replay true.")
         self._evaluation = evaluation
         self._solved = next((other for other in trainer.callbacks if isinstance(other, SolvedAt)), None)
         self._penalty = None
@@ -88,6 +86,10 @@ class TaskSequence(Callback):
         return len(self._starts) - 1
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        # Only now, so that an algorithm that the penalty refuses is told that first.
+        if not self.keep_replay and (replay := pl_module.needs.replay) is not None and replay.length:
+            name = type(pl_module).__name__
+            raise ConfigError(f"{name} cannot go on from an empty replay. Pass --continual.keep_replay true.")
         self._turn(trainer)
 
     def _turn(self, trainer: Any) -> None:

@@ -80,7 +80,9 @@ class _Learning(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if type(pl_module).__name__.lower() == (name := self.learner.name):
-            raise ConfigError(f"The model is the {name} network: use --model and --init_from, not --{name}.")
+            raise ConfigError(
+                f"{name.title()} is itself the {name} network: use --model and --init_from, not --{name}."
+            )
         pl_module.extensions[name] = self.learner
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:

@@ -56,6 +56,8 @@ class SolvedAt(Callback):
         self._stage: int | None = None
         self._evaluation: Evaluation | None = find_evaluation(trainer)
         self._has_goal = self.at is not None or any(task.solved_at is not None for task in self._tasks)
+        if not self._has_goal:
+            idle(SolvedAt, "solved", "without a --solved.at", window=self.window)
         if self._has_goal and self._evaluation is None:
             raise ConfigError("SolvedAt needs an Evaluation callback; Evaluation(every=0) only confirms.")
         if self._has_goal and self._clock.offline and trainer.datamodule.source is None:

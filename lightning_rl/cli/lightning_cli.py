@@ -253,10 +253,11 @@ class FitCLI(LightningCLI):
     def _is_on(self, key: str) -> bool:
         section, changed = CALLBACKS[key], self._changed(key)
         on = section.is_on(self.config[key].as_dict())
-        if not on and (stranded := [name for name in changed if name not in section.switches]):
+        if not on and (stranded := [name for name in changed if name != section.switches[0]]):
             raise ConfigError(f"--{key}.{stranded[0]} needs --{key}.{section.switches[0]}.")
         if on and section.switches and self.offline:
-            raise _collects_nothing(f"{key}.{next(name for name in changed if name in section.switches)}")
+            switch = next(name for name in changed if name in section.switches)
+            raise _collects_nothing(f"{key}.{switch} {self.config[key][switch]}")
         return on
 
     def _callback(self, key: str) -> Any:

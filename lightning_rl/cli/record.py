@@ -28,7 +28,7 @@ a POLICY is one of these; several make a mix:
   RUN                           a run folder, a checkpoint file or an MLflow run id
   random                        uniformly random actions
   module:function               a function from an observation to an action
-  '{policy: RUN, share: 3}'     any of those, with its own share, noise, epsilon, repeat or sampled
+  '{policy: RUN, share: 3}'     any of those, with its own share, noise, epsilon, sticky or sampled
 
 the environment (default: the first run's):
 """
@@ -42,7 +42,7 @@ def parser() -> Parser:
     add("--episodes", type=count, default=100, metavar="N", help="in all, or per task; default: 100")
     add("--noise", type=float, default=0.0, metavar="X", help="Gaussian noise, where action bounds are ±1")
     add("--epsilon", type=float, default=0.0, metavar="P", help="the chance of a random action")
-    add("--repeat", type=float, default=0.0, metavar="P", help="the chance of repeating the previous action")
+    add("--sticky", type=float, default=0.0, metavar="P", help="the chance of repeating the previous action")
     add("--sampled", action="store_true", help="sample a run's actions instead of taking the most likely")
     add("--seed", type=count, default=0, metavar="N", help="default: 0")
     add("--max_steps", type=count, metavar="N", help="truncate a longer episode; default: 10,000")
@@ -59,7 +59,7 @@ def main(args: list[str]) -> None:
     from lightning_rl.data.evaluation import MAX_EPISODE_STEPS
     from lightning_rl.loading import build_policy, load_checkpoint
 
-    shared = {name: getattr(options, name) for name in ("noise", "epsilon", "repeat", "sampled")}
+    shared = {name: getattr(options, name) for name in ("noise", "epsilon", "sticky", "sampled")}
     behaviours, names, settings = [], [], []
     for text in options.policies:
         given = shared | (parse_yaml(text, text) if text.startswith("{") else {"policy": text})

@@ -65,12 +65,6 @@ def check_changes(
             f"A resumed run cannot change {shown}. Choose another --run_dir, with --init_from to keep the "
             "weights."
         )
-    for key, section in CALLBACKS.items():
-        if section.is_on(saved.get(key, {})) and not section.is_on(config[key]):
-            raise ConfigError(
-                f"A resumed run cannot turn off --{key}.{section.example}. Choose another --run_dir, with "
-                "--init_from to keep the weights."
-            )
     idle = [line for name, line in changes.items() if name.partition(".")[0] in LEARNING]
     if idle and (reason := _why_over(checkpoint, config)):
         raise ConfigError(f"Changing {'; '.join(idle)} would have no effect. {reason}.")

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
+from lightning_rl.catalog import CALLBACKS
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.batches import Needs, Rollout, Round
 from lightning_rl.core.clock import Clock
@@ -311,6 +312,12 @@ class Algorithm(LightningModule):
             "runners": asdict(data.runners),
         }
 
+    def _add_ons(self) -> list[str]:
+        """The sections that are off by default, change what is learned, and have a callback in this run."""
+        present = {base.__name__ for callback in self.trainer.callbacks for base in type(callback).__mro__}
+        optional = {key: part for key, part in CALLBACKS.items() if part.switches and part.learning}
+        return [key for key, part in optional.items() if part.callback in present]
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for name, value in checkpoint["state_dict"].items():
             if isinstance(value, Tensor) and name.startswith("policy.") and not value.isfinite().all():
@@ -319,7 +326,7 @@ class Algorithm(LightningModule):
         checkpoint["step"], checkpoint["env_steps"] = self.clock.step, self.clock.env_steps
         checkpoint["policy"] = self.policy.describe()
         checkpoint["policy_options"] = plain(self.policy_options)
-        checkpoint["config"] = self.describe_run()
+        checkpoint["config"], checkpoint["add_ons"] = self.describe_run(), self._add_ons()
         if self.clock.offline:
             checkpoint["dataset"] = self.trainer.datamodule.table.fingerprint
         checkpoint["meter"] = self.meter.state_dict()
@@ -348,6 +355,14 @@ class Algorithm(LightningModule):
             checkpoint["state_dict"] = {
                 k: v for k, v in weights if k in mine or not k.startswith("extensions.")
             }
+        elif lost := [key for key in checkpoint["add_ons"] if key not in self._add_ons()]:
+            # Its last task weights or factors would otherwise stay for good.
+            section = CALLBACKS[lost[0]]
+            raise ConfigError(
+                f"A resumed run cannot turn off --{lost[0]}.{section.example} (from Python, "
+                f"{section.callback}). Give it again; or start a new run, with --init_from to keep the "
+                "weights."
+            )
         saved, now = Spaces.from_description(checkpoint["policy"]["spaces"]), self.policy.spaces
         if saved.describe() != now.describe():
             raise ConfigError(

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -159,6 +159,7 @@ class ReplayNeeds:
     buffer_size: int = 1_000_000
     warmup_steps: int = 100
     updates_per_step: float = 1.0
+    _: KW_ONLY
     #: Replay sequences of this many steps, in place of single transitions.
     length: int | None = None
     #: The width of the `latent` that the policy records, from which a replayed sequence starts.

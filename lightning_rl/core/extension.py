@@ -22,10 +22,10 @@ class Extension(nn.Module):
     #: What `configure_optimizers` returned. The algorithm saves them.
     optimizers: Sequence[Adam] = ()
 
-    @property
-    def name(self) -> str:
-        """What messages call it."""
-        return type(self).__name__
+    def __init__(self) -> None:
+        super().__init__()
+        #: What messages call it.
+        self.name: str = getattr(type(self), "name", type(self).__name__)
 
     @classmethod
     def refusal(cls, algorithm: "Algorithm") -> str | None:

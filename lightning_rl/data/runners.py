@@ -23,7 +23,16 @@ from lightning_rl.data.worker import Engine, Worker, WorkerLost
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.errors import ConfigError, RunnerLost, TrainingError, at_least, notices, one_of, positive
+from lightning_rl.errors import (
+    ConfigError,
+    RunnerLost,
+    TrainingError,
+    at_least,
+    idle,
+    notices,
+    one_of,
+    positive,
+)
 from lightning_rl.networks.policy import Policy
 
 
@@ -55,6 +64,8 @@ class Runners:
         one_of(("process", "ray"), "runners", engine=self.engine)
         if not self.count and (self.max_lag or self.engine == "ray"):
             raise ConfigError(f"--runners.{'max_lag' if self.max_lag else 'engine'} needs a --runners.count.")
+        if not self.count:
+            idle(Runners, "runners", "without a --runners.count", restarts=self.restarts)
         if (self.ray_address or self.ray_dashboard) and self.engine != "ray":
             option = "ray_address" if self.ray_address else "ray_dashboard"
             raise ConfigError(f"--runners.{option} needs --runners.engine ray.")

@@ -60,11 +60,8 @@ class Consolidation(Extension):
 
     def __init__(self, kind: Kind, strength: float, tasks: int) -> None:
         super().__init__()
+        self.name = kind
         self.kind, self.strength, self.tasks = kind, strength, tasks
-
-    @property
-    def name(self) -> str:
-        return self.kind
 
     @classmethod
     def refusal(cls, algorithm: Algorithm) -> str | None:

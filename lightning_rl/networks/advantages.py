@@ -41,6 +41,7 @@ def judge(
     critic: nn.Module,
     gamma: float,
     lam: float,
+    *,
     scaler: RewardScaler | None = None,
     ranks: Ranks = ALONE,
 ) -> Judgement:

@@ -31,21 +31,21 @@ class ContextPolicy(StochasticPolicy):
         spaces: Spaces,
         hidden: Sequence[int],
         activation: str,
-        latent_size: int,
+        latents: int,
         context_size: int,
         **options: Any,
     ) -> None:
         super().__init__(spaces, hidden, activation, **options)
-        self.options |= {"latent_size": latent_size, "context_size": context_size}
+        self.options |= {"latents": latents, "context_size": context_size}
         #: How many steps the context encoder was trained on. It takes any number.
         self.context_size = context_size
         self.action_input = ActionInput(spaces)
         tuple_size = self.features + self.action_input.size + 1
-        self.context_encoder = MLP([tuple_size, *hidden, 2 * latent_size], activation)
-        self.features += latent_size
+        self.context_encoder = MLP([tuple_size, *hidden, 2 * latents], activation)
+        self.features += latents
         outputs = self.continuous + sum(self.choices)
         self.head = MLP([self.features, *hidden, outputs], activation, output_gain=0.01)
-        self.register_buffer("latent", torch.zeros(latent_size), persistent=False)
+        self.register_buffer("latent", torch.zeros(latents), persistent=False)
 
     def posterior(self, features: Tensor, action: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of z, given tuples (s, a, r) shaped [..., tuples, ·]."""

@@ -30,7 +30,7 @@ class Behaviour:
         share: Its relative share of the episodes.
         noise: The spread of Gaussian noise on continuous actions, in units where their bounds are ±1.
         epsilon: The chance of a uniformly random action instead.
-        repeat: The chance of repeating the previous action instead, which makes random play travel.
+        sticky: The chance of repeating the previous action instead, which makes random play travel.
         sampled: Sample a `Policy`'s actions, instead of taking the most likely.
     """
 
@@ -38,18 +38,18 @@ class Behaviour:
     share: float = 1.0
     noise: float = 0.0
     epsilon: float = 0.0
-    repeat: float = 0.0
+    sticky: float = 0.0
     sampled: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("share", "noise", "epsilon", "repeat"):
+        for name in ("share", "noise", "epsilon", "sticky"):
             if type(value := getattr(self, name)) is bool or not isinstance(value, int | float):
                 raise ConfigError(f"A behaviour's {name} must be a number, but is {value}.")
         if not (isinstance(self.policy, str) or callable(self.policy)):
             raise ConfigError(f"A behaviour's policy is {RANDOM} or an import path, not {self.policy}.")
         positive("", share=self.share)
         at_least(0, "", noise=self.noise)
-        between(0, 1, "", epsilon=self.epsilon, repeat=self.repeat)
+        between(0, 1, "", epsilon=self.epsilon, sticky=self.sticky)
 
 
 def read_behaviours(listed: Sequence[Any]) -> list[Behaviour]:
@@ -91,9 +91,9 @@ class BehaviourPolicy(Policy):
         super().__init__(spaces)
         if behaviour.noise and not spaces.continuous:
             raise ConfigError("--noise needs continuous actions. For discrete ones, use --epsilon.")
-        if behaviour.repeat and spaces.masked:
-            raise ConfigError("--repeat could repeat an action that the mask has since forbidden.")
-        self.noise, self.epsilon, self.repeat = behaviour.noise, behaviour.epsilon, behaviour.repeat
+        if behaviour.sticky and spaces.masked:
+            raise ConfigError("--sticky could repeat an action that the mask has since forbidden.")
+        self.noise, self.epsilon, self.sticky = behaviour.noise, behaviour.epsilon, behaviour.sticky
         self.sampled, chosen = behaviour.sampled, behaviour.policy
         self.trained = copy.deepcopy(chosen).cpu() if isinstance(chosen, Policy) else None
         self.function: Any = None
@@ -123,7 +123,7 @@ class BehaviourPolicy(Policy):
         continuous = torch.arange(action.shape[1]) < self.spaces.continuous
         action = action + self.noise * torch.randn_like(action) * continuous
         action = torch.where(torch.rand(count, 1) < self.epsilon, uniform, action)
-        action = torch.where((torch.rand(count, 1) < self.repeat) & ~first.unsqueeze(1), previous, action)
+        action = torch.where((torch.rand(count, 1) < self.sticky) & ~first.unsqueeze(1), previous, action)
         return action, state | {"repeated": action}
 
     def _ask(self, obs: Observation, count: int) -> Tensor:

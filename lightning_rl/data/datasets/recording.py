@@ -54,7 +54,7 @@ def record(
         output: A Minari id such as `arm/mixed-v0`, for Minari's own store; or else a folder.
         env: An id or a factory.
         policies: Each is `random`, a `Policy` or a function from an observation to an action; or a mapping
-            with one of those as `policy`, and its `share`, `noise`, `epsilon`, `repeat` or `sampled`.
+            with one of those as `policy`, and its `share`, `noise`, `epsilon`, `sticky` or `sampled`.
         episodes: How many to share among the policies.
         seed: The same seed records the same data.
         max_steps: Truncate an episode that lasts longer.

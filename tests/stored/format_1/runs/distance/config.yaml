@@ -13,7 +13,7 @@ model:
     lr: 0.001
     batch_size: 2
     updates_per_step: 0.01
-    buffer_size: 16
+    buffer_size: 140
     hidden:
     - 2
     features: 2

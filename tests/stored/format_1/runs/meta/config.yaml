@@ -14,7 +14,7 @@ model:
     tasks_per_batch: 4
     batch_size: 4
     context_size: 2
-    latent_size: 5
+    latents: 5
     kl_weight: 0.1
     hidden:
     - 2
@@ -29,7 +29,7 @@ model:
 data:
   dataset: data/point
   env: LightningRL/Point-v0
-  holdout: null
+  holdout: 0.6
   env_kwargs: null
   wrappers: []
   vectorization: in_process
@@ -43,6 +43,7 @@ data:
   - name: b
     kwargs:
       angle: 90
+  - name: c
   task_id: false
 mlflow:
   experiment: lightning_rl

@@ -42,7 +42,7 @@ data:
   action_masks: true
   tasks:
   - name: a
-    solved_at: 500
+    solved_at: -10000
   - name: b
     scale:
       max_speed: 2
@@ -122,7 +122,7 @@ eval:
   task: null
 solved:
   at: null
-  window: 25
+  window: 1
   by: training
   retain: null
   retain_by: worst

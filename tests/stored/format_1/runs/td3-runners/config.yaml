@@ -45,7 +45,7 @@ data:
   action_masks: true
   tasks:
   - name: a
-    solved_at: 500
+    solved_at: -10000
   - name: b
     scale:
       max_speed: 2
@@ -144,13 +144,13 @@ continual:
   reset_critic: false
   keep_replay: false
 curriculum:
-  teacher: slope
+  teacher: ordered
   window: 10000
   epsilon: 0.1
   temperature: null
   absolute: true
   threshold: null
-  episodes: 25
+  episodes: 1
 schedule:
   start: null
   fraction: 0.5
@@ -167,7 +167,7 @@ report:
   batches: null
   buffer_size: null
 log:
-  every: 16
+  every: 24
   every_seconds: null
 checkpoint:
   every: null

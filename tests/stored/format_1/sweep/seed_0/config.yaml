@@ -16,7 +16,7 @@ model:
     clip_schedule: constant
     entropy_coef: 0.0
     value_coef: 0.5
-    kl_target: null
+    kl_target: 0.01
     kl_stop: null
     normalize_advantages: true
     normalize_rewards: true
