@@ -29,13 +29,13 @@ from .callbacks.record import RunRecord as RunRecord
 from .callbacks.report import Report as Report
 from .callbacks.schedule import ParameterSchedule as ParameterSchedule
 from .callbacks.solved import SolvedAt as SolvedAt
-from .callbacks.threads import Threads as Threads
 from .callbacks.tracking import MLflowTracking as MLflowTracking
 from .callbacks.warm_start import WarmStart as WarmStart
 from .core.algorithm import Algorithm as Algorithm
 from .core.batches import Episode as Episode
 from .core.extension import Extension as Extension
 from .core.ratio import ReplayRatio as ReplayRatio
+from .core.threads import Threads as Threads
 from .data.datamodule import EnvDataModule as EnvDataModule
 from .data.datasets.recording import record as record
 from .data.evaluation import evaluate_policy as evaluate_policy

@@ -112,7 +112,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Spaces:
-    """What an agent must know of an environment. `masked` says that it reports which actions are valid."""
+    """What an agent must know of an environment.
+    A flat action is `continuous` numbers, in units where finite bounds are ±1, then an index for each of
+    `choices`, which lists their numbers of options. `masked` says that not all options are always valid.
+    """
 
     observation: Layout
     action: Layout

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_rl import PPO, Checkpoints, Evaluation, Progress, RunRecord, SolvedAt, Threads, TrainingMetrics
 from lightning_rl.callbacks import progress
@@ -181,3 +182,15 @@ def test_a_video_is_recorded_at_the_end_and_its_failure_costs_only_a_notice(capl
     run(Evaluation(every=8, episodes=1, video="always"), steps=16, folder="blind")
     assert sum("No videos" in message for message in caplog.messages) == 1
     assert RunFolder("blind").read_summary()["status"] == "finished"
+
+
+def test_a_stock_trainer_gives_a_small_network_one_thread(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    before, seen = torch.get_num_threads(), []
+    torch.set_num_threads(2)
+    try:
+        watch = LambdaCallback(on_train_start=lambda *_: seen.append(torch.get_num_threads()))
+        train(PPO(epochs=1), "CartPole-v1", 8, [watch], rollout_steps=1)
+        assert seen == [1] and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)

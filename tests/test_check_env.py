@@ -106,7 +106,7 @@ def test_a_sound_environment_passes(check, fault):
     ]
     assert report["spaces"]["masked"] == bool(fault)
     assert (report["random"]["mean"], report["random"]["length"]) == (10, 10)
-    assert not report["video"]["works"]
+    assert report["video"] == {"works": False, "reason": "its constructor takes no render_mode"}
     assert not Corridor.open_copies
 
 

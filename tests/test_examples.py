@@ -1,10 +1,24 @@
+import pytest
+
+from lightning_rl import ConfigError, kit
+from lightning_rl.data.evaluation import open_spaces
+from lightning_rl.envs.source import EnvSource
 from tests.helpers import ROOT, fit, same_weights
 
-A2C = f"--model {ROOT / 'examples/a2c.py'}:A2C --data.env tests.envs:Detour"
 
-
-def test_an_algorithm_in_one_file_learns_and_resumes():
-    run = fit(f"{A2C} --steps 6400")
+@pytest.mark.parametrize(("model", "steps"), [("a2c.py:A2C", 6400), ("dqn.py:PlainDQN", 1280)])
+def test_an_algorithm_in_one_file_learns_and_resumes(model, steps):
+    line = f"--model {ROOT / 'examples' / model} --data.env tests.envs:Detour"
+    run = fit(f"{line} --steps {steps}")
     assert run.read_summary()["metrics"]["eval/return"] == 1
-    fit(f"{A2C} --steps 640", "halves")
-    assert same_weights(fit(f"{A2C} --steps 6400", "halves"), run)
+    fit(f"{line} --steps 640", "halves")
+    assert same_weights(fit(f"{line} --steps {steps}", "halves"), run)
+
+
+def test_a_policy_refuses_actions_that_it_cannot_give():
+    with pytest.raises(
+        ConfigError, match=r"DeterministicPolicy cannot serve Discrete.2.: it needs continuous"
+    ):
+        kit.DeterministicPolicy(open_spaces(EnvSource("CartPole-v1")), [2], "relu", 0.1)
+    with pytest.raises(ConfigError, match=r"GreedyPolicy cannot serve Box.*: it needs discrete"):
+        kit.GreedyPolicy(open_spaces(EnvSource("Pendulum-v1")), [2], "relu", False)

@@ -256,7 +256,7 @@ def test_weights_move_between_runs_with_and_without_a_bonus():
         ("--explore.scale 2", "--explore.scale needs --explore.bonus"),
         ("--explore.bonus rnd --explore.cap 1", "--explore.cap does not apply to the rnd bonus"),
         ("--explore.bonus icm --explore.reward_coef -1", "--explore.reward_coef must be at least 0"),
-        ("--explore.bonus episodic --model DQN", "cannot extend DQN: it follows episodes"),
+        ("--explore.bonus episodic --model DQN", "cannot extend DQN: it pays for whole fresh rollouts"),
         ("--explore.bonus icm --model DreamerV3", "cannot extend DreamerV3"),
         ("--distance.far 30", "--distance.far needs --distance.enabled"),
         ("--distance.enabled false --distance.init_from a", "--distance.init_from needs --distance.enabled"),

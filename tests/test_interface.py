@@ -32,6 +32,7 @@ def test_the_public_attributes_exist():
         model := lightning_rl.PPO(epochs=1), "CartPole-v1", 128, [watch], num_envs=1, rollout_steps=128
     )
     (batch,), spaces = watch.rounds, model.policy.spaces
+    bounded = lightning_rl.EnvDataModule("Pendulum-v1").probe_spaces()
     instances = {
         "Algorithm": model,
         "EnvDataModule": trainer.datamodule,
@@ -39,12 +40,12 @@ def test_the_public_attributes_exist():
         "Extension": lightning_rl.Extension(),
         "Policy": model.policy,
         "kit.Bonus": kit.Bonus(),
-        "kit.DeterministicPolicy": kit.DeterministicPolicy(spaces, [2], "relu", 0.1),
+        "kit.DeterministicPolicy": kit.DeterministicPolicy(bounded, [2], "relu", 0.1),
         "kit.GreedyPolicy": kit.GreedyPolicy(spaces, [2], "relu", False),
         "kit.Rollout": batch.rollout,
         "kit.Round": batch,
         "kit.Spaces": spaces,
-        "kit.SquashedGaussianPolicy": kit.SquashedGaussianPolicy(spaces, [2], "relu"),
+        "kit.SquashedGaussianPolicy": kit.SquashedGaussianPolicy(bounded, [2], "relu"),
         "kit.StochasticPolicy": model.policy,
         "kit.Transitions": kit.Transitions,
         "algorithm.clock": model.clock,

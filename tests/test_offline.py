@@ -202,7 +202,7 @@ REFUSED = {
     f"{OFFLINE} --runners.count 2": "--runners.count does not apply to --data.dataset",
     f"{OFFLINE} --data.num_envs 2": "--data.num_envs does not apply to --data.dataset",
     f"{OFFLINE} --ratio.updates_per_step 2": "--steps counts updates",
-    f"{OFFLINE} --continual.method ewc": "--continual.method does not apply to --data.dataset",
+    f"{OFFLINE} --continual.method ewc": "--continual.method ewc does not apply to --data.dataset",
     f"{OFFLINE} --solved.at 0": "--solved.at is a return",
     f"{OFFLINE} --eval.video end": "--eval.video needs a policy that is evaluated",
     f"{OFFLINE} --data.time_limit 5": "--data.time_limit needs --data.env",

@@ -144,8 +144,8 @@ def test_a_trained_vae_encodes_alone_and_loads_into_an_agent():
         ("--model.set_size 5", "multiple of --model.set_size"),
         ("--model.set_size 1", "set_size must be at least 2"),
         ("--model.frame_stack 2", "no --model.frame_stack"),
-        ("--vae.latents 4", "--vae.latents does not apply to --data.dataset"),
-        ("--goals.relabel future", "--goals.relabel does not apply to --data.dataset"),
+        ("--vae.latents 4", "--vae.latents 4 does not apply to --data.dataset"),
+        ("--goals.relabel future", "--goals.relabel future does not apply to --data.dataset"),
     ],
 )
 def test_bad_options_are_refused(options, message):

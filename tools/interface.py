@@ -25,7 +25,6 @@ from lightning_rl.envs import controllers, wrappers
 from lightning_rl.imports import import_object, path_of, plain
 from lightning_rl.loading import BUILT_IN
 from lightning_rl.networks.advantages import Judgement
-from lightning_rl.networks.contextual import ContextPolicy
 from lightning_rl.networks.navigator import Navigator
 from tools.combinations import verdicts
 
@@ -36,7 +35,6 @@ HANDED = {
     "algorithm.meter": Meter,
     "judge(…)": Judgement,
     "load_navigator(…)": Navigator,
-    "load_policy(META_RUN)": ContextPolicy,
 }
 #: The public methods and attributes, besides Lightning's, torch's and the fields of a record.
 MEMBERS = {
@@ -45,7 +43,7 @@ MEMBERS = {
     "EnvDataModule": "set_tasks spaces",
     "Extension": "refusal build configure_optimizers observe rewrite penalty snapshot restore "
     "optimizers name",
-    "Policy": "predict latents encode decide initial_state spaces features options preprocess encoder",
+    "Policy": "predict latents adapt encode decide initial_state spaces features options preprocess encoder",
     "kit.Bonus": "of_rollout scale",
     "kit.Critics": "forward",
     "kit.DeterministicPolicy": "head",
@@ -60,7 +58,6 @@ MEMBERS = {
     "algorithm.meter": "add",
     "judge(…)": "advantage target value log_prob obs",
     "load_navigator(…)": "set_goal",
-    "load_policy(META_RUN)": "adapt",
 }
 #: Only the library makes these, so their constructors are not public.
 GIVEN = {"Episode", "kit.Rollout", "kit.Round", "kit.Spaces", *HANDED}
@@ -181,7 +178,8 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
     yield f"- **`{name}`**{call}<br>{_summary(thing)}"
     for key, function in _members(name, thing).items():
         if function is not None:
-            yield f"  - `.{key}({', '.join(arguments(function))})`: {_summary(function)}"
+            kind = ", a class method" * inspect.ismethod(function)
+            yield f"  - `.{key}({', '.join(arguments(function))})`{kind}: {_summary(function)}"
     if held := attributes(name):
         yield f"  - Attributes: {', '.join(f'`{key}`' for key in held)}"
 

@@ -252,7 +252,7 @@ def _describe(result: dict[str, Any]) -> str:
     changes = "".join(
         f", {name} {value}" for name, value in result["overrides"].items() if name != "data.env"
     )
-    ends = [f"{name[4:]} {n:g}" for name, n in metrics.items() if name.startswith("end/") and n]
+    ends = [f"{n:g} {name[4:]}" for name, n in metrics.items() if name.startswith("end/") and n]
     lines = [
         f"Mean return {result['mean']:,.2f}"
         + (f" (95% interval {interval[0]:,.2f} to {interval[1]:,.2f})" if interval else "")
@@ -262,7 +262,7 @@ def _describe(result: dict[str, Any]) -> str:
         f"  In:      {result['env']}{changes}",
         f"  Returns: {metrics['return_min']:,.2f} to {metrics['return_max']:,.2f}, "
         f"median {metrics['return_median']:,.2f}",
-        f"  Length:  {metrics['length']:,.1f} steps on average; ended by {', '.join(ends)}",
+        f"  Length:  {metrics['length']:,.1f} steps on average; ends: {', '.join(ends)}",
     ]
     if result["tasks"]:
         lines.append(

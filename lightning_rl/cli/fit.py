@@ -181,7 +181,7 @@ def subject(config: dict[str, Any]) -> str:
 
 
 def _new_folder(config: dict[str, Any]) -> Path:
-    name = f"{config['model']['class_path'].rpartition('.')[2]}-{subject(config)}"
+    name = f"{re.split('[.:]', config['model']['class_path'])[-1]}-{subject(config)}"
     slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:100]
     return Path("mlruns", f"{slug}-{time.strftime('%y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
@@ -193,13 +193,15 @@ def _announce(config: dict[str, Any], folder: RunFolder) -> str:
 
 
 def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
-    from lightning_rl.cli.resume import check_changes
+    from lightning_rl.cli.resume import check_changes, why_over
     from lightning_rl.core.checkpoint_io import read_checkpoint
 
     saved = read_checkpoint(folder.last)
     if "optimizer_states" not in saved:
         raise CheckpointError(f"{folder.last} holds only weights. Start a new run from it with --init_from.")
     changes = check_changes(saved, cli.model.run_config, cli.algorithm, cli.defaults)
+    if not changes and (reason := why_over(saved, cli.model.run_config)):
+        return f"{reason}."
     return "\n  changing ".join([f"Resuming {folder.path} from step {saved['step']:,}", *changes])
 
 

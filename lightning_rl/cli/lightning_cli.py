@@ -16,7 +16,6 @@ from omegaconf.errors import OmegaConfBaseException
 
 import lightning_rl
 from lightning_rl.callbacks.progress import Progress
-from lightning_rl.callbacks.threads import Threads
 from lightning_rl.callbacks.warm_start import WarmStart
 from lightning_rl.catalog import ALGORITHMS, CALLBACKS
 from lightning_rl.cli import program
@@ -24,6 +23,7 @@ from lightning_rl.cli.learners import RankLauncher
 from lightning_rl.cli.messages import has_parts, members, reword, wrong_type
 from lightning_rl.cli.options import Request, is_offline
 from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.threads import Threads
 from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_settings, refuse
 from lightning_rl.data.datamodule import EnvDataModule
 from lightning_rl.data.offline import OfflineDataModule

@@ -31,7 +31,7 @@ def _is_fixed(name: str, old: Any, new: Any, algorithm: type[Algorithm]) -> bool
     return name in FIXED or (section == "model" and option in algorithm.fixed_options)
 
 
-def _why_over(checkpoint: dict[str, Any], config: dict[str, Any]) -> str | None:
+def why_over(checkpoint: dict[str, Any], config: dict[str, Any]) -> str | None:
     step = checkpoint["step"]
     if step >= config["steps"]:
         return f"The run is already at step {step:,}; pass a larger --steps"
@@ -66,6 +66,6 @@ def check_changes(
             "weights."
         )
     idle = [line for name, line in changes.items() if name.partition(".")[0] in LEARNING]
-    if idle and (reason := _why_over(checkpoint, config)):
+    if idle and (reason := why_over(checkpoint, config)):
         raise ConfigError(f"Changing {'; '.join(idle)} would have no effect. {reason}.")
     return list(changes.values())

@@ -11,7 +11,7 @@ from lightning_rl.cli import program
 from lightning_rl.cli.launching import MAX_RUNS, add_engine_options, launching, make_pool
 from lightning_rl.cli.options import flag_value, read_request
 from lightning_rl.cli.parser import Parser, count
-from lightning_rl.errors import ConfigError, TrainingError, at_least
+from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
 from lightning_rl.studies import configs
 
 EXAMPLE = """\
@@ -57,6 +57,7 @@ def main(args: list[str]) -> None:
     path = (options.sweep_dir or Path("mlruns", "sweeps", name)).expanduser()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     with launching(make_pool(options, len(points) * len(seeds)), base.extra) as launcher:
+        from lightning_rl.studies.comparison import FEW_RUNS
         from lightning_rl.studies.sweep import Variant, sweep
         from lightning_rl.studies.tables import Table, print_table
 
@@ -64,6 +65,8 @@ def main(args: list[str]) -> None:
     if result.scores:
         rows = [[label or "all runs", str(score)] for label, score in result.scores.items()]
         print_table(Table("Final evaluation return", ["Variant", "IQM [95% interval]"], rows))
+        if 1 < len(seeds) < FEW_RUNS:
+            notices.warning(f"With fewer than {FEW_RUNS} seeds, intervals come out too narrow.")
     print(f"  Folder:  {path}")
     if result.failures:
         name, reason = next(iter(result.failures.items()))

@@ -19,6 +19,7 @@ from lightning_rl.core.compilation import Compiled
 from lightning_rl.core.extension import Extension
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.ratio import ReplayRatio
+from lightning_rl.core.threads import Threads
 from lightning_rl.core.trainer_checks import check_trainer
 from lightning_rl.errors import ConfigError, TrainingError, at_least, one_of, positive
 from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
@@ -198,7 +199,7 @@ class Algorithm(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         present = self.trainer.callbacks
-        return [] if any(isinstance(callback, ReplayRatio) for callback in present) else [ReplayRatio()]
+        return [kind() for kind in (ReplayRatio, Threads) if not any(isinstance(x, kind) for x in present)]
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)

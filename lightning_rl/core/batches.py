@@ -110,7 +110,11 @@ def _join(parts: Sequence[Rollout], axis: int) -> Rollout:
 
 
 class Transitions(NamedTuple):
-    """A replay batch. The target is `reward + discount · V(next_obs)`, over one step or several."""
+    """A replay batch. The target is `reward + discount · V(next_obs)`, over one step or several.
+
+    Each has a row per transition. Observations are dicts of tensors for `Policy.encode`, and actions are
+    flat, as `Spaces` describes.
+    """
 
     obs: Observation
     action: Tensor
@@ -148,14 +152,22 @@ class Groups:
 
 @dataclass(frozen=True)
 class ReplayNeeds:
-    """How an off-policy algorithm wants its transitions."""
+    """How an off-policy algorithm wants its transitions.
+
+    Args:
+        batch_size: Transitions per update.
+        gamma: The discount, which the replay puts into `Transitions.discount`.
+        n_step: Rewards summed before bootstrapping.
+        priority: For prioritised replay, (α, β at the start). `update` then returns each row's priority.
+        buffer_size: The default of `--data.buffer_size`, if that much fits in 2 GiB.
+        warmup_steps: The default of `--data.warmup_steps`.
+        updates_per_step: The default of `--ratio.updates_per_step`.
+    """
 
     batch_size: int
     gamma: float
     n_step: int = 1
-    #: Prioritised replay's (α, β at the start); None samples uniformly.
     priority: tuple[float, float] | None = None
-    #: These three are the defaults of the options with their names.
     buffer_size: int = 1_000_000
     warmup_steps: int = 100
     updates_per_step: float = 1.0
@@ -169,16 +181,22 @@ class ReplayNeeds:
 
 @dataclass(frozen=True)
 class Needs:
-    """The data that an algorithm asks for. With no `replay`, each update gets the fresh rollout."""
+    """The data that an algorithm asks for.
+
+    Args:
+        num_envs: The default of `--data.num_envs`.
+        round_steps: Steps per round over all environments together, unless `--data.rollout_steps` is given.
+        replay: With it, `update` gets `Transitions`, as often as the ratio grants. Without, the `Rollout`.
+        corrects_lag: An update with no replay corrects for `Rollout.log_prob`, so runners may work ahead.
+        learns_from: Where its data may come from.
+        acts: Offline, whether the policy's actions are worth evaluating.
+    """
 
     num_envs: int
-    #: Steps per round over all environments, unless `--data.rollout_steps` is given.
     round_steps: int
     replay: ReplayNeeds | None = None
-    #: Whether an update with no replay corrects for `Rollout.log_prob`, so that runners may work ahead.
     corrects_lag: bool = False
     learns_from: Literal["environment", "dataset", "either"] = "environment"
-    #: Offline: whether the policy's actions are worth evaluating.
     acts: bool = True
 
 

@@ -161,5 +161,7 @@ def check_rendering(source: EnvSource) -> str | None:
         finally:
             env.close()
     except Exception as error:
+        if isinstance(error.__cause__, TypeError):  # It was made without that argument.
+            return "its constructor takes no render_mode"
         return str(error) if isinstance(error, ConfigError) else str(fault_from(error))
     return None

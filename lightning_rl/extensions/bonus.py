@@ -33,7 +33,8 @@ def forgone(mean: Tensor, gamma: float) -> Tensor:
 
 
 class Bonus(Extension):
-    """Rewrites the rewards that an algorithm learns from. Logged returns and replay keep the true ones.
+    """Rewrites the rewards that an algorithm learns from. Logged returns and replay keep the true ones. A
+    subclass supplies `of_rollout`, and serves algorithms that learn from fresh rollouts and have a `gamma`.
 
     Args:
         scale: Multiplies the bonus.
@@ -48,9 +49,7 @@ class Bonus(Extension):
     @classmethod
     def refusal(cls, algorithm: Algorithm) -> str | None:
         if algorithm.needs.replay is not None:
-            return (
-                "it follows episodes as they happen, and replay does not. Use PPO, or the icm or rnd bonus."
-            )
+            return "it pays for whole fresh rollouts, and not for replay. Use PPO, or the icm or rnd bonus."
         if not hasattr(algorithm, "gamma"):
             return "it changes rewards, so it needs an algorithm that learns from them and has a `gamma`."
         return None

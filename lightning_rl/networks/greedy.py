@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation, State
+from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import forbid
 from lightning_rl.functional.losses import dueling_q
 from lightning_rl.networks.mlp import MLP
@@ -28,7 +29,16 @@ class QHead(nn.Module):
 
 
 class GreedyPolicy(Policy):
-    """ε-greedy over one value per combination of the action's choices."""
+    """ε-greedy over one value per combination of the action's choices. `head` maps features to those
+    values. `epsilon` is a tensor, which starts at 1: set it with `fill_`.
+
+    Args:
+        spaces: With discrete actions.
+        hidden: Layer widths.
+        activation: As for `MLP`.
+        dueling: Split the values into a state's and the actions' advantages.
+        options: The algorithm's `policy_options`.
+    """
 
     epsilon: Tensor
     combinations: Tensor
@@ -38,6 +48,8 @@ class GreedyPolicy(Policy):
     def __init__(
         self, spaces: Spaces, hidden: Sequence[int], activation: str, dueling: bool, **options: Any
     ) -> None:
+        if spaces.continuous:
+            raise ConfigError(f"GreedyPolicy cannot serve {spaces.action.space}: it needs discrete actions.")
         super().__init__(spaces, **options)
         self.options |= {"hidden": hidden, "activation": activation, "dueling": dueling}
         choices, self.masked = spaces.choices, spaces.masked

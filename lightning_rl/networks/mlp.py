@@ -27,7 +27,13 @@ def check_layers(hidden: Sequence[int], activation: str) -> None:
 
 
 class MLP(nn.Module):
-    """Linear layers with an activation between them. `output_gain` selects orthogonal initialisation."""
+    """Linear layers with an activation between them.
+
+    Args:
+        sizes: The widths, from the input's to the output's.
+        activation: relu, tanh, elu or silu.
+        output_gain: Initialise orthogonally, with this gain in the last layer.
+    """
 
     def __init__(self, sizes: Sequence[int], activation: str, output_gain: float | None = None) -> None:
         super().__init__()
@@ -59,7 +65,14 @@ def _batched_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 class Critics(nn.Module):
-    """Several Q(s, a) networks with stacked weights, so that each layer is one batched product."""
+    """Several Q(s, a) networks with stacked weights, so that each layer is one batched product.
+
+    Args:
+        count: How many.
+        inputs: The width of the features and the action together.
+        hidden: Layer widths.
+        activation: As for `MLP`.
+    """
 
     def __init__(self, count: int, inputs: int, hidden: Sequence[int], activation: str) -> None:
         super().__init__()

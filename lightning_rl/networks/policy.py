@@ -202,6 +202,10 @@ class Policy(nn.Module):
         found = {name: stage.embed(name, obs[name]).cpu().numpy() for name in stage.keys}
         return found if batched else {name: z[0] for name, z in found.items()}
 
+    def adapt(self, observations: Any, actions: Any, rewards: Any) -> np.ndarray:
+        """For a meta-learner: infer the task from steps taken in it, and act on that from now on."""
+        raise ValueError("This policy is no meta-learner's, and takes no context.")
+
     def _tensor(self, value: Any, dtype: np.dtype | None = None) -> Tensor:
         return torch.from_numpy(np.array(value, dtype, order="C")).to(self.device)
 

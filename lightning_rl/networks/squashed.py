@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.batches import Observation, State
+from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.policy import Policy
@@ -28,6 +29,8 @@ class _NoisyPolicy(Policy):
     """Explores with unit Gaussian noise whose successive values have correlation `noise_correlation`."""
 
     def __init__(self, spaces: Spaces, noise_correlation: float = 0.0, **options: Any) -> None:
+        if reason := squashing_refusal(spaces):
+            raise ConfigError(f"{type(self).__name__} cannot serve {spaces.action.space}: {reason}")
         super().__init__(spaces, **options)
         self.options["noise_correlation"] = noise_correlation
         self.correlation, self.size = noise_correlation, spaces.continuous
@@ -52,7 +55,7 @@ class _NoisyPolicy(Policy):
 
 
 class SquashedGaussianPolicy(_NoisyPolicy):
-    """a = tanh(μ(s) + σ(s) ε)."""
+    """a = tanh(μ(s) + σ(s) ε), for bounded continuous actions. The arguments are as for `GreedyPolicy`."""
 
     def __init__(self, spaces: Spaces, hidden: Sequence[int], activation: str, **options: Any) -> None:
         super().__init__(spaces, **options)
@@ -79,7 +82,9 @@ class SquashedGaussianPolicy(_NoisyPolicy):
 
 
 class DeterministicPolicy(_NoisyPolicy):
-    """a = tanh(μ(s)), plus noise when exploring."""
+    """a = tanh(head(features)), for bounded continuous actions. When exploring, it adds Gaussian noise of
+    spread `exploration_noise`. The other arguments are as for `GreedyPolicy`.
+    """
 
     def __init__(
         self, spaces: Spaces, hidden: Sequence[int], activation: str, exploration_noise: float, **options: Any

@@ -25,7 +25,16 @@ class Review(NamedTuple):
 
 
 class StochasticPolicy(Policy):
-    """Gaussians with a learned, state-independent spread for numbers, and categoricals for choices."""
+    """Gaussians with a learned, state-independent spread for numbers, and categoricals for choices.
+
+    Args:
+        spaces: Any.
+        hidden: Layer widths.
+        activation: As for `MLP`.
+        log_std_init: The Gaussians' first log standard deviation.
+        memory_size: The width of a GRU, whose state follows the features; 0 for none.
+        options: The algorithm's `policy_options`.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ MAX_THREADS = 8
 
 
 class Threads(Callback):
-    """Sets torch's threads for a run. It takes every core by default, which makes small networks slower.
+    """Chooses how many threads torch uses, since all cores make a small network slower. Added if missing.
 
     Args:
         count: Default: `OMP_NUM_THREADS` if set, else as many as the networks' size can keep busy.
