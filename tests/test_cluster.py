@@ -182,5 +182,5 @@ def test_what_is_not_installed_is_named(monkeypatch):
     with pytest.raises(ConfigError, match=r"ray\[default\]"), connected(dashboard=True):
         pass
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ConfigError, match=r"\.\[ray\]"), connected():
+    with pytest.raises(ConfigError, match='pip install "ray'), connected():
         pass

@@ -55,7 +55,7 @@ def reader(monkeypatch, tracking_uri):
     for name, text in MODULES.items():
         Path(f"{name}.py").write_text(text)
     yield Reader(monkeypatch)
-    for path in Path().glob("*.py"):
+    for path in Path().rglob("*.py"):
         sys.modules.pop(path.stem, None)
     for name in ("Arm-v0", "Pole-v0"):
         gymnasium.registry.pop(name, None)

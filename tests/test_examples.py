@@ -3,12 +3,12 @@ import pytest
 from lightning_rl import ConfigError, kit
 from lightning_rl.data.evaluation import open_spaces
 from lightning_rl.envs.source import EnvSource
-from tests.helpers import ROOT, fit, same_weights
+from tests.helpers import fit, same_weights
 
 
-@pytest.mark.parametrize(("model", "steps"), [("a2c.py:A2C", 6400), ("dqn.py:PlainDQN", 1280)])
+@pytest.mark.parametrize(("model", "steps"), [("a2c:A2C", 6400), ("dqn:PlainDQN", 1280)])
 def test_an_algorithm_in_one_file_learns_and_resumes(model, steps):
-    line = f"--model {ROOT / 'examples' / model} --data.env tests.envs:Detour"
+    line = f"--model examples.{model} --data.env tests.envs:Detour"
     run = fit(f"{line} --steps {steps}")
     assert run.read_summary()["metrics"]["eval/return"] == 1
     fit(f"{line} --steps 640", "halves")
