@@ -62,7 +62,7 @@ def test_a_bare_mlflow_ui_shows_the_default_runs_curves_and_artifacts(capsys):
         page.get_by_role("tab", name="Model metrics").click()
         search = page.get_by_role("searchbox", name="Search metric charts")
         assert printed in page.url
-        search.fill("eval/return(_min|_max)?$|loss/(entropy|kl|value)")
+        search.fill("eval/return(_min|_max)?$|train/(entropy|kl|explained_variance)")
         page.get_by_role("heading", name="entropy").wait_for()
         page.locator(".js-line").nth(5).wait_for()
         if path := os.environ.get("SCREENSHOT"):
