@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-slow lint docs bench
+.PHONY: run install test test-heavy test-slow lint docs bench
 
 run: install
 	$(BIN)/python run.py $(ARGS)
@@ -9,7 +9,10 @@ run: install
 install: .venv/.base
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not heavy" $(ARGS)
+
+test-heavy: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "heavy and not slow" $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)

@@ -111,6 +111,7 @@ def running_driver():
             driver.kill()
 
 
+@pytest.mark.heavy
 def test_a_private_instance_is_quiet_on_loopback_outlasts_signals_and_ends_with_its_block():
     with running_driver() as (driver, family):
         assert sum(process.name().startswith(("ray::Worker", "ray::IDLE")) for process in family) == 1
@@ -121,6 +122,7 @@ def test_a_private_instance_is_quiet_on_loopback_outlasts_signals_and_ends_with_
     assert {"127.0.0.1"} <= set(Path("guard/hosts").read_text().split()) <= {"127.0.0.1", "::1", "localhost"}
 
 
+@pytest.mark.heavy
 def test_a_cluster_outlasts_those_who_join_it_but_not_its_killed_owner():
     with running_driver() as (driver, family):
         with connected(driver.address) as ray:

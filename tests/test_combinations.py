@@ -169,6 +169,7 @@ def train_and_resume(combination, observations):
         env.step(load_policy("copy").predict(seen, action_masks=info.get("action_mask"))[0])
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("quick_workers")
 @pytest.mark.parametrize("collectors", TIERS)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -191,6 +192,7 @@ def with_pair(pair):
     return min(candidates, key=lambda one: sum(not verdicts().get(cell, True) for cell in one.pairs))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("collectors", TIERS)
 def test_the_other_pairings_are_refused_by_name(collectors, subtests):
     named = {"goals": "goals", "vae": "vae", "dataset": "--data.dataset", "prefill": "--data.prefill"}

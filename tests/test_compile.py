@@ -78,6 +78,7 @@ def test_the_compiled_graph_gives_the_eager_result(name, caplog):
     assert_compiles_to_the_eager_result(name, caplog)
 
 
+@pytest.mark.heavy
 @needs_compiler
 def test_a_compiled_run_resumes_exactly(caplog):
     line = "--model SAC --model.hidden [] --model.batch_size 8 --model.compile true --data.env Pendulum-v1"

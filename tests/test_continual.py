@@ -97,6 +97,7 @@ class Signed(gym.Env):
         return np.zeros(2, np.float32), float(1 - abs(value - 0.5 * self.cue * self.sign)), True, False, {}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("algorithm", ["discrete", "continuous", "sac"])
 def test_each_penalty_keeps_what_plain_fine_tuning_forgets(algorithm):
     def run(method, strength=None):
@@ -226,6 +227,7 @@ TASKS = "--data.tasks '[{name: a}, {name: b, scale: {g: 2}}, {name: c, kwargs: {
 PENDULUM = f"--data.env Pendulum-v1 {TASKS} --data.time_limit 20 --data.num_envs 2 --data.rollout_steps 8"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "options",
     [

@@ -151,6 +151,7 @@ AROUND = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("quick_workers")
 @pytest.mark.parametrize(
     "name",

@@ -51,6 +51,7 @@ class UnevenRecall(Recall):
         return observation, reward * (1 + 2 * self.cue), *rest
 
 
+@pytest.mark.heavy
 def test_a_tiny_model_learns_a_memory_task():
     model = DreamerV3(**LEARNER, length=4, batch_size=64, horizon=3, entropy_coef=0.5)
     data = {"env_kwargs": {"delay": 2}, "warmup_steps": 160, "buffer_size": 2000}
@@ -86,6 +87,7 @@ class Everything(Cue):
         return float(action[1][0] == cue)
 
 
+@pytest.mark.heavy
 def test_mixed_spaces_with_a_mask_train_report_and_export():
     run = fit(f"{TINY} --data.env tests.test_dreamer:Everything --steps 30 --report.every 30 --eval.every 30")
     metrics = run.read_summary()["metrics"]
@@ -136,6 +138,7 @@ def test_the_warm_up_follows_the_latent_state_and_the_policy_can_be_copied():
     assert {name.split(".")[0] for name in model.policy.state_dict()} == {"encoder", "rssm", "actor"}
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("no_pictures")
 def test_a_resumed_run_equals_an_uninterrupted_one_and_reports_change_nothing():
     # Each stop falls between an evaluation and the report that reads its replay.
@@ -196,6 +199,7 @@ def test_the_video_shows_truth_model_and_error_and_reaches_mlflow(tracking_uri):
     assert client.get_metric_history(run_id, "report/train/open_loop_error")[0].step == 20
 
 
+@pytest.mark.heavy
 def test_a_run_can_be_evaluated_exported_and_its_world_model_taken_alone(capsys):
     line = f"{TINY} --data.env Pendulum-v1 --data.time_limit 20 --steps 40 {QUIET}"
     source = weights(fit(line, "source"))

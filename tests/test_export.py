@@ -150,6 +150,7 @@ def recurrent():
     return graph, formats.export(graph, ".onnx").content
 
 
+@pytest.mark.heavy
 def test_every_policy_acts_the_same_where_this_package_cannot_be_imported(recurrent):
     cases = {}
     for name in POLICIES:

@@ -51,6 +51,7 @@ def assert_stopped(outcome, number):
     assert "--run_dir run" in outcome.output
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "line",
     [
@@ -85,6 +86,7 @@ def test_subprocess_environments_resume_exactly_and_leave_no_process():
     assert_ends_as_if_left_alone(line)
 
 
+@pytest.mark.heavy
 def test_a_killed_run_goes_on_in_the_same_mlflow_run_with_no_repeated_points(tracking_uri):
     line = f"{SHORT} --run_dir run --checkpoint.every 96"
     client = store.open_client(tracking_uri)

@@ -66,6 +66,7 @@ def test_the_right_context_finds_an_unseen_target_and_the_wrong_one_misleads(tra
     assert (trained.artifacts / "meta" / "adaptation.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.heavy
 def test_a_loaded_or_exported_policy_is_given_context_and_acts(trained):
     policy, shown = load_policy(trained.path), np.zeros((16, 1), np.float32)
     tried = np.linspace(-1, 1, 16, dtype=np.float32)[:, None]

@@ -37,6 +37,7 @@ def handmade(name="run", metrics=None):
     return folder
 
 
+@pytest.mark.heavy
 def test_the_default_command_solves_cartpole_silently_and_fills_a_new_store():
     bare = {name: value for name, value in os.environ.items() if not name.startswith("SDL_")}
     result = subprocess.run([sys.executable, ROOT / "run.py"], env=bare, capture_output=True, text=True)

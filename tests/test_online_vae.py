@@ -108,6 +108,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one():
     assert pictures == [f"step_{step:09d}.png" for step in (40, 80, 120)]
 
 
+@pytest.mark.heavy
 def test_the_policy_stands_alone_and_its_vae_loads_into_another_run():
     run = fit(f"{LINE} --vae.channels [4] --model.frame_stack 2")
     policy, env = load_policy(run.path), gym.make(PICTURES)

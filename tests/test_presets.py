@@ -41,6 +41,7 @@ def shrunk(name):
     return " ".join(flags), 24
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("quick_workers")
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_starts_and_trains_a_few_rounds(name, caplog):

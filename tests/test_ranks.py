@@ -111,6 +111,7 @@ def test_ranks_have_their_own_data_and_agree_on_all_else(name, nodes):
     assert folder.read_summary()["metrics"]["eval/end/cut"] == 3
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", MODELS)
 def test_resume_is_exact(name):
     whole = on_two_ranks(pendulum, name, 192, "whole")
@@ -219,6 +220,7 @@ def lose_a_runner(trainer, ckpt_path=None):
     return model.clock.env_steps
 
 
+@pytest.mark.heavy
 def test_a_runner_lost_on_one_rank_saves_all_and_leaves_no_false_transition():
     first, second = on_two_ranks(lose_a_runner)
     assert first == second and first.startswith("On rank 1: Runner 0 died (exit code -9) at step 24")
@@ -245,6 +247,7 @@ class Witness(lightning.Callback):
 WITNESS = "--trainer.callbacks+ tests.test_ranks.Witness"
 
 
+@pytest.mark.heavy
 def test_the_command_line_starts_the_ranks_and_only_one_of_them_logs(tracking_uri):
     from lightning_rl.runs import store
 
@@ -262,6 +265,7 @@ def test_the_command_line_starts_the_ranks_and_only_one_of_them_logs(tracking_ur
     assert len(client.search_runs([found.experiment_id for found in client.search_experiments()])) == 1
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("doom", "code", "message"),
     [

@@ -24,6 +24,7 @@ def address():
         yield address
 
 
+@pytest.mark.heavy
 def test_a_sweep_on_a_private_instance_makes_the_same_runs_as_a_local_one(tracking_uri, capfd):
     line = f"sweep {TINY} --seeds 1 --first_seed 4"
     before = set(psutil.Process().children(recursive=True))
@@ -105,6 +106,7 @@ def start_driver(*args):
     return driver, driver.children(recursive=True)
 
 
+@pytest.mark.heavy
 def test_a_killed_driver_leaves_a_saved_job_and_no_process():
     driver, family = start_driver("save_when_stopped")
     assert int(Path("pid").read_text()) in [process.pid for process in family]

@@ -220,6 +220,7 @@ def test_runners_take_every_kind_of_environment(env, options, copies, monkeypatc
     assert {episode.env for episode in watch.episodes} == set(range(copies))
 
 
+@pytest.mark.heavy
 def test_a_signal_to_the_group_saves_what_runners_have_collected():
     line = f"--model PPO --model.epochs 1 {TAGGED} --steps 96 --runners.count 1 --runners.max_lag 1"
     run = processes.Process(
@@ -239,12 +240,14 @@ def stall_then_kill_learner():
     processes.meanwhile_in_round(2, kill)
 
 
+@pytest.mark.heavy
 def test_a_killed_learner_leaves_no_process_not_even_a_stuck_runner():
     line = f"--model PPO {TAGGED} --data.env_kwargs.stall_file stall --runners.count 1 --mlflow.enabled false"
     run = processes.Process(line, stall_then_kill_learner)
     assert run.wait().code == -signal.SIGKILL and not run.survivors()
 
 
+@pytest.mark.heavy
 def test_runners_on_ray_match_processes_and_are_replaced(caplog):
     def run(runners, actions=None):
         model, watch = rl.PPO(epochs=2, **SMALL), Watch(actions)

@@ -112,6 +112,7 @@ def started(capsys):
     return [line for line in capsys.readouterr().out.splitlines() if line.endswith(("starting", "resuming"))]
 
 
+@pytest.mark.heavy
 def test_failures_do_not_stop_the_rest_and_a_rerun_does_only_what_is_missing(capsys):
     line = f"sweep {OFFLINE} --seeds 1 --jobs 2 --grid data.env_kwargs.pay=1,2,3"
     faults = [Path("raise 1"), Path("crash 2")]
@@ -131,6 +132,7 @@ def test_failures_do_not_stop_the_rest_and_a_rerun_does_only_what_is_missing(cap
     assert [row["eval/return"] for row in rows(table)] == ["1.0", "2.0", "3.0"]
 
 
+@pytest.mark.heavy
 def test_ctrl_c_leaves_a_sweep_that_resumes_to_the_run_that_fit_makes(capsys):
     line = f"sweep {OFFLINE} --seeds 1 --first_seed 4 --sweep_dir s"
     interrupt(line)
@@ -150,6 +152,7 @@ def test_ctrl_c_leaves_a_sweep_that_resumes_to_the_run_that_fit_makes(capsys):
     assert not same_weights(child, RunFolder("s/seed_5"))
 
 
+@pytest.mark.heavy
 def test_mlflow_has_one_parent_with_its_children(tracking_uri):
     line = f"sweep {TINY} --seeds 1 --sweep_dir s --mlflow.experiment e --mlflow.tags.team a"
     command(line)

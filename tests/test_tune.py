@@ -15,6 +15,7 @@ from tests.test_sweep import OFFLINE, as_if_older, interrupt, rows, started
 TUNE = f"tune {OFFLINE} --space space.yaml --tune_dir t"
 
 
+@pytest.mark.heavy
 def test_a_search_prunes_survives_a_restart_and_confirms_its_preset(capsys):
     Path("space.yaml").write_text("data.env_kwargs.pay: {low: 1.0, high: 2}\nmodel.gamma: {low: 0, high: 1}")
     line = f"{TUNE} --startup_trials 2 --confirm_seeds 1"
