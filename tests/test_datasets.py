@@ -290,6 +290,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_faulty_file_is_refused_with_the_cause(message, monkeypatch):
     monkeypatch.setattr(table_module, "CHUNK_BYTES", 72)

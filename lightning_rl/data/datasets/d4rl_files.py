@@ -186,7 +186,8 @@ class D4RLFile:
                     raise Unusable("observations and next_observations have different shapes")
                 # The two arrays may have been saved with different precisions.
                 kind = np.float16 if np.float16 in (part.dtype, following[name].dtype) else np.float32
-                moved = following[name][:-1].astype(kind) != part[1:].astype(kind)
+                with np.errstate(over="ignore"):  # A value too large is refused later, with its place.
+                    moved = following[name][:-1].astype(kind) != part[1:].astype(kind)
                 done[:-1] |= moved.any(tuple(range(1, part.ndim)))
             self._jumps += int(done[:size].sum()) - marked
         else:
