@@ -89,6 +89,7 @@ def test_a_compiled_run_resumes_exactly(caplog):
     assert "Could not compile" not in caplog.text
 
 
+@pytest.mark.heavy
 @needs_compiler
 def test_a_graph_that_was_compiled_before_comes_from_the_cache_and_uses_its_own_tensors():
     from torch._dynamo.utils import counters

@@ -60,6 +60,7 @@ def test_a_tiny_model_learns_a_memory_task():
     assert all(episode.total_reward for episode in evaluate_policy(model.policy, lambda: UnevenRecall(2), 40))
 
 
+@pytest.mark.heavy
 def test_a_tiny_model_finds_the_best_continuous_action():
     def env():
         return Cue(action_space=spaces.Box(0, 8, (1,)), score=lambda action, cue: -abs(action[0] - 6))

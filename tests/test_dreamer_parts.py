@@ -216,6 +216,7 @@ def test_published_sizes_have_about_as_many_weights_as_their_names_say(size):
     assert 0.75 < millions / int(size[:-1]) < 1.1
 
 
+@pytest.mark.heavy
 def test_a_compiled_loop_gives_the_plain_loops_values_and_gradients(caplog):
     weight = torch.randn(3, requires_grad=True)
 

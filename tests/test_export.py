@@ -167,6 +167,7 @@ def test_every_policy_acts_the_same_where_this_package_cannot_be_imported(recurr
     assert done.stdout.split() == list(cases)
 
 
+@pytest.mark.heavy
 def test_the_interface_has_raw_types_distinct_names_and_no_idle_state(recurrent):
     simple = PolicyGraph(make_policy("sac")).describe()
     assert simple == {
@@ -269,6 +270,7 @@ def load_model(model_uri, tracking_uri, monkeypatch):
     return mlflow.pyfunc.load_model(model_uri)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("served", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_registered_policy_predicts(served, tracking_uri, capfd, monkeypatch):
     folder = fit(f"{TINY} --data.env Pendulum-v1 --model.normalize_observations true")
@@ -290,6 +292,7 @@ def test_a_registered_policy_predicts(served, tracking_uri, capfd, monkeypatch):
     assert kept.read_bytes() == Path("out/swing.onnx").read_bytes()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("served", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_registered_policy_takes_nested_inputs_and_state(served, recurrent, tracking_uri, monkeypatch):
     graph, content = recurrent

@@ -76,6 +76,7 @@ def test_a_run_stopped_again_and_again_ends_as_if_left_alone(line):
     assert_ends_as_if_left_alone(line)
 
 
+@pytest.mark.heavy
 def test_subprocess_environments_resume_exactly_and_leave_no_process():
     line = f"{SHORT} --eval.episodes 1"
     for number in (SIGINT, SIGKILL):

@@ -52,6 +52,7 @@ def trained(tmp_path_factory):
         return fit(f"{GUESS} --steps 500 --eval.every 500", folder / "run")
 
 
+@pytest.mark.heavy
 def test_the_right_context_finds_an_unseen_target_and_the_wrong_one_misleads(trained):
     metrics = trained.read_summary()["metrics"]
     assert [name for name in metrics if name.startswith("task/")] == [
@@ -96,6 +97,7 @@ def test_a_loaded_or_exported_policy_is_given_context_and_acts(trained):
             policy.adapt(*context)
 
 
+@pytest.mark.heavy
 def test_evaluate_gives_context_from_the_data_set(trained, capsys):
     def tasks(flags=""):
         command(f"evaluate {trained.path} --episodes 1 --json --trust_code --mlflow.enabled false {flags}")

@@ -83,6 +83,7 @@ class Sampled(gym.Env):
         return self.observation_space.sample(), np.float32(self.t), self.t == 3, False, {}
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("error:.*Casting input")
 @settings(
     max_examples=30, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -106,6 +106,7 @@ def test_the_set_term_gives_what_an_episode_shares_a_latent_of_its_own():
         fit(f"{line} --data.dataset singles.npz")
 
 
+@pytest.mark.heavy
 def test_a_resumed_run_equals_an_uninterrupted_one_and_its_pictures_reach_mlflow(tracking_uri):
     class Stop(Callback):
         def on_train_batch_end(self, trainer, model, *args):
