@@ -64,6 +64,7 @@ def assert_compiles_to_the_eager_result(name, caplog, **options):
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", CASES)
 def test_the_traced_graph_gives_the_eager_result(name, caplog, monkeypatch):
     """Everything but Inductor itself, which takes half a minute per algorithm."""

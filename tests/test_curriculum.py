@@ -99,6 +99,7 @@ LINE = (
 )
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("quick_workers")
 @pytest.mark.parametrize(
     "options",

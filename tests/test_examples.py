@@ -6,6 +6,7 @@ from lightning_rl.envs.source import EnvSource
 from tests.helpers import fit, same_weights
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("model", "steps"), [("a2c:A2C", 6400), ("dqn:PlainDQN", 1280)])
 def test_an_algorithm_in_one_file_learns_and_resumes(model, steps):
     line = f"--model examples.{model} --data.env tests.envs:Detour"

@@ -133,6 +133,7 @@ class Wanderer(rl.RandomAgent):
     gamma = 0.99
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("pictures", [False, True])
 @pytest.mark.parametrize("kind", [ICM, RND])
 def test_familiar_steps_lose_their_surprise_and_new_ones_keep_it(kind, pictures):
@@ -212,6 +213,7 @@ RESUMES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("line", "stops"), RESUMES.values(), ids=RESUMES)
 def test_a_resumed_run_equals_an_uninterrupted_one(line, stops):

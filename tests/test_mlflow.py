@@ -62,6 +62,7 @@ def test_the_default_command_solves_cartpole_silently_and_fills_a_new_store():
     assert run.info.artifact_uri.startswith(Path("mlruns").resolve().as_uri())
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("hanging", [False, True], ids=["dead", "hanging"])
 def test_a_broken_server_does_not_stop_training_and_sync_delivers_later(hanging, tracking_uri, caplog):
     with socket.socket() as server:

@@ -81,6 +81,7 @@ def test_a_run_counts_updates_everywhere(data, tracking_uri, capsys):
     assert [(point.step, point.value) for point in history] == read_curve(run.metrics, "eval/return")
 
 
+@pytest.mark.heavy
 def test_evaluate_export_and_init_from_take_an_offline_run(data, capsys):
     fit(f"--model BC {NETWORK} {PENDULUM} --data.dataset data --steps 20")
     capsys.readouterr()
@@ -166,6 +167,7 @@ RESUMED = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("line", "stops"), RESUMED.values(), ids=RESUMED)
 def test_a_resumed_run_equals_an_uninterrupted_one(data, line, stops):
     line += f" {NETWORK} --steps 65 --eval.every 20 --log.every 25"
@@ -266,6 +268,7 @@ def test_weighting_by_advantage_overrules_a_wrong_majority(model, expected):
     assert score(train_offline(model(**SMALL, **options), recipe, 150, env=Match), Match) == expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
@@ -341,6 +344,7 @@ def test_step_0_is_evaluated_after_pretraining():
 # The presets.
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", [name for name in presets() if name.startswith("offline/")])
 def test_every_preset_starts_and_learns(name):
     brief = {

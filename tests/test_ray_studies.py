@@ -57,6 +57,7 @@ def test_a_search_on_a_cluster_saves_on_ctrl_c_resumes_and_prunes(address, capsy
     assert RunFolder("t/trials/trial_001").read_summary()["env_steps"] == 16
 
 
+@pytest.mark.heavy
 def test_each_job_gets_its_own_answers_in_our_folder_and_may_start_workers(address, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///ours.db")
     monkeypatch.setenv("UNRELATED", "1")
@@ -87,6 +88,7 @@ def test_jobs_reserve_their_threads_and_need_our_files(address):
     assert ended["second"].stopped and "shared file system" in str(ended["second"].error)
 
 
+@pytest.mark.heavy
 def test_a_lost_worker_is_not_blamed_on_its_job_which_saves(address):
     with RayPool(1, address=address) as pool:
         pool.start(0, ray_jobs.save_when_stopped, Path("log"))

@@ -92,6 +92,7 @@ def test_learning_from_runners_that_work_ahead(algorithm):
     assert min(episode.total_reward for episode in played) > 0.8
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "options",
     [

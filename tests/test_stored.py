@@ -67,6 +67,7 @@ def test_a_stored_policy_acts_as_it_did(run):
         assert load_policy(run, "best").state_dict().keys() == load_policy(run).state_dict().keys()
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("quick_workers")
 @pytest.mark.parametrize("run", CASES)
 def test_a_stored_run_opens_whole_and_resumes_and_its_config_writes_the_same_names(run):
@@ -103,6 +104,7 @@ def test_a_run_from_before_an_option_existed_resumes_with_its_default(capsys):
     assert "changing" not in capsys.readouterr().out
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("stored", sorted(STORED.glob("format_*")), ids=lambda path: path.name)
 def test_the_other_commands_read_stored_folders(stored, tracking_uri, capsys):
     folder = copied(stored / "runs" / "ppo")
