@@ -1,6 +1,7 @@
 """Errors whose message is written for the user: the CLI prints them without a traceback."""
 
 import difflib
+import functools
 import inspect
 import logging
 import math
@@ -28,6 +29,12 @@ class TrainingError(LightningRLError):
 
 class RunnerLost(TrainingError):
     """Runners kept dying or hanging. The learner is between rounds, so the run can be saved."""
+
+
+@functools.cache
+def notice_once(message: str) -> None:
+    """For what every copy of an environment would say. Each run begins with `notice_once.cache_clear()`."""
+    notices.warning(message)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

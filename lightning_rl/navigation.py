@@ -43,13 +43,15 @@ def load_navigator(run: Run, locomotion: Run | None = None, landmarks: int = 204
     at_least(1, "", landmarks=landmarks)
     distance, spaces, kept = _load(run, "distance", DistanceNetwork)
     walker, other, _ = _load(run if locomotion is None else locomotion, "locomotion", LocomotionNetwork)
-    if spaces.describe() != other.describe():
+    if not other.like(spaces).same_as(spaces) or {x.name: x.path for x in spaces.inputs} != {
+        x.name: x.path for x in other.inputs
+    }:
         raise CheckpointError(f"{run} has {spaces.summary()}, but {locomotion} has {other.summary()}.")
     if not kept["time"]:
         raise CheckpointError(f"{run} was saved before its first step.")
     rows, num_envs = kept["columns"][0].shape[:2]
     trails = Trails(spaces, rows * num_envs, num_envs)
     trails.load_state_dict(kept)
-    steps, navigator = trails.spans(), Navigator(spaces, distance, walker).eval().requires_grad_(False)
+    steps, navigator = trails.spans(), Navigator(other, distance, walker).eval().requires_grad_(False)
     navigator.survey(trails.observations(steps.time, steps.env), steps.time < steps.end, landmarks)
     return navigator

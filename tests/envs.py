@@ -1,6 +1,7 @@
 """Tiny environments with a known answer."""
 
 import os
+import random
 import time
 
 import gymnasium as gym
@@ -168,3 +169,45 @@ class Paid(gym.Env):
     def step(self, action):
         self.gained += self.gain
         return np.zeros(1, np.float32), self.pay + self.gained * bool(self.gain), True, False, {}
+
+
+class Dice(gym.Env):
+    """Draws from every generator but its own, when it is made too."""
+
+    observation_space = BOX
+
+    def __init__(self, loaded=True):
+        self.action_space, self.bias = spaces.Discrete(1000), loaded * np.random.random()
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        roll = self.bias + np.random.random() + random.random()
+        return np.zeros(1, np.float32), roll + self.own_roll(), True, False, {}
+
+    def own_roll(self):
+        return int(self.action_space.sample())
+
+
+class BlindDice(Dice):
+    def own_roll(self):
+        return 0
+
+
+class Game(gym.Env):
+    """Pays 50 on each of four steps."""
+
+    observation_space, action_space = BOX, spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.zeros(1, np.float32), 50.0, self.t == 4, False, {}
+
+
+def clipped():
+    return gym.wrappers.ClipReward(Game(), -1, 1)

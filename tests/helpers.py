@@ -1,5 +1,6 @@
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import torch
@@ -42,6 +43,11 @@ def weights(source):
 def same_weights(a, b):
     a, b = weights(a), weights(b)
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def traced_only():
+    """A context in which compiling does everything but Inductor itself, which takes long."""
+    return mock.patch("torch._inductor.standalone_compile", lambda graph, *_, **__: torch.no_grad()(graph))
 
 
 class Watch(lightning.Callback):

@@ -6,13 +6,13 @@ import numpy as np
 from lightning_rl.data.offline import OfflineDataModule
 
 
-def train_offline(model, dataset, steps, callbacks=(), **data):
+def train_offline(model, dataset, steps, callbacks=(), ckpt_path=None, **data):
     """Train through the Python interface with a bare trainer, and return the trainer."""
     quiet = dict.fromkeys(
         ["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False
     )
     trainer = lightning.Trainer(callbacks=list(callbacks), accelerator="cpu", max_epochs=-1, **quiet)
-    trainer.fit(model, OfflineDataModule(dataset, steps=steps, seed=0, **data))
+    trainer.fit(model, OfflineDataModule(dataset, steps=steps, seed=0, **data), ckpt_path=ckpt_path)
     return trainer
 
 

@@ -8,7 +8,7 @@ import torch
 
 from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient
 from lightning_rl.core.compilation import Compiled
-from tests.helpers import fit, same_weights, train, weights
+from tests.helpers import fit, same_weights, traced_only, train, weights
 
 needs_compiler = pytest.mark.skipif(shutil.which("c++") is None, reason="no C++ compiler")
 REPLAY = {"warmup_steps": 16, "buffer_size": 100}
@@ -66,10 +66,9 @@ def assert_compiles_to_the_eager_result(name, caplog, **options):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", CASES)
-def test_the_traced_graph_gives_the_eager_result(name, caplog, monkeypatch):
-    """Everything but Inductor itself, which takes half a minute per algorithm."""
-    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda graph, *_, **__: torch.no_grad()(graph))
-    assert_compiles_to_the_eager_result(name, caplog)
+def test_the_traced_graph_gives_the_eager_result(name, caplog):
+    with traced_only():
+        assert_compiles_to_the_eager_result(name, caplog)
 
 
 @needs_compiler

@@ -32,9 +32,10 @@ from lightning_rl.data.evaluation import open_spaces
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError
 from tests import processes
-from tests.envs import Counter, Tagged
+from tests.envs import Counter, Cue, Tagged
 from tests.helpers import command, fit
 from tests.offline import columns, train_offline
+from tests.parts import Gates
 from tests.user_code import CARTPOLE
 
 pytestmark = pytest.mark.filterwarnings("ignore:`.*` is set to None")
@@ -528,3 +529,43 @@ def test_a_cache_that_cannot_be_written_says_how_to_move_it(monkeypatch):
     monkeypatch.setenv("LIGHTNING_RL_CACHE", "file")
     with pytest.raises(ConfigError, match=r"Cannot write .* LIGHTNING_RL_CACHE moves the cache"):
         open_table(RECIPE, EnvSource(Counter))
+
+
+@pytest.mark.parametrize("keys", [("arm/angle", "arm/speed"), (0, 1), (0, "0"), ("", "."), ("%0", 0)])
+def test_any_key_survives_being_recorded(keys):
+    box = gym.spaces.Box(0, 9, (1,))
+    space = gym.spaces.Dict([(keys[0], box), (keys[1], gym.spaces.Tuple([gym.spaces.Text(3), box]))])
+    shown = {keys[0]: np.float32([1]), keys[1]: ("go", np.float32([2]))}
+    assert len(list(record("data", lambda: Cue(space, [shown] * 2), episodes=2))) == 2
+    table = open_table("data")
+    read = {leaf.path: table.obs[leaf.name][0, 0] for leaf in table.spaces.inputs}
+    assert read == {(keys[0],): 1, (keys[1], 1): 2}
+
+
+def test_choices_and_categories_may_start_below_0():
+    moves = np.array([[-1, 0], [1, -3], [0, 2]])
+    arrays = {
+        "observations": moves[:, 0] * 2,
+        "actions": moves,
+        "rewards": np.zeros(3),
+        "terminals": np.ones(3),
+    }
+    table = open_table(save("steps.npz", arrays))
+    assert table.spaces.observation.space == gym.spaces.Discrete(5, start=-2)
+    assert table.spaces.action.space == gym.spaces.MultiDiscrete([3, 6], start=[-1, -3])
+    assert table.action.tolist() == [[0, 3], [2, 0], [1, 5]]
+
+
+def test_a_flat_mask_of_another_recorder_follows_the_order_in_which_it_wrote_the_keys():
+    record("data", Gates, episodes=2)
+    metadata = json.loads((path := Path("data/data/metadata.json")).read_text())
+    del metadata["lightning_rl_spaces"]
+    path.write_text(json.dumps(metadata))
+    table = table_in("data", lambda: Gates(flipped=True))
+    open_ = np.stack([part.argmax(1) for part in np.split(table.obs["action_mask"], [4], 1)], 1)
+    assert np.array_equal(open_, table.action)
+
+
+def test_recipes_whose_wrappers_have_no_name_are_not_taken_for_one():
+    with pytest.raises(ConfigError, match="cached by its text"):
+        open_table(RECIPE, EnvSource(Counter, wrappers=[lambda env: env]))

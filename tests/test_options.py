@@ -52,9 +52,12 @@ OTHER = {
     "size": "12m",
     "channels": [3],
     "keys": ["achieved_goal"],
+    "images": "first",
+    "keep_shapes": True,
 }
 REFUSED = {(name, "frame_stack") for name in ("DreamerV3", "MetaAWAC", "VAE")}
 REFUSED |= {("VAE", "encoder"), ("VAE", "encoder_kwargs")}
+REFUSED |= {(name, "keep_shapes") for name in ALGORITHMS}  # With no encoder of the user's own.
 DATA = {"episodes": 4}
 ENV = "tests.test_combinations:Anything"
 

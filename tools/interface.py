@@ -39,7 +39,7 @@ HANDED = {
 #: The public methods and attributes, besides Lightning's, torch's and the fields of a record.
 MEMBERS = {
     "Algorithm": "refusal build update held_out anneal learn minimize own_parameters report needs policy "
-    "policy_options fixed_options extensions clock meter",
+    "policy_options fixed_options learns_as_it_acts extensions clock meter",
     "EnvDataModule": "set_tasks spaces",
     "Extension": "refusal build configure_optimizers observe rewrite penalty snapshot restore "
     "optimizers name",

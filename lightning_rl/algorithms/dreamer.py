@@ -170,7 +170,8 @@ class DreamerV3(Algorithm):
         features = world.encoder(inputs).unflatten(0, steps)
         action = self.policy.action_input(batch.action)
         latent, posterior = world.rssm.observe(batch.latent, features, action, batch.first)
-        return {name: part.unflatten(0, steps) for name, part in targets(inputs).items()}, latent, posterior
+        usual = {name: x.reshape(-1, *world.preprocess.usual_shapes[name]) for name, x in inputs.items()}
+        return {name: part.unflatten(0, steps) for name, part in targets(usual).items()}, latent, posterior
 
     def world_losses(self, batch: Sequences) -> tuple[Tensor, Metrics, Tensor]:
         """The posterior states, the losses, and the KL before its floor."""

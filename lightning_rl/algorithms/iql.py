@@ -87,7 +87,8 @@ class IQL(Algorithm):
         policy = self.policy
         features = policy.encode(batch.obs)
         with torch.no_grad():
-            slow_q = self.critics.target(features, batch.action)
+            steady = policy.encode(batch.obs) if self._modes else features  # Without any dropout.
+            slow_q = self.critics.target(steady, batch.action)
             target = td_target(
                 batch.reward, batch.discount, self.value(policy.encode(batch.next_obs)).squeeze(-1)
             )

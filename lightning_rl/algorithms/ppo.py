@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, Rollout
-from lightning_rl.errors import ConfigError, at_least, between, idle, one_of, positive
+from lightning_rl.errors import ConfigError, at_least, between, idle, notices, one_of, positive
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
@@ -56,6 +56,7 @@ class PPO(Algorithm):
         "log_std_init",
         "normalize_rewards",
     }
+    learns_as_it_acts = True  # Or dropout alone would move the ratio from 1, and be clipped.
     policy: StochasticPolicy
     clip_now: Tensor
     kl_weight: Tensor
@@ -117,6 +118,8 @@ class PPO(Algorithm):
             spaces, self.hidden, self.activation, self.log_std_init, self.memory_size, **self.policy_options
         )
         self.critic = self._new_critic()
+        if any(part.training and "Dropout" in type(part).__name__ for part in self.policy.encoder.modules()):
+            notices.warning("PPO learns in eval mode, as it acts, so the encoder's dropout has no effect.")
 
     def _new_critic(self) -> MLP:
         return MLP([self.policy.features, *self.hidden, 1], self.activation, output_gain=1.0)

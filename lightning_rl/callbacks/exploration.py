@@ -1,12 +1,13 @@
 """Options that add exploration's extensions to an algorithm."""
 
 import inspect
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_rl.callbacks.warm_start import earlier_run
+from lightning_rl.callbacks.warm_start import earlier_run, read_like_earlier_run
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.extensions.bonus import Bonus
 from lightning_rl.extensions.icm import ICM
@@ -84,6 +85,8 @@ class _Learning(Callback):
                 f"{name.title()} is itself the {name} network: use --model and --init_from, not --{name}."
             )
         pl_module.extensions[name] = self.learner
+        if self.init_from is not None:
+            read_like_earlier_run(trainer, pl_module, self.init_from)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self.init_from is None or trainer.ckpt_path is not None:
@@ -94,7 +97,9 @@ class _Learning(Callback):
         if not theirs:
             raise ConfigError(f"{self.init_from} has no {name} network.")
         was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces
-        if [leaf.signature for leaf in was.inputs] != [leaf.signature for leaf in now.inputs]:
+        read, acting = ([x.signature for x in s.inputs] for s in (was, now)), name == "locomotion"
+        moved = ([leaf.path for leaf in s.action.leaves if acting] for s in (was, now))
+        if operator.ne(*read) or operator.ne(*moved):
             raise ConfigError(f"{self.init_from} was trained on {was.summary()}, not {now.summary()}.")
         if {k: v.shape for k, v in theirs.items()} != {k: v.shape for k, v in network.state_dict().items()}:
             raise ConfigError(

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from lightning_rl.callbacks.warm_start import earlier_run
+from lightning_rl.callbacks.warm_start import earlier_run, read_like_earlier_run
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.extension import Extension
 from lightning_rl.errors import ConfigError, at_least, idle, positive
@@ -68,6 +68,8 @@ class OnlineVAE(Callback):
         if hasattr(pl_module, "policy") and pl_module.policy.options.get("vae") != self.options:
             raise ConfigError(f"This {type(pl_module).__name__} was built with another VAE, or with none.")
         pl_module.policy_options["vae"] = self.options
+        if self.init_from is not None:
+            read_like_earlier_run(trainer, pl_module, self.init_from)
         if NAME not in pl_module.extensions:  # A second `fit` keeps the decoder.
             install(pl_module, NAME, Latents(Cadence(NAME, self.every, None), *self.training))
 

@@ -1,12 +1,14 @@
 """Starting a new run from another's weights."""
 
+import contextlib
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
 from lightning_rl.callbacks.tracking import MLflowTracking
-from lightning_rl.errors import ConfigError, notices
+from lightning_rl.errors import CheckpointError, ConfigError, notices
 from lightning_rl.loading import load_checkpoint
 from lightning_rl.spaces import Spaces
 
@@ -15,6 +17,15 @@ def earlier_run(trainer: Any, run: str) -> dict[str, Any]:
     """The checkpoint of a run to take weights from. An id is looked up in the store that this run logs to."""
     uris = (callback.tracking_uri for callback in trainer.callbacks if isinstance(callback, MLflowTracking))
     return load_checkpoint(run, tracking_uri=next(uris, None))
+
+
+def read_like_earlier_run(trainer: Any, algorithm: Any, run: str) -> None:
+    """In `setup`: have the networks built with their parts in the order of a run that lends them weights."""
+    # A resumed run needs no such file, and any other fails when it comes to load the weights.
+    with contextlib.suppress(CheckpointError):
+        trained_on = Spaces.from_description(earlier_run(trainer, run)["policy"]["spaces"])
+        if algorithm.built_for is None:  # Whether a new run obeys masks is its own affair.
+            trainer.datamodule.read_like(algorithm, replace(trained_on, heeds_masks=True))
 
 
 class WarmStart(Callback):
@@ -27,6 +38,9 @@ class WarmStart(Callback):
 
     def __init__(self, run: str, pattern: str = "*") -> None:
         self.run, self.pattern = run, pattern
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        read_like_earlier_run(trainer, pl_module, self.run)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.ckpt_path is not None:
@@ -48,6 +62,13 @@ class WarmStart(Callback):
                     f"weights that fit with --init_weights 'PATTERN'. The names begin: {groups}."
                 )
         was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces
+        for old, new in ((was.inputs, now.inputs), (was.action.leaves, now.action.leaves)):
+            before, after = [leaf.name for leaf in old], [leaf.name for leaf in new]
+            if before != after and len(before) + len(after) > 2:
+                notices.warning(
+                    f"{self.run} has the parts {', '.join(before)}, and this run has {', '.join(after)}. "
+                    "They cannot be matched by name, so the weights go by that order."
+                )
         if was.continuous and was.describe()["action"] != now.describe()["action"]:
             notices.warning(
                 f"{self.run} acted in {was.action.space}, and this run acts in {now.action.space}. Actions "

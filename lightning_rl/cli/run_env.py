@@ -22,6 +22,7 @@ ENV_OPTIONS: dict[str, tuple[type, str]] = {
     "action_masks": (bool, "true or false"),
     "tasks": (list, "a list, as in '[{scale: {gravity: 2}}]'"),
     "task_id": (bool, "true or false"),
+    "raw_returns": (bool, "true or false"),
 }
 KNOWN_WRAPPER = re.compile(r"(gymnasium\.wrappers(\.\w+)*|lightning_rl\.envs\.wrappers)[.:]\w+")
 

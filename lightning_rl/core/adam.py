@@ -1,88 +1,130 @@
 """Adam for networks so small that the optimiser's bookkeeping costs more than its arithmetic."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from lightning_rl.core.compilation import tracing, untraced
+from lightning_rl.core.optimizer import Group, TraceableOptimizer
 
 
-class Adam:
-    """`torch.optim.Adam`'s update, taking gradients as an argument and traceable into one compiled graph.
+class Adam(TraceableOptimizer):
+    """A `torch.optim.Optimizer` with `torch.optim.Adam`'s update and state, which can also be compiled.
 
     Eagerly it calls torch's fused kernel directly, which skips about 0.1 ms of checks and regrouping per
-    step. It has what Lightning asks of an optimiser, so its state is checkpointed as usual.
+    step. `params` may be parameter groups, each with its own `lr`, `betas` and `eps`.
     """
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Iterable[Tensor] | Iterable[dict[str, Any]],
         lr: float,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
-        self.params = [param for param in params if param.requires_grad]
-        self.betas, self.eps = betas, eps
-        self.defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps}
-        self.param_groups: list[dict[str, Any]] = [{"params": self.params, **self.defaults}]
-        self.state: dict[Any, Any] = {}
-        self.first = [torch.zeros_like(param) for param in self.params]
-        self.second = [torch.zeros_like(param) for param in self.params]
-        # Tensors, so that a schedule does not force a new compilation.
-        self.lr = torch.tensor(float(lr), device=self.params[0].device)
-        self.count = torch.zeros_like(self.lr)
+        super().__init__(params, lr, betas, eps)
 
-    def set_lr(self, lr: float) -> None:
-        if lr != self.param_groups[0]["lr"]:
-            self.param_groups[0]["lr"] = lr
-            self.lr.fill_(lr)
+    @property
+    def count(self) -> Tensor:
+        """The most steps that any of `params` has taken."""
+        return max((self._state_of(param)["step"] for param in self.params), default=torch.zeros(()))
 
-    @torch.no_grad()
-    def apply(self, grads: Sequence[Tensor], divisor: Tensor | None = None) -> None:
-        """One step on `grads / divisor`."""
-        beta1, beta2 = self.betas
-        self.count.add_(1)
-        if get_proxy_mode() is not None:
-            # Being traced. The compiler cannot fuse into the kernel below, so it gets the formula.
-            scale = torch.ones_like(self.lr) if divisor is None else 1 / divisor
-            scalars = [self.lr / (1 - beta1**self.count), (1 - beta2**self.count).rsqrt(), scale]
-            # Stacked, which makes it compute them once instead of once per weight.
-            rate, correction, scale = torch.stack(scalars)
-            for param, grad, first, second in zip(self.params, grads, self.first, self.second, strict=True):
-                grad = grad * scale
-                first.copy_(beta1 * first + (1 - beta1) * grad)
-                second.copy_(beta2 * second + (1 - beta2) * grad * grad)
-                param.sub_(rate * first / (second.sqrt() * correction + self.eps))
+    @property
+    def first(self) -> list[Tensor]:
+        """The running means of the gradients of `params`."""
+        return [self._state_of(param)["exp_avg"] for param in self.params]
+
+    @property
+    def second(self) -> list[Tensor]:
+        """The running means of their squares."""
+        return [self._state_of(param)["exp_avg_sq"] for param in self.params]
+
+    def _state_of(self, param: Tensor) -> dict[str, Tensor]:
+        if not (state := self.state[param]):
+            self._generation = object()
+            with untraced():
+                state["step"] = param.new_zeros((), dtype=torch.float32)
+                state["exp_avg"], state["exp_avg_sq"] = (param.new_zeros(param.shape) for _ in range(2))
+        return state
+
+    def move(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        divisor: Tensor | None,
+        group: Group,
+        settings: Tensor,
+    ) -> None:
+        states = list(map(self._state_of, params))
+        steps, first, second = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))
+        if tracing():  # The compiler cannot fuse into the kernel below.
+            _formula(params, grads, divisor, steps, first, second, settings)
             return
+        torch._foreach_add_(steps, settings.new_ones((), device="cpu"), alpha=1.0)
+        # The kernel reads memory in order and ignores strides, so it gets only tensors in row order.
+        in_order = [param.contiguous() for param in params]
+        grads = [grad.contiguous() for grad in grads]
+        if divisor is not None and len({grad.data_ptr() for grad in grads}) < len(grads):
+            grads = [grad.clone() for grad in grads]  # It divides in place, and autograd shares equal ones.
         torch._fused_adam_(
-            self.params,
-            [grad.contiguous() for grad in grads],  # The kernel reads memory in order, ignoring strides.
-            self.first,
-            self.second,
+            in_order,
+            grads,
+            first,
+            second,
             [],
-            [self.count] * len(self.params),
-            lr=self.lr,
-            beta1=beta1,
-            beta2=beta2,
+            steps,
+            lr=settings[0],
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
             weight_decay=0.0,
-            eps=self.eps,
+            eps=group["eps"],
             amsgrad=False,
             maximize=False,
             grad_scale=divisor,
         )
-
-    def step(self, closure: Callable[[], Any] | None = None) -> None:
-        """One step on the parameters' `.grad`."""
-        if closure is not None:
-            closure()
-        self.apply([torch.zeros_like(param) if param.grad is None else param.grad for param in self.params])
+        for param, moved in zip(params, in_order, strict=True):
+            if moved is not param:
+                param.copy_(moved)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "first": self.first, "second": self.second}
+        """torch's, and the same tensors under format 1's names."""
+        return {"count": self.count, "first": self.first, "second": self.second} | super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.count.copy_(state_dict["count"])
-        saved = [*state_dict["first"], *state_dict["second"]]
-        for mine, theirs in zip([*self.first, *self.second], saved, strict=True):
-            mine.copy_(theirs)
+        if "state" not in state_dict:  # Format 1 has one count, and nothing of frozen parameters.
+            for param, *moments in zip(self.params, state_dict["first"], state_dict["second"], strict=True):
+                self.state[param] = {"step": state_dict["count"]}
+                self.state[param]["exp_avg"], self.state[param]["exp_avg_sq"] = moments
+            state_dict = super().state_dict()
+        super().load_state_dict(state_dict)
+        for param, state in self.state.items():
+            # Copied, since they may be another optimiser's, or mapped from a file, or in another order.
+            for key, saved in state.items():
+                state[key] = saved.to(param.device).clone(memory_format=torch.contiguous_format)
+
+
+def _formula(
+    params: list[Tensor],
+    grads: list[Tensor],
+    divisor: Tensor | None,
+    steps: list[Tensor],
+    firsts: list[Tensor],
+    seconds: list[Tensor],
+    settings: Tensor,
+) -> None:
+    lr, beta1, rest1, beta2, rest2, eps = settings
+    count = torch.stack(steps) + 1
+    scale = torch.ones_like(count) if divisor is None else (1 / divisor).expand_as(count)
+    # Stacked, which makes the compiler compute them once instead of once per weight.
+    scalars = torch.stack([count, lr / (1 - beta1**count), (1 - beta2**count).rsqrt(), scale])
+    for param, grad, step, first, second, own in zip(
+        params, grads, steps, firsts, seconds, scalars.T, strict=True
+    ):
+        taken, rate, correction, factor = own
+        grad = grad * factor
+        step.copy_(taken)
+        first.copy_(beta1 * first + rest1 * grad)
+        second.copy_(beta2 * second + rest2 * grad * grad)
+        param.sub_(rate * first / (second.sqrt() * correction + eps))

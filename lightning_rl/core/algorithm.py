@@ -2,9 +2,11 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -12,20 +14,24 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from lightning_rl.catalog import CALLBACKS
-from lightning_rl.core.adam import Adam
 from lightning_rl.core.batches import Needs, Rollout, Round
 from lightning_rl.core.clock import Clock
-from lightning_rl.core.compilation import Compiled
+from lightning_rl.core.compilation import tracing
 from lightning_rl.core.extension import Extension
 from lightning_rl.core.meter import Meter
+from lightning_rl.core.modes import Modes, evaluating
+from lightning_rl.core.optimizer import TraceableOptimizer, trainable
+from lightning_rl.core.rates import follow_schedule, prefer_changed_options
 from lightning_rl.core.ratio import ReplayRatio
+from lightning_rl.core.steps import CompiledSteps
 from lightning_rl.core.threads import Threads
 from lightning_rl.core.trainer_checks import check_trainer
-from lightning_rl.errors import ConfigError, TrainingError, at_least, one_of, positive
-from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
+from lightning_rl.errors import ConfigError, TrainingError, at_least, notices, one_of, positive
+from lightning_rl.functional.schedules import SCHEDULES, Schedule
 from lightning_rl.imports import path_of, plain
 from lightning_rl.runs.folder import FORMAT_VERSION
 from lightning_rl.spaces import Spaces
+from lightning_rl.spaces.images import Channels
 
 if TYPE_CHECKING:
     from lightning_rl.networks.policy import Policy
@@ -44,12 +50,20 @@ class Algorithm(LightningModule):
         encoder: The class path of an `nn.Module` to use instead of the encoder chosen from the space.
         encoder_kwargs: Arguments of the encoder.
         compile: Compile acting and the whole update. The run starts slower and goes faster.
+        images: Whether pictures have their channels `first` or `last`, or `none` to read no array as a
+            picture; or such a value for each of some leaves. Default: guessed from the shape and bounds.
+        keep_shapes: Give your own `encoder` the arrays that are not pictures in their own shape, not flat.
     """
 
     #: Options that shape the saved state, so a resumed run cannot change them.
     fixed_options: ClassVar[frozenset[str]] = frozenset(
         {"hidden", "activation", "normalize_observations", "frame_stack", "encoder", "encoder_kwargs"}
+        | {"images", "keep_shapes"}
     )
+
+    #: Keep the policy in eval mode in `update` too, so that its probabilities are those that it acted by.
+    #: A batch norm's statistics then follow each rollout, after the update.
+    learns_as_it_acts: ClassVar[bool] = False
 
     policy: "Policy"
     needs: Needs
@@ -64,16 +78,22 @@ class Algorithm(LightningModule):
         encoder: str | None = None,
         encoder_kwargs: dict[str, Any] | None = None,
         compile: bool = False,
+        images: Channels | dict[str, Channels] | None = None,
+        keep_shapes: bool = False,
     ) -> None:
         super().__init__()
         one_of(SCHEDULES, "model", lr_schedule=lr_schedule)
         positive("model", max_grad_norm=max_grad_norm)
         at_least(1, "model", frame_stack=frame_stack)
+        for choice in images.values() if isinstance(images, dict) else [images or "none"]:
+            one_of(get_args(Channels), "model", images=choice)
+        if keep_shapes and not encoder:
+            raise ConfigError("--model.keep_shapes needs a --model.encoder.")
         self.save_hyperparameters()
         self.automatic_optimization = False
         self.lr_schedule = lr_schedule
         self.max_grad_norm = max_grad_norm
-        self.frame_stack = frame_stack
+        self.frame_stack, self.images_option = frame_stack, images
         self.compile_update = compile
         #: What every policy's constructor takes.
         self.policy_options: dict[str, Any] = {
@@ -81,15 +101,17 @@ class Algorithm(LightningModule):
             "frame_stack": frame_stack,
             "encoder": plain(encoder),
             "encoder_kwargs": encoder_kwargs,
-        }
+        } | ({"keep_shapes": True} if keep_shapes else {})
         self.extensions = nn.ModuleDict()
         self.meter = Meter()
         #: Called with everything that `report` is given, and its step.
         self.listeners: list[Callable[[Mapping[str, float], int], None]] = []
         #: The run's options, kept in its checkpoints.
         self.run_config: dict[str, Any] | None = None
-        self._compiled_steps: dict[str, Compiled] = {}
+        self._modes, self._compiled_steps = Modes(), CompiledSteps()
         self._extension_states: dict[str, Any] = {}
+        #: The modules that each extension had before it was first built.
+        self._unbuilt: dict[Extension, set[str]] = {}
 
     # What a subclass supplies.
 
@@ -117,11 +139,7 @@ class Algorithm(LightningModule):
     def anneal(self, progress: float) -> None:
         """Set scheduled values before a round's updates; `progress` is the budget's share spent before it."""
         for optimizer in self.trainer.optimizers:
-            if isinstance(optimizer, Adam):
-                optimizer.set_lr(anneal(self.lr_schedule, progress, optimizer.defaults["lr"]))
-            elif self.lr_schedule != "constant":
-                for group in optimizer.param_groups:
-                    group["lr"] = anneal(self.lr_schedule, progress, optimizer.defaults["lr"])
+            follow_schedule(optimizer, self.lr_schedule, progress)
 
     # What a subclass calls.
 
@@ -134,45 +152,49 @@ class Algorithm(LightningModule):
 
         For compiling, whatever `step` reads that changes between calls must be a tensor or an argument.
         """
-        if self.compile_update:
-            if step.__name__ not in self._compiled_steps:
-                self._compiled_steps[step.__name__] = Compiled(step, "the update")
-            step = self._compiled_steps[step.__name__]
-        results = step(*args)
+        results = (self._compiled_steps(step) if self.compile_update else step)(*args)
         self.meter.add({name: value for name, value in results.items() if "/" in name})
         self.clock.updates += 1
         return results
 
-    def minimize(self, loss: Tensor, optimizer: Adam | torch.optim.Optimizer) -> Tensor:
+    def minimize(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
         """The one place where a gradient is taken, averaged over ranks, clipped and applied.
 
         Extensions add their penalties here. Returns the loss without them, detached.
         """
-        if isinstance(optimizer, Adam):
-            params = optimizer.params
-        else:
-            params = [param for group in optimizer.param_groups for param in group["params"]]
-        total = loss
+        if tracing() and not isinstance(optimizer, TraceableOptimizer):
+            raise TypeError(
+                f"a graph would fix {type(optimizer).__name__}'s settings and counts; use kit.Adam"
+            )
+        params, total = trainable(optimizer), loss
         for extension in self._extensions.values():
             if (penalty := extension.penalty(params)) is not None:
                 total = total + penalty
+        if not params:  # All are frozen for now. A compiled graph must learn when that ends.
+            if isinstance(optimizer, TraceableOptimizer):
+                optimizer.apply([])
+            return loss.detach()
         grads = torch.autograd.grad(total, params, allow_unused=True, materialize_grads=True)
         grads = tuple(self.clock.ranks.mean_each(grads))
         excess = None
         if self.max_grad_norm is not None:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
             excess = (norm / self.max_grad_norm).clamp(min=1)
-        if isinstance(optimizer, Adam):
+        if isinstance(optimizer, TraceableOptimizer):
             optimizer.apply(grads, excess)
         else:
+            optimizer.zero_grad()  # A weight that was frozen since would move by its last gradient.
             for param, grad in zip(params, grads, strict=True):
                 param.grad = grad if excess is None else grad / excess
             optimizer.step()
         return loss.detach()
 
     def restart(self, module: nn.Module, fresh: nn.Module) -> None:
-        """Give a network rank 0's `fresh` weights, in place, where optimisers and graphs see them."""
+        """Give a network rank 0's `fresh` weights, in place, and have the optimisers forget its past."""
         module.load_state_dict(self.clock.ranks.gather(fresh.state_dict())[0])
+        for optimizer in self.trainer.optimizers:
+            for param in module.parameters():
+                optimizer.state.pop(param, None)
 
     def report(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Log values at a step, by default the present one. `self.log` is slow and rounds large steps."""
@@ -189,6 +211,11 @@ class Algorithm(LightningModule):
     @property
     def _extensions(self) -> dict[str, Extension]:
         return self.extensions._modules  # type: ignore[return-value]
+
+    @property
+    def built_for(self) -> Spaces | None:
+        """The spaces of the networks, if there are any yet."""
+        return self.policy.spaces if hasattr(self, "policy") else None
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Any) -> None:
@@ -207,58 +234,65 @@ class Algorithm(LightningModule):
         self.clock = data.clock
         if reason := self.refusal(data.spaces):
             raise ConfigError(f"{type(self).__name__} cannot serve {data.spaces.action.space}: {reason}")
-        if not hasattr(self, "policy"):
+        for extension in self._extensions.values():
+            self._unbuilt.setdefault(extension, {name for name, _ in extension.named_children()})
+        if self.built_for is None:
             self.build(data.spaces)
-        elif self.policy.spaces.describe() != data.spaces.describe():
+            if self.policy_options["encoder"]:
+                for remark in self.policy.preprocess.remarks():
+                    notices.warning(remark)
+        elif not self.built_for.same_as(data.spaces):
             raise ConfigError(f"This {type(self).__name__} was built for an environment with other spaces.")
+        self.policy.spaces = data.spaces  # The order of a flat mask may differ.
         for extension in self._extensions.values():
             if reason := extension.refusal(self):
                 raise ConfigError(f"{extension.name} cannot extend {type(self).__name__}: {reason}")
             extension.build(self)
-        self._compiled_steps.clear()
+        self._compiled_steps = CompiledSteps()
         if isinstance(self.trainer.strategy, DDPStrategy):
             # torch's wrapper expects one `backward` per `forward`. `minimize` averages the gradients instead.
             self.trainer.strategy.configure_ddp = lambda: None  # type: ignore[method-assign]
 
+    def _rebuild(self, spaces: Spaces) -> None:
+        """Lightning opens a checkpoint only after `setup`, and its parts may be in another order."""
+        for extension in self._extensions.values():
+            for name in dict(extension.named_children()).keys() - self._unbuilt[extension]:
+                delattr(extension, name)
+        self.build(spaces)
+        for extension in self._extensions.values():
+            extension.build(self)
+
     def on_fit_start(self) -> None:
+        # Target networks and frozen backbones are meant to be, and `Modes` sees to the rest.
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode", module="lightning")
         if self.clock.ranks.size > 1:  # Networks that were built before `fit` were not seeded by it.
             for part in (*self.parameters(), *self.buffers()):
-                torch.distributed.broadcast(part.detach(), 0)
+                torch.distributed.broadcast(in_order := part.detach().contiguous(), 0)
+                part.detach().copy_(in_order)
+        for optimizer in self.trainer.optimizers:
+            prefer_changed_options(optimizer)
         states, self._extension_states = self._extension_states, {}
         for name, extension in self._extensions.items():
             extension.optimizers = extension.configure_optimizers()
+            for optimizer in extension.optimizers:
+                prefer_changed_options(optimizer)
             if name in states:
                 extension.restore(states[name]["snapshot"])
                 for optimizer, state in zip(extension.optimizers, states[name]["optimizers"], strict=True):
                     optimizer.load_state_dict(state)
-        groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
-        self._settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
 
     def on_train_start(self) -> None:
-        # A torch optimiser's checkpoint holds its settings, which would undo a changed option.
-        groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
-        for group, settings in zip(groups, self._settings, strict=True):
-            group.update(settings)
-        self.policy.set_learning(False)
+        self._modes.take_over(self)
 
     def training_step(self, batch: Round, batch_idx: int) -> None:
         rollout, earlier = batch.rollout, self.clock.updates
         progress = min((self.clock.step - batch.steps) / self.clock.budget, 1.0)
         with self.clock.timing("update"):
             self.anneal(progress)
-            self.policy.set_learning(True)
-            if batch.replay is None:
-                assert rollout is not None
-                self.update(self._rewrite(rollout.to(self.device)))
-                # Only now, so that the update saw the inputs that the policy acted on.
-                self._observe(rollout)
+            if self._modes:
+                self._learn_in_modes(batch, progress)
             else:
-                if rollout is not None:
-                    self._observe(rollout)
-                for drawn in batch.replay.batches(batch.updates, progress):
-                    if (result := self.update(self._rewrite(drawn))) is not None:
-                        batch.replay.write_back(result)
-            self.policy.set_learning(False)
+                self._learn_from(batch, progress)
             self._share_buffers()
             self._check_finite(self.meter.settle())
         if rollout is None and self.clock.updates != earlier + batch.updates:
@@ -272,7 +306,28 @@ class Algorithm(LightningModule):
             self.trainer.should_stop = True
 
     def on_train_batch_end(self, *args: Any) -> None:
+        self._modes.rest()  # A callback may have called `train`.
         self.trainer.should_stop = self.clock.ranks.any(self.trainer.should_stop)
+
+    def _learn_from(self, batch: Round, progress: float) -> None:
+        if batch.replay is None:
+            assert batch.rollout is not None
+            self.update(self._rewrite(batch.rollout.to(self.device)))
+            # Only now, so that the update saw the inputs that the policy acted on.
+            self._observe(batch.rollout)
+            return
+        if batch.rollout is not None:
+            self._observe(batch.rollout)
+        for drawn in batch.replay.batches(batch.updates, progress):
+            if (result := self.update(self._rewrite(drawn))) is not None:
+                batch.replay.write_back(result)
+
+    def _learn_in_modes(self, batch: Round, progress: float) -> None:
+        with self._modes.learning(), evaluating(self.policy) if self.learns_as_it_acts else nullcontext():
+            self._learn_from(batch, progress)
+        if self.learns_as_it_acts and batch.rollout and self._modes.keeps_statistics(self.policy.encoder):
+            with self._modes.authored():
+                self.policy.gather_statistics(batch.rollout.to(self.device))
 
     def _observe(self, rollout: Rollout) -> None:
         self.policy.preprocess.observe(rollout.obs, self.clock.ranks)
@@ -364,8 +419,10 @@ class Algorithm(LightningModule):
                 f"{section.callback}). Give it again; or start a new run, with --init_from to keep the "
                 "weights."
             )
-        saved, now = Spaces.from_description(checkpoint["policy"]["spaces"]), self.policy.spaces
-        if saved.describe() != now.describe():
+        saved = Spaces.from_description(checkpoint["policy"]["spaces"])
+        if self._trainer is not None and (data := self.trainer.datamodule).read_like(self, saved):
+            self._rebuild(data.spaces)
+        if not saved.same_as(now := self.policy.spaces):
             raise ConfigError(
                 f"The environment's spaces have changed. The checkpoint has {saved.summary()}; now they are "
                 f"{now.summary()}. Start a new run, with --init_from to keep the weights that fit."

@@ -1,12 +1,14 @@
 """Running a function of tensors as one compiled graph."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_rl.core.graph_passes import CPU_REWRITES, UndoWrites, lift_constants, lift_draws
@@ -18,6 +20,12 @@ OPTIONS = {
     "size_asserts": False,  # A graph is looked up by its inputs' shapes.
 }
 
+#: The most graphs of one function. More means that a Python value changes with every call.
+MAX_GRAPHS = 16
+
+Guard = Callable[[], Hashable]
+#: For each graph being traced, innermost last.
+_guards: list[list[Guard]] = []
 Callee = Callable[..., list[Tensor]]
 #: For each graph being traced or run, innermost last: the functions that it calls, and their inputs' forms.
 _callees: list[list[tuple[Callee, list[tuple[torch.Size, torch.dtype]]]]] = []
@@ -38,9 +46,24 @@ def _callee_outputs(index: int, inputs: list[Tensor], sides: list[int], axes: li
     return [inputs[0].new_empty([next(remaining) for _ in range(count)]) for count in axes]
 
 
+def tracing() -> bool:
+    return get_proxy_mode() is not None
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """For making and writing real tensors in the midst of a trace."""
+    return _disable_current_modes()
+
+
+def before_each_run(guard: Guard) -> None:
+    """Have the graph being traced call `guard` before it runs, and be traced anew if the result changes."""
+    if _guards and guard not in _guards[-1]:
+        _guards[-1].append(guard)
+
+
 def can_call_out(like: Tensor) -> bool:
     """Whether `Compiled` is tracing for the CPU. A CUDA graph could not return to Python."""
-    return bool(_callees) and get_proxy_mode() is not None and like.device.type == "cpu"
+    return bool(_callees) and tracing() and like.device.type == "cpu"
 
 
 def call_out(function: Callee, inputs: list[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -48,6 +71,13 @@ def call_out(function: Callee, inputs: list[Tensor], shapes: Sequence[Sequence[i
     _callees[-1].append((function, [(part.shape, part.dtype) for part in inputs]))
     sides, axes = [side for shape in shapes for side in shape], list(map(len, shapes))
     return torch.ops.lightning_rl.call_out(len(_callees[-1]) - 1, inputs, sides, axes)
+
+
+class _Graph(NamedTuple):
+    run: Callable[[list[Tensor]], Any]
+    guards: list[Guard]
+    #: What the guards returned after the trace.
+    expected: list[Hashable]
 
 
 class Compiled:
@@ -61,7 +91,7 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Any], what: str, **options: Any) -> None:
         self._function, self._what, self._options = function, what, OPTIONS | options
-        self._graphs: dict[tuple[Any, ...], Callable[..., Any]] | None = {}
+        self._graphs: dict[tuple[Any, ...], _Graph] | None = {}
 
     def __call__(self, *args: Any) -> Any:
         if self._graphs is None:
@@ -70,15 +100,19 @@ class Compiled:
         signature: list[Any] = []
         _collect(args, tensors, signature)
         graph = self._graphs.get(key := tuple(signature))
-        if graph is None:
+        if graph is None or [guard() for guard in graph.guards] != graph.expected:
+            _guards.append(guards := list[Guard]())
             try:
-                graph = self._graphs[key] = self._compile(args, tensors)
+                if graph is None and len(self._graphs) >= MAX_GRAPHS:
+                    raise ValueError(f"its arguments took over {MAX_GRAPHS} shapes or Python values")
+                run = self._compile(args, tensors)
+                graph = self._graphs[key] = _Graph(run, guards, [guard() for guard in guards])
             except Exception as error:  # Tracing changes nothing, and a real fault will recur eagerly.
-                reason = f"{type(error).__name__}: {error}".splitlines()[0][:160]
-                notices.warning(f"Could not compile {self._what}, so it runs eagerly ({reason}).")
-                self._graphs = None
-                return self._function(*args)
-        return graph(tensors)
+                say_eager(self._what, f"{type(error).__name__}: {error}".splitlines()[0][:160])
+                graph = self._graphs = None
+            finally:
+                _guards.pop()
+        return self._function(*args) if graph is None else graph.run(tensors)
 
     def _compile(self, args: Any, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any]:
         leaves, structure = tree_flatten(args)
@@ -139,6 +173,10 @@ class Compiled:
         return lambda inputs: dict(zip(names, run(*inputs), strict=True))
 
 
+def say_eager(what: str, reason: str) -> None:
+    notices.warning(f"Could not compile {what}, so it runs eagerly ({reason}).")
+
+
 def _collect(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
     """`tree_flatten`'s order, at a fifth of its cost."""
     signature.append(tuple(value) if isinstance(value, dict) else len(value))
@@ -149,4 +187,4 @@ def _collect(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
         elif isinstance(part, dict | tuple | list):
             _collect(part, tensors, signature)
         else:
-            signature.append(part)
+            signature.append((type(part), part))  # 1 equals True and 1.0, but may trace otherwise.

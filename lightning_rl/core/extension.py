@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from lightning_rl.core.adam import Adam
 from lightning_rl.core.batches import Rollout
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ class Extension(nn.Module):
     """
 
     #: What `configure_optimizers` returned. The algorithm saves them.
-    optimizers: Sequence[Adam] = ()
+    optimizers: Sequence[Optimizer] = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Extension(nn.Module):
     def build(self, algorithm: "Algorithm") -> None:
         """Create whatever depends on the algorithm's networks."""
 
-    def configure_optimizers(self) -> Sequence[Adam]:
+    def configure_optimizers(self) -> Sequence[Optimizer]:
         """Called once the weights are on their device."""
         return ()
 

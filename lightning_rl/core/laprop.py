@@ -1,16 +1,17 @@
 """DreamerV3's optimiser."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_rl.core.adam import Adam
+from lightning_rl.core.optimizer import Group, TraceableOptimizer
 
 MIN_WEIGHT_NORM = 1e-3
 
 
-class LaProp(Adam):
+class LaProp(TraceableOptimizer):
     """Adam with its two steps swapped: scale by the RMS, then add momentum (Ziyin et al., arXiv 2002.04839).
 
     First each tensor's gradient is clipped to `clip` times that tensor's norm. The rate rises from 0 over
@@ -19,25 +20,41 @@ class LaProp(Adam):
     """
 
     def __init__(self, params: Iterable[Tensor], lr: float, clip: float = 0.3, warmup: int = 0) -> None:
-        super().__init__(params, lr, eps=1e-20)
+        super().__init__([param for param in params if param.requires_grad], lr, (0.9, 0.999), 1e-20)
         self.clip, self.warmup = clip, warmup
         # One vector for all weights: a world model has a hundred tensors, and each would be compiled apart.
         self.sizes = [param.numel() for param in self.params]
         self.first, self.second = ([self.params[0].new_zeros(sum(self.sizes))] for _ in range(2))
+        self.count = self.params[0].new_zeros((), dtype=torch.float32)
 
-    @torch.no_grad()
-    def apply(self, grads: Sequence[Tensor], divisor: Tensor | None = None) -> None:
-        beta1, beta2 = self.betas
-        rate = self.lr * (self.count / self.warmup).clamp(max=1) if self.warmup else self.lr
+    def move(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        divisor: Tensor | None,
+        group: Group,
+        settings: Tensor,
+    ) -> None:
+        lr, beta1, rest1, beta2, rest2, eps = settings
+        rate = lr * (self.count / self.warmup).clamp(max=1) if self.warmup else lr
         self.count.add_(1)
         # Stacked, which makes the compiler compute them once instead of once per weight.
         rate, correction = torch.stack([rate / (1 - beta1**self.count), (1 - beta2**self.count).rsqrt()])
-        limits = self.clip * torch.stack(torch._foreach_norm(self.params)).clamp(min=MIN_WEIGHT_NORM)
-        excess = (torch.stack(torch._foreach_norm(list(grads))) / limits).clamp(
+        limits = self.clip * torch.stack(torch._foreach_norm(params)).clamp(min=MIN_WEIGHT_NORM)
+        excess = (torch.stack(torch._foreach_norm(grads)) / limits).clamp(
             min=torch.ones_like(rate) if divisor is None else divisor
         )
         grad = torch.cat([grad.flatten() / by for grad, by in zip(grads, excess, strict=True)])
-        second = self.second[0].lerp_(grad * grad, 1 - beta2)
-        first = self.first[0].lerp_(grad / (second.sqrt() * correction + self.eps), 1 - beta1)
-        for param, change in zip(self.params, (rate * first).split(self.sizes), strict=True):
+        second = self.second[0].lerp_(grad * grad, rest2)
+        first = self.first[0].lerp_(grad / (second.sqrt() * correction + eps), rest1)
+        for param, change in zip(params, (rate * first).split(self.sizes), strict=True):
             param.sub_(change.view_as(param))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "first": self.first, "second": self.second} | super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(super().state_dict() | state_dict)  # Format 1 has no settings.
+        self.count.copy_(state_dict["count"])
+        self.first[0].copy_(state_dict["first"][0])
+        self.second[0].copy_(state_dict["second"][0])

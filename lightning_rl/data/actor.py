@@ -9,9 +9,10 @@ from torch import Tensor
 
 from lightning_rl.core.batches import State
 from lightning_rl.core.compilation import Compiled
-from lightning_rl.envs.reading import Arrays
+from lightning_rl.envs.reading import Arrays, forbidden
 from lightning_rl.errors import TrainingError
 from lightning_rl.networks.policy import Policy
+from lightning_rl.spaces import MASK
 
 
 class Actor:
@@ -47,4 +48,18 @@ class Actor:
         flat, *leaves = map(Tensor.numpy, actions if self._on_cpu else map(Tensor.cpu, actions))
         if self._continuous and not np.isfinite(flat).all():
             raise TrainingError("the policy's action is not finite. Try a lower --model.lr")
+        if self.policy.spaces.masked:
+            self._check_choices(obs[MASK], flat)
         return flat, leaves, dict(zip(state, outputs[1 + self._leaves :], strict=True)) if state else state
+
+    def _check_choices(self, mask: np.ndarray, flat: np.ndarray) -> None:
+        """A user's own policy or function may not know of masks."""
+        spaces = self.policy.spaces
+        # After an episode's last step, a mask may allow nothing.
+        if (wrong := forbidden(spaces, mask, flat)).any() and (
+            wrong & np.logical_or.reduceat(mask, spaces.choice_starts, axis=1)
+        ).any():
+            raise TrainingError(
+                "the policy chose an action that the mask forbids. Have it obey the mask, or pass "
+                "--data.action_masks false"
+            )

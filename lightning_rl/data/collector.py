@@ -19,6 +19,7 @@ from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.lifelong import WINDOW
 from lightning_rl.envs.positions import COLUMNS
 from lightning_rl.envs.reading import Arrays
+from lightning_rl.envs.scores import take_scores
 from lightning_rl.envs.tasks import TASK, TaskMix
 from lightning_rl.networks.policy import Policy
 
@@ -164,7 +165,7 @@ class RolloutCollector(Collector):
         for place, reason in why.items():
             counted[place] |= reason == WINDOW
         episodes = self.tracker.add(
-            rewards,
+            take_scores(rewards, real, columns),
             ended,
             counted,
             real,

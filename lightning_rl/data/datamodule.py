@@ -16,7 +16,6 @@ from lightning_rl.data.datasets.sampling import Sampler
 from lightning_rl.data.evaluation import open_spaces
 from lightning_rl.data.pairing import check_online, refuse_extensions
 from lightning_rl.data.prefill import Prefilled, open_prefill
-from lightning_rl.data.randomness import seed_globals
 from lightning_rl.data.replay import Replay
 from lightning_rl.data.rounds import RoundDataModule, Rounds, round_sizes
 from lightning_rl.data.runners import RunnerPool, Runners
@@ -24,7 +23,7 @@ from lightning_rl.data.sequences import SequenceReplay
 from lightning_rl.data.supply import Supply
 from lightning_rl.data.task_setting import TaskSetting
 from lightning_rl.envs.reading import EnvironmentFault
-from lightning_rl.envs.seeding import DATASET, GLOBALS, REPLAY, TRAINING
+from lightning_rl.envs.seeding import DATASET, GLOBALS, REPLAY, TRAINING, seed_globals
 from lightning_rl.envs.source import EnvSource, Vectorization
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import (
@@ -74,6 +73,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         prefill_share: Its share of each batch. Default: its share of all the steps in replay.
         pretrain_updates: Updates on it alone, before the first step.
         runners: Collect in other processes.
+        raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
+            above them. Default: beneath those that only serve learning.
     """
 
     adjustable_options = frozenset(
@@ -106,6 +107,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         prefill_share: float | None = None,
         pretrain_updates: int | None = None,
         runners: Runners | None = None,
+        raw_returns: bool | None = None,
     ) -> None:
         super().__init__(dict(locals()), COUNTS, offline=False)
         at_least(1, "data", num_envs=num_envs, buffer_size=buffer_size)
@@ -132,6 +134,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             tasks,
             task_id,
             lifelong,
+            raw_returns=raw_returns,
         )
         self.options["tasks"] = plain([task.describe() for task in self.source.tasks])
         self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
@@ -152,32 +155,42 @@ class EnvDataModule(TaskSetting, RoundDataModule):
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
         algorithm: Any = self.trainer.lightning_module
-        options, needs = self.options, algorithm.needs
         ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
-        check_online(algorithm, options, self.runners, ranks.size)
+        check_online(algorithm, self.options, self.runners, ranks.size)
         self._begin_run(ranks)
-        self._saved, self._emptied_at = None, 0
+        self._saved, self._emptied_at, self.task_mix = None, 0, None
+        self._read_spaces(algorithm, algorithm.built_for)
+        for remark in self.spaces.remarks():
+            notices.warning(remark)
+        self._begin_tasks()
+        # Again, so that the networks do not depend on what making the environments drew.
+        seed_globals(self.seed)
+
+    def _read_spaces(self, algorithm: Any, like: Spaces | None) -> None:
+        assert self.trainer is not None
+        if self.supply is not None:
+            self.supply.close()
+        options, needs, self.source = self.options, algorithm.needs, replace(self.source, like=like)
         usual = 1 if self.source.lifelong else needs.num_envs
         if count := self.runners.count:
             wanted = options["num_envs"] or math.ceil(usual / count) * count
             self.supply = RunnerPool(self.source, wanted, self.runners, self.clock, needs.replay is None)
         else:
             self.supply = Supply(self.source, options["num_envs"] or usual)
-        self.spaces, self.num_envs, self._meter = self.supply.spaces, self.supply.num_envs, algorithm.meter
+        self.supply.tasks, self.spaces = (
+            self.task_mix,
+            self.supply.spaces.with_images(algorithm.images_option),
+        )
+        self.num_envs, self._meter = self.supply.num_envs, algorithm.meter
         if options["num_envs"] not in (None, self.num_envs):
             raise ConfigError(
                 f"--data.num_envs is {options['num_envs']}, but {self.source.name} has {self.num_envs}."
             )
-        for remark in self.spaces.remarks():
-            notices.warning(remark)
         default_steps = 0 if self.rollout_episodes else math.ceil(needs.round_steps / self.num_envs)
         self.rollout_steps: int = options["rollout_steps"] or default_steps
         self.warmup_steps, self.replay = 0, None
         if needs.replay is not None:
             self._open_replay(algorithm, self.trainer.strategy.root_device)
-        self._begin_tasks()
-        # Again, so that the networks do not depend on what making the environments drew.
-        seed_globals(self.seed)
 
     def _open_replay(self, algorithm: Any, device: torch.device) -> None:
         options, needs, warmup = self.options, algorithm.needs.replay, self.options["warmup_steps"]

@@ -15,7 +15,7 @@ from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.envs.video import Video, render_without_display
-from lightning_rl.errors import ConfigError, at_least
+from lightning_rl.errors import ConfigError, at_least, notice_once
 from lightning_rl.networks.contextual import ContextPolicy
 from lightning_rl.networks.policy import Policy
 from lightning_rl.spaces import Spaces
@@ -27,12 +27,24 @@ STEPS_AT_ONCE = 10
 CUT = "cut"
 
 
-def serves(mine: Spaces, theirs: Spaces) -> bool:
-    """Whether a policy made for `mine` can act in `theirs`. Its actions' bounds may lie within those."""
+def acting_copy(policy: Policy, spaces: Spaces, where: str) -> Policy:
+    """A frozen copy of a policy for `spaces`, which are `like` its own. It obeys a mask that is new to it."""
+    mine = policy.spaces
+    if spaces.masked and not mine.masked and mine.heeds_masks:
+        mine = dataclasses.replace(mine, observation=spaces.observation, masked=True)
+    if not _serves(policy.spaces, spaces) or mine.masked != spaces.masked:
+        raise ConfigError(f"The policy takes {policy.spaces.summary()}, but {where} has {spaces.summary()}.")
+    policy = copy.deepcopy(policy).eval()
+    policy.spaces = mine
+    return policy
+
+
+def _serves(mine: Spaces, theirs: Spaces) -> bool:
+    """Whether weights made for `mine` can act in `theirs`. Their actions' bounds may lie within those."""
 
     def signature(spaces: Spaces) -> Any:
         actions = [(leaf.signature, leaf.dtype.kind) for leaf in spaces.action.leaves]
-        return [leaf.signature for leaf in spaces.inputs], actions, spaces.masked
+        return [(leaf.name, leaf.signature) for leaf in spaces.inputs], actions
 
     pairs = zip(mine.action.leaves, theirs.action.leaves, strict=True)
     return signature(mine) == signature(theirs) and all(
@@ -43,7 +55,7 @@ def serves(mine: Spaces, theirs: Spaces) -> bool:
 def open_spaces(source: EnvSource) -> Spaces:
     envs = source.open(1)
     try:
-        return spaces_of(envs, source.action_masks)
+        return spaces_of(envs, source.action_masks, source.like)
     finally:
         close_envs(envs)
 
@@ -55,8 +67,9 @@ def copies_for(episodes: int, source: EnvSource, training_copies: int) -> int:
 
 
 def for_evaluation(source: EnvSource, policy: Policy) -> EnvSource:
+    masks = source.action_masks or policy.spaces.masked
     return dataclasses.replace(
-        source, time_limit_jitter=0.0, lifelong=None, action_masks=policy.spaces.masked
+        source, time_limit_jitter=0.0, lifelong=None, action_masks=masks, like=policy.spaces
     )
 
 
@@ -116,17 +129,16 @@ class Evaluator:
     """Its own environments, and a frozen copy of a policy to play in them."""
 
     def __init__(self, policy: Policy, source: EnvSource, num_envs: int) -> None:
-        self.policy = copy.deepcopy(policy).eval()
         source, self.mixes = for_evaluation(source, policy), source.each_task()
         with own_randomness(0):
             self.envs = source.open(num_envs)
-            self.collector = open_collector(self.envs, self.policy)
-        spaces = spaces_of(self.envs, source.action_masks)
-        if not serves(policy.spaces, spaces):
-            self.close()
-            raise ConfigError(
-                f"The policy takes {policy.spaces.summary()}, but {source.name} has {spaces.summary()}."
-            )
+            try:
+                spaces = spaces_of(self.envs, source.action_masks, source.like)
+                self.policy = acting_copy(policy, spaces, source.name)
+                self.collector = open_collector(self.envs, self.policy)
+            except Exception:
+                close_envs(self.envs)
+                raise
 
     def play(
         self,
@@ -162,6 +174,7 @@ def evaluate_policy(
 ) -> list[Episode]:
     """Play `episodes` episodes in an environment given by id or factory. None lasts over `max_steps`."""
     at_least(1, "", episodes=episodes, max_steps=max_steps)
+    notice_once.cache_clear()
     source = env if isinstance(env, EnvSource) else EnvSource(env)
     evaluator = Evaluator(policy, source, min(episodes, MAX_COPIES))
     try:

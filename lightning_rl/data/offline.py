@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,15 +13,16 @@ from torchrl.envs import EnvBase
 
 from lightning_rl.core.batches import Round, Transitions
 from lightning_rl.core.meter import Meter
+from lightning_rl.core.modes import evaluating
 from lightning_rl.core.ranks import ALONE
 from lightning_rl.data.datasets.sampling import Sampler, draw_contexts
 from lightning_rl.data.datasets.splitting import hold_out_episodes, hold_out_tasks, unseen_source
 from lightning_rl.data.datasets.table import Table
 from lightning_rl.data.evaluation import open_spaces
 from lightning_rl.data.pairing import check_offline, refuse_extensions
-from lightning_rl.data.randomness import own_randomness, seed_globals
+from lightning_rl.data.randomness import own_randomness
 from lightning_rl.data.rounds import RoundDataModule, Rounds, round_sizes
-from lightning_rl.envs.seeding import DATASET
+from lightning_rl.envs.seeding import DATASET, seed_globals
 from lightning_rl.envs.source import EnvSource, Vectorization
 from lightning_rl.envs.tasks import Task
 from lightning_rl.errors import ConfigError, between, notices
@@ -51,6 +53,8 @@ class OfflineDataModule(RoundDataModule):
         action_masks: Obey an `action_mask` in the observations or infos.
         tasks: Variants of the environment. Each is evaluated, and a recipe is recorded in each.
         task_id: Show the policy which task it is in, under the observation's key `task`.
+        raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
+            above them. Default: beneath those that only serve learning.
     """
 
     replay = task_mix = None
@@ -71,17 +75,18 @@ class OfflineDataModule(RoundDataModule):
         action_masks: bool = True,
         tasks: Sequence[Any] = (),
         task_id: bool = False,
+        raw_returns: bool | None = None,
     ) -> None:
         super().__init__(dict(locals()), (), offline=True)
         between(0, 1, "data", holdout=holdout)
         shaping = (env_kwargs or {}, wrappers, vectorization, action_repeat, time_limit, 0.0, action_masks)
         self._dataset = dataset
-        self._env = None if env is None else EnvSource(env, *shaping, tasks, task_id)
+        self._env = None if env is None else EnvSource(env, *shaping, tasks, task_id, raw_returns=raw_returns)
         if self._env is not None:
             self.options["tasks"] = plain([task.describe() for task in self._env.tasks])
         else:
             given = {"env_kwargs": env_kwargs, "wrappers": wrappers, "time_limit": time_limit, "tasks": tasks}
-            given |= {"action_repeat": action_repeat != 1, "task_id": task_id}
+            given |= {"action_repeat": action_repeat != 1, "task_id": task_id, "raw_returns": raw_returns}
             if option := next(filter(given.get, given), None):
                 raise ConfigError(f"--data.{option} needs --data.env.")
         #: Where the policy is evaluated, if anywhere.
@@ -99,11 +104,11 @@ class OfflineDataModule(RoundDataModule):
         with contextlib.closing(self.source.make()) as env:
             return isinstance(env, EnvBase)
 
-    def _open(self) -> Table:
+    def _open(self, like: Spaces | None = None) -> Table:
         from lightning_rl.data.datasets.opening import open_table  # Online runs need not import Minari.
 
-        spaces = open_spaces(self._env) if self._env else None
-        return open_table(self._dataset, self._env, spaces, self.options["action_masks"])
+        spaces = open_spaces(replace(self._env, like=like)) if self._env else None
+        return open_table(self._dataset, self._env, spaces, self.options["action_masks"], like)
 
     def probe_spaces(self) -> Spaces:
         return self._open().spaces
@@ -111,18 +116,22 @@ class OfflineDataModule(RoundDataModule):
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
         algorithm: Any = self.trainer.lightning_module
-        needs = algorithm.needs
         check_offline(algorithm, self.trainer.world_size)
         self._begin_run(ALONE)
-        self.table, self._measured = self._open(), False
-        self.spaces, self.metrics = self.table.spaces, self.table.metrics
+        self._read_spaces(algorithm, algorithm.built_for)
         for remark in self.spaces.remarks():
             notices.warning(remark)
-        if needs.acts and self._env is None and self.table.env:
+        if algorithm.needs.acts and self._env is None and self.table.env:
             notices.warning(
                 f"{self.table.name} was recorded in {self.table.env}. To evaluate there, pass it as "
                 "--data.env."
             )
+        seed_globals(self.seed)  # Again, so that the networks do not depend on what was already cached.
+
+    def _read_spaces(self, algorithm: Any, like: Spaces | None) -> None:
+        assert self.trainer is not None
+        needs, self.table, self._measured = algorithm.needs, self._open(like), False
+        self.spaces, self.metrics = self.table.spaces.with_images(algorithm.images_option), self.table.metrics
         self.source, share = self._env if needs.acts else None, self.options["holdout"]
         if needs.replay.groups and needs.replay.groups.by == "task":
             held = hold_out_tasks(self.table, share)
@@ -135,7 +144,6 @@ class OfflineDataModule(RoundDataModule):
         )
         self.sampler = sampler(np.flatnonzero(~held), seed=self.own_seed(DATASET))
         self.held_out = sampler(np.flatnonzero(held), seed=0) if held.any() else None
-        seed_globals(self.seed)  # Again, so that the networks do not depend on what was already cached.
 
     def train_dataloader(self) -> Rounds:
         # Only now are the weights loaded and on their device.
@@ -165,7 +173,7 @@ class OfflineDataModule(RoundDataModule):
         if self.held_out is None:
             return {}
         meter = Meter()
-        with own_randomness(0), torch.no_grad():
+        with own_randomness(0), torch.no_grad(), evaluating(algorithm):
             for batch in self.held_out_batches():
                 meter.add(algorithm.held_out(batch))
             meter.add(algorithm.review(self.held_out_batches()))

@@ -1,19 +1,13 @@
 """The global random generators of Python, numpy and torch."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torchrl.checkpoint import GlobalRNGState
 
-
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+from lightning_rl.envs.seeding import seed_globals
 
 
 def restore_globals(state: dict[str, Any]) -> None:

@@ -12,11 +12,11 @@ from torchrl.checkpoint import GlobalRNGState
 from lightning_rl.core.batches import Round, Transitions
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.ranks import Ranks
-from lightning_rl.data.randomness import restore_globals, seed_globals
+from lightning_rl.data.randomness import restore_globals
 from lightning_rl.data.runners import Runners
-from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.envs.seeding import derive_seed, seed_globals
 from lightning_rl.envs.tasks import Task
-from lightning_rl.errors import ConfigError, at_least, between
+from lightning_rl.errors import ConfigError, at_least, between, notice_once
 from lightning_rl.imports import plain
 from lightning_rl.spaces import Spaces
 
@@ -58,6 +58,19 @@ class RoundDataModule(LightningDataModule):
         """The spaces, before `setup`."""
         raise NotImplementedError
 
+    def _read_spaces(self, algorithm: Any, like: Spaces | None) -> None:
+        """Open the environments or the data, as weights that were trained on `like` need them."""
+        raise NotImplementedError
+
+    def read_like(self, algorithm: Any, trained_on: Spaces) -> bool:
+        """After `setup`: suit weights that are about to be loaded. Returns whether `spaces` changed."""
+        if self.spaces.like(trained_on).with_images(algorithm.images_option).same_as(self.spaces):
+            return False
+        seed_globals(self.seed)
+        self._read_spaces(algorithm, trained_on)
+        seed_globals(self.seed)
+        return True
+
     def held_out_metrics(self, algorithm: Any) -> dict[str, float]:
         """The algorithm's losses on data that it does not learn from, if there is any."""
         return {}
@@ -67,6 +80,7 @@ class RoundDataModule(LightningDataModule):
         return []
 
     def _begin_run(self, ranks: Ranks) -> None:
+        notice_once.cache_clear()
         self.clock, self._saved_rng = Clock(self.clock.budget, ranks, self.clock.offline), None
         seed = self.options["seed"]
         self.seed: int = ranks.gather(int(torch.randint(2**31, ())) if seed is None else seed)[0]

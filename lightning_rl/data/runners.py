@@ -16,11 +16,10 @@ from lightning_rl.core.batches import Rollout
 from lightning_rl.core.clock import Clock
 from lightning_rl.data.actor import Actor
 from lightning_rl.data.collector import RolloutCollector
-from lightning_rl.data.randomness import seed_globals
 from lightning_rl.data.serialization import load_weights, weights_of
 from lightning_rl.data.supply import Supply
 from lightning_rl.data.worker import Engine, Worker, WorkerLost
-from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.envs.seeding import derive_seed, seed_globals
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import (
@@ -132,7 +131,8 @@ class RunnerPool(Supply):
         return np.concatenate(self._ask_all(lambda index: self._begin(index, snapshots[index])))
 
     def _hire(self, index: int) -> Worker:
-        return Worker(self._policy, self.source, self._sizes[index], self.stock, self.options.engine)
+        recipe = (self._policy, self.source, self._sizes[index], self.stock)
+        return Worker(*recipe, self.options.engine, derive_seed(self._seed, index))
 
     def _begin(self, index: int, saved: dict[str, Any] | None) -> Future:
         seed = derive_seed(self._seed, index, self._round, self._restarts)

@@ -23,7 +23,7 @@ class Supply:
         self._collector: RolloutCollector | None = None
         #: Whether the environments are TorchRL's.
         self.stock = not isinstance(self._envs, EnvBatch)
-        self.spaces = spaces_of(self._envs, source.action_masks)
+        self.spaces = spaces_of(self._envs, source.action_masks, source.like)
         self.num_envs: int = self._envs.batch_size[0] if self.stock else self._envs.num_envs
         self.takes_tasks = not self.stock and self._envs.takes_tasks
         #: Whether a round's steps are known beforehand. A vector environment can spend some on resets.

@@ -24,7 +24,7 @@ class TaskSetting:
         return self.source.tasks
 
     def _begin_tasks(self) -> None:
-        self.task_mix, self.tasks_claimed_by, self._tried_tasks = None, "", set[str]()
+        self.tasks_claimed_by, self._tried_tasks = "", set[str]()
         if self.source.tasks:
             self.set_tasks(self.source.tasks)
 

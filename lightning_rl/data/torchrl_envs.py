@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from gymnasium import spaces as gym_spaces
 from tensordict import TensorDictBase
+from torch.nn.functional import one_hot
 from torchrl import data as specs
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, InitTracker, TransformedEnv
@@ -18,15 +19,18 @@ from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.reading import (
     Arrays,
     check_all,
+    check_masks,
     check_values,
     fault_from,
     find_spaces,
     read_observation,
 )
+from lightning_rl.envs.scores import take_scores
 from lightning_rl.envs.seeding import derive_seed
+from lightning_rl.envs.torchrl_batches import SCORE_KEYS, UNREAD_MASK
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.networks.policy import Policy
-from lightning_rl.spaces import Spaces
+from lightning_rl.spaces import MASK, Spaces
 
 # What TorchRL's transforms keep among the observations for their own use.
 BOOKKEEPING = ("step_count", "episode_reward", "is_init")
@@ -42,8 +46,10 @@ def _space(spec: Any, action: bool) -> gym_spaces.Space:
         return gym_spaces.MultiDiscrete(spec.nvec.cpu().numpy())
     if isinstance(spec, specs.Categorical):
         return gym_spaces.MultiDiscrete(np.full(shape, spec.n)) if shape else gym_spaces.Discrete(spec.n)
-    if type(spec) is specs.OneHot and len(shape) == 1:
-        return gym_spaces.Discrete(shape[0])
+    if isinstance(spec, specs.MultiOneHot):
+        return gym_spaces.MultiDiscrete(np.broadcast_to(_counts(spec), (*shape[:-1], len(spec.space))))
+    if isinstance(spec, specs.OneHot):
+        return _space(spec.to_categorical_spec(), action)
     if isinstance(spec, specs.Bounded):
         low, high = spec.space.low.cpu().numpy(), spec.space.high.cpu().numpy()
         return gym_spaces.Box(low, high, shape, low.dtype.type)
@@ -52,12 +58,25 @@ def _space(spec: Any, action: bool) -> gym_spaces.Space:
     raise ConfigError(f"TorchRL's {type(spec).__name__} spec is not supported.")
 
 
+def _counts(spec: specs.MultiOneHot) -> list[int]:
+    return [int(part.n) for part in spec.space]
+
+
+def _encoded(action: torch.Tensor, spec: Any) -> torch.Tensor:
+    """An action of `_space(spec)` as `spec` holds it."""
+    if isinstance(spec, specs.MultiOneHot):
+        action = torch.cat(list(map(one_hot, action.unbind(-1), _counts(spec))), -1)
+    elif isinstance(spec, specs.OneHot):
+        action = one_hot(action, spec.shape[-1])
+    return action.to(spec.device, spec.dtype).reshape(spec.shape)
+
+
 def _observation_keys(env: EnvBase) -> list[str]:
-    keys = list(env.observation_spec.keys())
+    keys = [key for key in env.observation_spec.keys() if key not in SCORE_KEYS]  # noqa: SIM118
     return [key for key in keys if key not in BOOKKEEPING] or keys
 
 
-def torchrl_spaces(env: EnvBase, use_masks: bool) -> Spaces:
+def torchrl_spaces(env: EnvBase, use_masks: bool, like: Spaces | None) -> Spaces:
     """The Gymnasium spaces of one copy. A lone observation key is unwrapped."""
     if len(env.batch_size) != 1 or len(env.action_keys) != 1 or len(env.reward_keys) != 1:
         raise ConfigError(
@@ -65,13 +84,18 @@ def torchrl_spaces(env: EnvBase, use_masks: bool) -> Spaces:
         )
     parts = {key: _space(env.observation_spec[key][0], False) for key in _observation_keys(env)}
     observation = next(iter(parts.values())) if len(parts) == 1 else gym_spaces.Dict(parts)
-    return find_spaces(observation, _space(env.full_action_spec[env.action_key][0], True), False, use_masks)
+    action = _space(env.full_action_spec[env.action_key][0], True)
+    return find_spaces(observation, action, False, use_masks, like)
 
 
 class StockCollector(RolloutCollector):
     """Gives a TorchRL environment's experience in the same form as a Gymnasium one's."""
 
     def _adapt(self, env: EnvBase) -> tuple[EnvBase, Any]:
+        if self.agent.spaces.expects_no_mask and (reason := vars(env).get(UNREAD_MASK)):
+            raise ConfigError(
+                f"This environment's mask would be ignored. {reason}, or pass --data.action_masks false."
+            )
         self._keys = _observation_keys(env)
         self._deterministic, self._random_steps = False, 0
         self._states: list[State] = []
@@ -103,15 +127,14 @@ class StockCollector(RolloutCollector):
         obs, first, spec = self._read(data), data["is_init"].reshape(-1).cpu().numpy(), self._action_spec
         self.steps_taken += len(first)
         check_values(self.agent.spaces, obs)
+        if self.agent.spaces.masked:
+            check_masks(self.agent.spaces, obs[MASK], np.ones(len(first), bool))
         flat, (leaf,), self.state = self.actor(
             obs, self.state, first, self._deterministic, self._random_steps > 0
         )
         self._random_steps -= 1
         self._states.append(self._recorded())
-        action = torch.from_numpy(leaf)
-        if type(spec) is specs.OneHot:
-            action = torch.nn.functional.one_hot(action, spec.shape[-1])
-        data.set(self.env.action_key, action.to(spec.device, spec.dtype).reshape(spec.shape))
+        data.set(self.env.action_key, _encoded(torch.from_numpy(leaf), spec))
         return data.set("flat_action", torch.from_numpy(flat).to(spec.device))
 
     def rollout(self) -> TensorDictBase:
@@ -143,6 +166,10 @@ class StockCollector(RolloutCollector):
         terminated = after["terminated"].reshape(data.shape)
         truncated = after["done"].reshape(data.shape) & ~terminated
         valid = torch.ones_like(terminated)
+        heard = {
+            name: after[key].reshape(data.shape).numpy() for key, name in SCORE_KEYS.items() if key in after
+        }
+        scores = take_scores(reward.T, valid.numpy(), heard)
         return Rollout(
             obs=self._tensors(data),
             action=data["flat_action"].contiguous(),
@@ -153,7 +180,7 @@ class StockCollector(RolloutCollector):
             first=data["is_init"].reshape(data.shape),
             valid=valid,
             state=state,
-            episodes=self.tracker.add(reward.T, terminated.numpy(), truncated.numpy(), valid.numpy(), {}, {}),
+            episodes=self.tracker.add(scores, terminated.numpy(), truncated.numpy(), valid.numpy(), {}, {}),
             recorded=stack_states(self._states),
         )
 
@@ -165,8 +192,8 @@ class StockCollector(RolloutCollector):
         return np.ones(self.n_env, bool)
 
 
-def spaces_of(envs: EnvBatch | EnvBase, use_masks: bool) -> Spaces:
-    return envs.spaces if isinstance(envs, EnvBatch) else torchrl_spaces(envs, use_masks)
+def spaces_of(envs: EnvBatch | EnvBase, use_masks: bool, like: Spaces | None = None) -> Spaces:
+    return envs.spaces if isinstance(envs, EnvBatch) else torchrl_spaces(envs, use_masks, like)
 
 
 def close_envs(envs: EnvBatch | EnvBase) -> None:

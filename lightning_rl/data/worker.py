@@ -20,6 +20,7 @@ from lightning_rl.data.collector import Host, RolloutCollector
 from lightning_rl.data.serialization import pack, unpack
 from lightning_rl.data.torchrl_envs import StockCollector
 from lightning_rl.envs.batch import EnvBatch
+from lightning_rl.envs.seeding import seed_globals
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, LightningRLError, TrainingError
 from lightning_rl.networks.policy import Policy
@@ -48,9 +49,18 @@ class Worker:
     """
 
     def __init__(
-        self, policy: Policy, source: EnvSource, num_envs: int, stock: bool, engine: Engine = "process"
+        self,
+        policy: Policy,
+        source: EnvSource,
+        num_envs: int,
+        stock: bool,
+        engine: Engine = "process",
+        seed: int = 0,
     ) -> None:
-        """`stock` says that the environments are TorchRL's. The Ray engine needs Ray to be initialised."""
+        """`stock` says that the environments are TorchRL's. The Ray engine needs Ray to be initialised.
+
+        `seed` is for what the environments draw from the global generators while they are made.
+        """
         self._engine: Any = None
         self._ray, self._answered, self._closing = engine == "ray", False, False
         # The id may have been registered by code that the worker never runs.
@@ -62,7 +72,7 @@ class Worker:
                 f"Another process needs copies of the environment's recipe and the policy: {error}"
             ) from error
         options = {
-            "create_env_fn": [partial(_open_envs, envs, num_envs)],
+            "create_env_fn": [partial(_open_envs, envs, num_envs, seed)],
             "policy_factory": partial(_open_policy, agent),
             "collector_class": StockCollector if stock else RolloutCollector,
             "frames_per_batch": num_envs,
@@ -161,10 +171,11 @@ def _prepare_process() -> None:
     die_with_parent()
 
 
-def _open_envs(recipe: bytes, num_envs: int) -> Any:
+def _open_envs(recipe: bytes, num_envs: int, seed: int) -> Any:
     source, spec = cloudpickle.loads(recipe)
     if spec is not None:
         gym.registry.setdefault(spec.id, spec)
+    seed_globals(seed)
     envs = source.open(num_envs)
     return Host(envs) if isinstance(envs, EnvBatch) else envs
 

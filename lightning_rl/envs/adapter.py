@@ -4,14 +4,17 @@ import copy
 import math
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from lightning_rl.envs.making import returned_twice
 from lightning_rl.envs.positions import COLUMNS, POSITION, coordinates, minigrid_of
 from lightning_rl.envs.reading import (
     END_REASON,
+    LATE_MASK,
     LOG_PREFIX,
     EnvironmentFault,
     fault_from,
@@ -19,15 +22,14 @@ from lightning_rl.envs.reading import (
     mask_method,
     read_observation,
 )
-from lightning_rl.envs.seeding import SEEDS, derive_seed
+from lightning_rl.envs.scores import ScoreKeeper
+from lightning_rl.envs.seeding import GLOBALS, SEEDS, derive_seed, seed_globals, seed_spaces
 from lightning_rl.envs.tasks import TASK, Task, TaskMix
 from lightning_rl.envs.variants import ShowTask, Variants
-from lightning_rl.errors import ConfigError
-from lightning_rl.spaces import MASK, Spaces
+from lightning_rl.spaces import MASK, Layout, Spaces
 
 # Bounds the memory and the resume time of an episode that never ends.
 MAX_RECORDED_STEPS = 100_000
-LATE_MASK = "step() gives an action mask, but reset() gave none. Give both, or pass --data.action_masks false"
 _IN_USE: "weakref.WeakValueDictionary[int, Adapter]" = weakref.WeakValueDictionary()
 
 
@@ -44,19 +46,20 @@ class Adapter(gym.Env):
         action_repeat: int = 1,
         time_limit: int | None = None,
         time_limit_jitter: float = 0.0,
-        action_masks: bool = True,
+        raw_returns: bool | None = None,
+        own_process: bool = False,
         make_task: Callable[[Task], gym.Env] | None = None,
         mix: TaskMix | None = None,
     ) -> None:
         if _IN_USE.get(id(env.unwrapped)) is not None:
-            raise ConfigError("The factory returned one environment twice. It must make a new one each time.")
+            raise returned_twice()
         _IN_USE[id(env.unwrapped)] = self
         self.env, self.spaces = env, spaces
         self._own, self._variants = env, Variants(env, make_task)
         self._mix, self._abandoned = mix, False
         #: The running episode's task, and its place in the mix.
         self._task: tuple[int, Task] | None = None
-        self._refuse_late_mask = action_masks and not spaces.masked and bool(spaces.choices)
+        self._raw_returns, self._own_process = raw_returns, own_process
         self.action_repeat, self.time_limit, self.jitter = action_repeat, time_limit, time_limit_jitter
         self.metadata, self.render_mode = dict(env.metadata), env.render_mode
         self.action_space = env.action_space
@@ -64,8 +67,7 @@ class Adapter(gym.Env):
         self.observation_space = gym.spaces.Tuple(
             gym.spaces.Box(0, 1, shape, dtype.type) for shape, dtype in spaces.fields.values()
         )
-        self._mask_method = mask_method(env) if spaces.masked else None
-        self._minigrid = minigrid_of(env)
+        self._inspect()
         self._seed, self._episode, self._limit, self._frames, self._return = 0, -1, np.inf, 0, 0.0
         self._actions: list[Any] | None = []
         self._arrays: tuple[np.ndarray, ...] = ()
@@ -76,7 +78,20 @@ class Adapter(gym.Env):
         #: `restore` reads this, since a vector environment can set an attribute per copy but not pass one.
         self.saved: dict[str, Any] = {}
 
+    def _inspect(self) -> None:
+        """Learn how to read `env`, which a task may have replaced."""
+        env, spaces = self.env, self.spaces
+        if (method := mask_method(env)) and spaces.expects_no_mask:
+            raise EnvironmentFault(LATE_MASK)
+        self._mask_method, self._reading = method if spaces.masked else None, spaces
+        if spaces.masked and len(spaces.action.leaves) > 1:
+            self._reading = replace(spaces, declared=Layout(env.action_space))
+        self._minigrid = minigrid_of(env)
+        self._keeper = ScoreKeeper(env, self._raw_returns) or None
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            seed_spaces(self._own, seed)
         self._seed, self._episode = (self._seed, self._episode + 1) if seed is None else (seed, 0)
         return self._begin(self._mix.draw(derive_seed(self._seed, self._episode, 0)) if self._mix else None)
 
@@ -87,9 +102,11 @@ class Adapter(gym.Env):
     def _adopt(self, task: tuple[int, Task] | None) -> None:
         self._abandoned = False
         others = self._mix.tasks if self._mix else ()
-        self.env, self._task = self._variants.select(task[1] if task else Task(), others), task
-        self._mask_method = mask_method(self.env) if self.spaces.masked else None
-        self._minigrid = minigrid_of(self.env)
+        chosen, self._task = task[1] if task else Task(), task
+        if (env := self._variants.select(chosen, others)) is not self.env:
+            self.env = env
+            seed_spaces(env, derive_seed(self._seed, self._episode))
+            self._inspect()
         if task and isinstance(self.env, ShowTask):
             self.env.place = task[0]
 
@@ -101,9 +118,11 @@ class Adapter(gym.Env):
         return description and (description[0], Task(**description[1]))
 
     def _begin(self, task: tuple[int, Task] | None) -> tuple[Any, dict[str, Any]]:
+        env_seed = derive_seed(self._seed, self._episode)
+        if self._own_process:  # Else the learner's process seeds them, for all its copies together.
+            seed_globals(derive_seed(env_seed, GLOBALS))
         if task or self._task:
             self._adopt(task)
-        env_seed = derive_seed(self._seed, self._episode)
         if self.time_limit:
             draw = 2 * derive_seed(env_seed) / SEEDS - 1
             self._limit = max(1, round(self.time_limit * (1 + self.jitter * draw)))
@@ -112,6 +131,8 @@ class Adapter(gym.Env):
             result = self.env.reset(seed=env_seed)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise EnvironmentFault("reset() must return (observation, info)")
+            if self._keeper is not None:
+                self._keeper.take()  # A wrapper may step while it resets.
             return self._read(*result), {}
         except Exception as error:
             raise fault_from(error) from error
@@ -143,13 +164,15 @@ class Adapter(gym.Env):
                 truncated = truncated or self._frames >= self._limit or self._abandoned
                 if info:
                     _keep_reports(info, kept)
-                    if self._refuse_late_mask and MASK in info:
+                    if self.spaces.expects_no_mask and MASK in info:
                         raise EnvironmentFault(LATE_MASK)
                 if terminated or truncated:
                     break
             if not math.isfinite(total):
                 raise EnvironmentFault(f"its reward is {total}")
             self._return += total
+            if self._keeper is not None:
+                kept |= self._keeper.take()
             if self._minigrid is not None and POSITION not in info:
                 kept[COLUMNS[0]], kept[COLUMNS[1]] = map(float, self._minigrid.agent_pos)
             if self.spaces.masked and terminated and info.get(MASK) is None:
@@ -165,7 +188,7 @@ class Adapter(gym.Env):
         mask = None
         if self.spaces.masked:
             mask = self._mask_method() if self._mask_method else info.get(MASK)
-        self._arrays = tuple(read_observation(self.spaces, observation, mask).values())
+        self._arrays = tuple(read_observation(self._reading, observation, mask).values())
         return self._arrays
 
     def _recorded_actions(self) -> list[np.ndarray]:
@@ -186,6 +209,7 @@ class Adapter(gym.Env):
         """Replay the saved episode. If that ends anywhere else, begin the next one and say so."""
         saved, self.saved = self.saved, {}
         self._seed, self._episode = saved["seed"], saved["episode"]
+        seed_spaces(self._own, derive_seed(self._seed, self._episode))
         self._begin(self._read_task(saved["task"]))
         exact = saved["actions"] is not None and self._replay(saved["actions"])
         exact = exact and self._return == saved["return"]

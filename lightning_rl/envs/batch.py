@@ -15,7 +15,6 @@ from lightning_rl.envs.reading import (
     check_masks,
     check_values,
     fault_from,
-    read_observation,
 )
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.spaces import MASK, Spaces
@@ -54,9 +53,12 @@ class EnvBatch:
         self._seed = seed
         self.first, self._resetting = self._all, ~self._all
         try:
-            self._adopt(self._read(*self.vector.reset(seed=seed)))
+            self._adopt(self._begin(seed))
         except Exception as error:
             raise fault_from(error) from error
+
+    def _begin(self, seed: int) -> Arrays:
+        return self._read(*self.vector.reset(seed=seed))
 
     def step(self, action: list[np.ndarray]) -> Step:
         try:
@@ -68,7 +70,8 @@ class EnvBatch:
 
     def _step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self.vector.step(action)
-        next_obs = obs = self._read(observation, info)
+        owed = self.mode == AutoresetMode.SAME_STEP or not np.all(terminated)
+        next_obs = obs = self._read(observation, info, owed)
         reward, terminated, truncated = (
             np.array(reward, float),
             np.array(terminated, bool),
@@ -107,14 +110,13 @@ class EnvBatch:
             check_masks(self.spaces, obs[MASK], ~self._resetting)
         self.obs = obs
 
-    def _read(self, observation: Any, info: dict[str, Any]) -> Arrays:
-        return read_observation(self.spaces, observation, info.get(MASK), (self.num_envs,))
+    def _read(self, observation: Any, info: dict[str, Any], owed: bool = True) -> Arrays:
+        """`owed` is whether an action follows, and so whether a mask must be given."""
+        raise NotImplementedError
 
     def _read_final(self, info: dict[str, Any], index: Any) -> Arrays:
-        masks = info.get("final_info", {}).get(MASK)
-        return read_observation(
-            self.spaces, info["final_obs"][index], None if masks is None else masks[index]
-        )
+        """One copy's last observation, from the step on which it was reset."""
+        raise NotImplementedError
 
     def _reports(self, info: dict[str, Any]) -> tuple[Arrays, dict[int, str]]:
         logs, reasons = {}, {}

@@ -9,6 +9,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.check_actions import RandomActions
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.envs.vectors import WholeVector
 
 
 def _play(envs: EnvBatch, steps: int, seed: int) -> list[Any]:
@@ -27,7 +28,7 @@ def check_resume(source: EnvSource, copies: int, steps: int) -> str | None:
         envs.close(raise_if_closed=False)
         return "a TorchRL environment cannot replay an episode"
     with contextlib.closing(envs):
-        if type(envs) is EnvBatch:  # Not built from single copies.
+        if isinstance(envs, WholeVector):
             return "a native vector environment cannot replay one copy's episode"
         envs.reset(0)
         _play(envs, steps, 0)

@@ -1,17 +1,19 @@
 """From a name to one environment."""
 
+import copy
 import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
 from lightning_rl.envs import bits, catch, lock, point, reach  # noqa: F401  Registers the bundled environments.
-from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, notices, suggest
+from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, notice_once, suggest
 from lightning_rl.imports import import_module, import_object
 
 # Id prefixes whose package registers them on import, and the extra that installs it.
@@ -92,19 +94,40 @@ def construct(what: str, build: Callable[[], Any]) -> Any:
         raise ConfigError(f"Cannot make {what}: {type(error).__name__}: {reason}") from error
 
 
-def warn_of_running_statistics(env: Any) -> None:
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        if (name := type(env).__name__) in ("NormalizeObservation", "NormalizeReward"):
-            _warn_once(
-                f"{name} keeps statistics that are neither saved nor shared with evaluation, so scores will "
-                "mislead. Use --model.normalize_observations and --model.normalize_rewards instead."
+def returned_twice() -> ConfigError:
+    return ConfigError("The factory returned one environment twice. It must make a new one each time.")
+
+
+def own_copies(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments for one copy of an environment, which it may change without another noticing."""
+    # An array that cannot be written needs no copy, which is the way to share a large one.
+    memo: dict[int, Any] = {
+        id(value): value
+        for value in arguments.values()
+        if isinstance(value, np.ndarray) and not value.flags.writeable
+    }
+    copies = {}
+    for name, value in arguments.items():
+        try:
+            copies[name] = copy.deepcopy(value, attempt := dict(memo))
+            memo = attempt
+        except Exception as error:  # Such as a lock or a connection.
+            notice_once(
+                f"The argument {name} cannot be copied ({error}), so the environment's copies share it."
             )
-        env = env.env
+            copies[name] = value
+    return copies
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    notices.warning(message)
+def call_with_copies(factory: Factory, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a factory with `own_copies` of `kwargs`, and of whatever a `functools.partial` binds."""
+    bound: dict[str, Any] = {}
+    if isinstance(factory, functools.partial):
+        bound = {f"#{place}": value for place, value in enumerate(factory.args, 1)}
+        kwargs = factory.keywords | kwargs
+        factory = factory.func
+    copies = own_copies(bound | kwargs)
+    return factory(*[copies.pop(place) for place in bound], *args, **copies)
 
 
 def apply_wrappers(env: Any, wrappers: Sequence[Any]) -> Any:
@@ -116,5 +139,5 @@ def apply_wrappers(env: Any, wrappers: Sequence[Any]) -> Any:
         if not (isinstance(target, str) or callable(target)) or not isinstance(kwargs or {}, dict):
             raise ConfigError(f"A wrapper is an import path or {{path: {{argument: value}}}}, not {wrapper}.")
         wrap = import_object(target) if isinstance(target, str) else target
-        env = construct(f"the wrapper {target}", lambda: wrap(env, **(kwargs or {})))  # noqa: B023
+        env = construct(f"the wrapper {target}", lambda: call_with_copies(wrap, env, **(kwargs or {})))  # noqa: B023
     return env

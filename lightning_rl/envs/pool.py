@@ -2,9 +2,21 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.wrappers.vector import TransformReward
 
-from lightning_rl.errors import missing_extra
+from lightning_rl.envs.remarks import PER_LIFE
+from lightning_rl.errors import missing_extra, notice_once
+
+
+def make_pool(env_id: str, num_envs: int, /, **kwargs: Any) -> VectorEnv:
+    if kwargs.get("episodic_life"):
+        notice_once(PER_LIFE)
+    # Clipped as EnvPool would, but in a wrapper, beneath which the game's score can be read.
+    clip = kwargs.pop("reward_clip", False)
+    pool = EnvPoolVector(env_id, num_envs, **kwargs)
+    return TransformReward(pool, np.sign) if clip else pool
 
 
 class EnvPoolVector(VectorEnv):

@@ -1,5 +1,6 @@
 """Reading what an environment returns, strictly enough that nothing is silently misread."""
 
+import math
 import numbers
 import traceback
 from pathlib import Path
@@ -8,12 +9,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lightning_rl.errors import TrainingError
+from lightning_rl.errors import TrainingError, notice_once
 from lightning_rl.spaces import MASK, Layout, Leaf, Spaces, label
+from lightning_rl.spaces.agent import MASK_LIKE
+from lightning_rl.spaces.masks import BadMask
 
 Arrays = dict[str, np.ndarray]
 LOG_PREFIX = "log/"
 END_REASON = "end_reason"
+LATE_MASK = (
+    "it gives an action mask, but reset() gave none at first. Give one from the start, or pass "
+    "--data.action_masks false"
+)
 
 
 class EnvironmentFault(TrainingError):
@@ -43,52 +50,102 @@ def mask_method(env: gym.Env) -> Any:
     return read if env.has_wrapper_attr("action_masks") else None
 
 
-def find_spaces(observation: gym.Space, action: gym.Space, offers_mask: bool, use_masks: bool) -> Spaces:
-    layout = Layout(observation)
-    in_observation = any(leaf.name == MASK for leaf in layout.leaves)
-    return Spaces(layout, Layout(action), use_masks and (offers_mask or in_observation))
+def find_spaces(
+    observation: gym.Space, action: gym.Space, offers_mask: bool, use_masks: bool, like: Spaces | None = None
+) -> Spaces:
+    """`like` is what the weights that will read these spaces were trained on."""
+    layout, actions = Layout(observation), Layout(action)
+    depth = 1 if any(leaf.kind == "discrete" for leaf in actions.leaves) else None
+    offered = offers_mask or any(leaf.path[:depth] == (MASK,) for leaf in layout.leaves)
+    spaces = Spaces(layout, actions, use_masks and offered, heeds_masks=use_masks)
+    if like is not None and spaces.masked and not (like.masked or like.heeds_masks):
+        notice_once("The policy was trained without action masks, so it does not obey this environment's.")
+    return spaces if like is None else spaces.like(like)
+
+
+def remark_on_masks(spaces: Spaces, keys: set[Any]) -> None:
+    """Name a key of `info` that looks like a mask, and is not taken for one."""
+    if spaces.expects_no_mask:
+        for key in keys - {MASK}:
+            if MASK_LIKE.fullmatch(str(key)):
+                notice_once(f"info[{key!r}] is not read. To have it obeyed as a mask, call it {MASK!r}.")
 
 
 def read_observation(
     spaces: Spaces, observation: Any, mask: Any = None, batch: tuple[int, ...] = ()
 ) -> Arrays:
-    """Copies of an observation's arrays, as environments may reuse theirs. `batch` leads their shape."""
-    layout = spaces.observation
-    try:
-        parts = layout.flatten(observation)
-    except (KeyError, IndexError, TypeError):
-        raise EnvironmentFault(f"its observation does not have the structure of {layout.space}") from None
-    arrays = {}
-    for leaf, part in zip(layout.leaves, parts, strict=True):
-        if spaces.masked and leaf.name == MASK:
-            mask = part
-        else:
-            arrays[leaf.name] = _read_leaf(leaf, part, batch + leaf.shape)
+    """Copies of an observation's arrays, as environments may reuse theirs. `batch` leads their shape.
+
+    Training, evaluation and `predict` all read through this. `mask` is used if the observation holds none.
+    """
+    parts = split_observation(spaces.observation, observation)
+    arrays = {leaf.name: _read_leaf(leaf, parts[leaf.name], batch) for leaf in spaces.inputs}
     if spaces.masked:
-        if mask is None:
-            raise EnvironmentFault("it gave an action mask at first, and now gives none")
-        # One array per choice, as MultiDiscrete.sample takes.
-        if isinstance(mask, tuple | list) and not batch:
-            mask = np.concatenate([np.ravel(part) for part in mask])
-        mask = np.array(mask, bool).reshape(*batch, -1)
-        if mask.shape[-1] != sum(spaces.choices):
-            raise EnvironmentFault(
-                f"its action mask has {mask.shape[-1]} entries for {sum(spaces.choices)} options"
-            )
-        arrays[MASK] = mask
+        arrays[MASK] = (
+            mask_within(spaces, parts, batch) if spaces.mask_leaves else read_mask(spaces, mask, batch)
+        )
     return arrays
 
 
-def _read_leaf(leaf: Leaf, part: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.asarray(part)
-    if array.shape != shape:
-        if array.size != 1 or np.prod(shape) != 1:
-            raise EnvironmentFault(f"{label(leaf.path)} has shape {array.shape}, but its space says {shape}")
-        array = array.reshape(shape)
+def split_observation(layout: Layout, observation: Any) -> dict[str, Any]:
+    try:
+        return {
+            leaf.name: part for leaf, part in zip(layout.leaves, layout.flatten(observation), strict=True)
+        }
+    except (KeyError, IndexError, TypeError):
+        raise EnvironmentFault(f"its observation does not have the structure of {layout.space}") from None
+
+
+def read_mask(spaces: Spaces, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    if mask is None:
+        raise EnvironmentFault("it gave an action mask at first, and now gives none")
+    try:
+        return spaces.read_mask(mask, batch)
+    except BadMask as error:
+        raise EnvironmentFault(f"its action mask {error}") from None
+
+
+def mask_within(spaces: Spaces, parts: dict[str, Any], batch: tuple[int, ...]) -> np.ndarray:
+    """The mask among an observation's parts, which are by their leaves' names."""
+    if MASK in parts:
+        return read_mask(spaces, parts[MASK], batch)
+    try:
+        sources = spaces.mask_sources
+    except BadMask as error:
+        raise EnvironmentFault(
+            f"its action mask {error}. Mend it, or pass --data.action_masks false"
+        ) from None
+    given = [_shaped(leaf, parts[leaf.name], batch).reshape(*batch, leaf.size) for leaf in spaces.mask_leaves]
+    flat = np.concatenate([*given, np.ones((*batch, 1), bool)], -1)
+    return read_mask(spaces, flat[..., sources[np.argsort(spaces.read_mask.order)]], batch)
+
+
+def masks_as_given(spaces: Spaces, mask: np.ndarray) -> Arrays:
+    """Stored flags back in the environment's form: by the names of `mask_leaves`, or else flat."""
+    if not spaces.mask_leaves:
+        return {MASK: mask[..., np.argsort(spaces.mask_sources)]}
+    batch, sizes = mask.shape[:-1], [leaf.size for leaf in spaces.mask_leaves]
+    flat = np.ones((*batch, sum(sizes) + 1), bool)
+    flat[..., spaces.mask_sources] = mask
+    pieces = zip(spaces.mask_leaves, np.split(flat, np.cumsum(sizes), -1), strict=False)
+    return {leaf.name: piece.reshape((*batch, *leaf.shape)) for leaf, piece in pieces}
+
+
+def _shaped(leaf: Leaf, part: Any, batch: tuple[int, ...]) -> np.ndarray:
+    array, shape = np.asarray(part), batch + leaf.shape
+    if array.shape == shape:
+        return array
+    if leaf.size != 1 or array.size != math.prod(shape):  # A lone number may come in any shape.
+        raise EnvironmentFault(f"{label(leaf.path)} has shape {array.shape}, but its space says {shape}")
+    return array.reshape(shape)
+
+
+def _read_leaf(leaf: Leaf, part: Any, batch: tuple[int, ...]) -> np.ndarray:
+    array = _shaped(leaf, part, batch)
     if array.dtype == leaf.stored_dtype:
         return array.copy()
     with np.errstate(invalid="ignore", over="ignore"):
-        stored = array.astype(leaf.stored_dtype)
+        stored = array.astype(leaf.stored_dtype, order="C")
     if stored.dtype.kind != "f" and (stored != array).any():
         raise EnvironmentFault(f"{label(leaf.path)} holds values that its space's {leaf.dtype} cannot")
     return stored
@@ -113,9 +170,14 @@ def check_all(good: np.ndarray, values: np.ndarray, what: str, why: str = "") ->
 
 
 def check_masks(spaces: Spaces, mask: np.ndarray, acting: np.ndarray) -> None:
-    starts = np.cumsum([0, *spaces.choices[:-1]])
-    stuck = ~np.logical_or.reduceat(mask, starts, axis=1).all(1) & acting
+    stuck = ~np.logical_or.reduceat(mask, spaces.choice_starts, axis=1).all(1) & acting
     if stuck.any():
         raise EnvironmentFault(
             f"the action mask of copy {stuck.argmax()} allows nothing, and its episode goes on"
         )
+
+
+def forbidden(spaces: Spaces, mask: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """Which choices of a batch of flat actions their masks rule out, as [batch, choice]."""
+    chosen = action[:, spaces.continuous :].astype(np.int64) + spaces.choice_starts
+    return ~mask[np.arange(len(mask))[:, None], chosen]

@@ -1,15 +1,37 @@
 """Independent seeds from one."""
 
 import hashlib
+import random
+import sys
+from typing import Any
+
+import numpy as np
 
 #: Every simulator accepts seeds below this, with room to add a copy's index.
 SEEDS = 2**30
 # The streams of a seed. A changed number changes what every seed gives.
 TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE, DATASET, CONTEXT = range(7)
-REPORTING, RECORDING = 100, 2000
+REPORTING, RECORDING, SPACES = 100, 2000, 3000
 
 
 def derive_seed(*keys: int) -> int:
     # Every episode needs one, and numpy's SeedSequence takes as long as two CartPole steps.
     digest = hashlib.blake2b(b" ".join(b"%d" % key for key in keys), digest_size=4).digest()
     return int.from_bytes(digest, "little") % SEEDS
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """An environment may draw from its own spaces, as for a random opponent, which `reset` does not seed."""
+    spaces = (
+        getattr(x, f"{kind}_space", None) for x in (env, env.unwrapped) for kind in ("observation", "action")
+    )
+    for place, space in enumerate({id(space): space for space in spaces if space is not None}.values()):
+        space.seed(derive_seed(seed, SPACES, place))
+
+
+def seed_globals(seed: int) -> None:
+    """The global generators of Python, numpy and torch. An environment's process may have no torch."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)

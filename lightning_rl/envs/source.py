@@ -2,26 +2,22 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lightning_rl.envs import making
-from lightning_rl.envs.adapter import Adapter
 from lightning_rl.envs.batch import EnvBatch
-from lightning_rl.envs.copies import LocalCopies, SubprocessCopies
-from lightning_rl.envs.lifelong import Stream
-from lightning_rl.envs.pool import EnvPoolVector
-from lightning_rl.envs.reading import find_spaces, mask_method
+from lightning_rl.envs.batching import open_batch
+from lightning_rl.envs.native import make_native
+from lightning_rl.envs.pool import make_pool
+from lightning_rl.envs.scores import mark_listed
 from lightning_rl.envs.tasks import Task, TaskMix, read_tasks
 from lightning_rl.envs.variants import ShowTask
-from lightning_rl.envs.workers import start_workers
 from lightning_rl.errors import ConfigError, at_least, between, one_of
 from lightning_rl.imports import plain
-from lightning_rl.spaces import MASK
+from lightning_rl.spaces import Spaces
 
 if TYPE_CHECKING:
     from torchrl.envs import EnvBase
@@ -46,6 +42,9 @@ class EnvSource:
     lifelong: int | None = None
     #: For evaluation: the name of the one task to play.
     only_task: str | None = None
+    raw_returns: bool | None = None
+    #: What the weights that will act here were trained on, if they exist already.
+    like: Spaces | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         one_of(get_args(Vectorization), "data", vectorization=self.vectorization)
@@ -83,26 +82,21 @@ class EnvSource:
         """One wrapped environment; or a batch of `num_envs`, from a factory that takes that argument."""
         # EnvPool has ids of its own, such as DeepMind Control's.
         target = self.env if self.vectorization == "envpool" else making.resolve(self.env)
-        kwargs = dict(self.env_kwargs)
+        kwargs, args = dict(self.env_kwargs), list[Any]()
         build: Callable[..., Any]
         if self.vectorization in ("native", "envpool"):
             if not isinstance(target, str):
                 raise ConfigError(f"--data.vectorization {self.vectorization} needs a registered id.")
-            if self.vectorization == "envpool":
-                build = functools.partial(EnvPoolVector, target, num_envs)
-            elif gym.spec(target).vector_entry_point is None:
-                raise ConfigError(f"{target} has no native vector form. Use --data.vectorization in_process.")
-            else:
-                build = functools.partial(gym.make_vec, target, num_envs, "vector_entry_point")
+            build, args = make_pool if self.vectorization == "envpool" else make_native, [target, num_envs]
         elif isinstance(target, str):
             if self.time_limit or self.lifelong:
                 kwargs["max_episode_steps"] = -1  # Ours replaces the registered limit.
-            build = functools.partial(gym.make, target, disable_env_checker=True)
+            build, args = functools.partial(gym.make, disable_env_checker=True), [target]
         else:
-            build = (
-                functools.partial(target, num_envs=num_envs) if making.accepts(target, "num_envs") else target
-            )
-        env = making.apply_wrappers(making.construct(self.name, lambda: build(**kwargs)), self.wrappers)
+            build = target
+            kwargs = {"num_envs": num_envs} | kwargs if making.accepts(target, "num_envs") else kwargs
+        inner = making.construct(self.name, lambda: making.call_with_copies(build, *args, **kwargs))
+        mark_listed(env := making.apply_wrappers(inner, self.wrappers), inner)
         return ShowTask(env, len(self.tasks)) if self.task_id and isinstance(env, gym.Env) else env
 
     def make_task(self, task: Task) -> gym.Env:
@@ -117,77 +111,4 @@ class EnvSource:
 
     def open(self, num_envs: int) -> "EnvBatch | EnvBase":
         """A batch of environments. One that the user built as a batch keeps its own size."""
-        env = self.make(num_envs)
-        making.warn_of_running_statistics(env)
-        if isinstance(env, gym.Env):
-            return self._copies(env, [self.make] * num_envs, self.vectorization == "subprocess")
-        if self.tasks or self.lifelong:
-            env.close()
-            raise self._not_single("tasks" if self.tasks else "lifelong")
-        if type(env) in (SyncVectorEnv, AsyncVectorEnv):
-            # Rebuilt from its parts, which makes it restorable and safe from reused arrays.
-            env.close()
-            return self._copies(env.env_fns[0](), env.env_fns, isinstance(env, AsyncVectorEnv))
-        # Not at the top: worker processes import this module, and need no torch.
-        from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
-
-        if not isinstance(env, VectorEnv | EnvBase):
-            raise ConfigError(
-                f"{self.name} made a {type(env).__name__}, not a Gymnasium or TorchRL environment."
-            )
-        if self.action_repeat > 1 or self.time_limit:
-            raise self._not_single("time_limit" if self.time_limit else "action_repeat")
-        if isinstance(env, EnvBase):
-            if env.batch_size:
-                return env
-            env.close()
-            batch = (ParallelEnv if self.vectorization == "subprocess" else SerialEnv)(num_envs, self.make)
-            batch.start()  # Until then it counts as closed, and closing it raises.
-            return batch
-        _, info = making.construct(self.name, lambda: env.reset(seed=0))
-        spaces = find_spaces(
-            env.single_observation_space, env.single_action_space, MASK in info, self.action_masks
-        )
-        return EnvBatch(env, spaces)
-
-    def _not_single(self, option: str) -> ConfigError:
-        return ConfigError(
-            f"--data.{option} needs single Gymnasium environments, and {self.name} is not one."
-        )
-
-    def _copies(self, probe: gym.Env, makers: Sequence[making.Factory], subprocess: bool) -> EnvBatch:
-        def inspect() -> tuple[gym.Space, gym.Space, bool]:
-            result = probe.reset(seed=0)
-            info = result[-1] if isinstance(result, tuple) else None
-            masked = mask_method(probe) is not None or (isinstance(info, dict) and MASK in info)
-            return probe.observation_space, probe.action_space, masked
-
-        with ExitStack() as on_failure:
-            on_failure.callback(probe.close)
-            observation, action, masked = making.construct(self.name, inspect)
-            spaces = find_spaces(observation, action, masked, self.action_masks)
-            local = [probe]
-            for make in () if subprocess else makers[1:]:
-                local.append(on_failure.enter_context(closing(make())))
-            on_failure.pop_all()
-        adapt = functools.partial(
-            functools.partial(Stream, window=self.lifelong) if self.lifelong else Adapter,
-            spaces=spaces,
-            action_repeat=self.action_repeat,
-            time_limit=None if self.lifelong else self.time_limit,
-            time_limit_jitter=self.time_limit_jitter,
-            action_masks=self.action_masks,
-            make_task=self.make_task,
-            mix=TaskMix(self.tasks, [1.0] * len(self.tasks)) if self.tasks else None,
-        )
-        options: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
-        if not subprocess:
-            copies = [functools.partial(adapt, env) for env in local]
-            return LocalCopies(SyncVectorEnv(copies, **options), spaces)
-        probe.close()
-        copies = [functools.partial(_adapted, adapt, make) for make in makers]
-        return SubprocessCopies(start_workers(copies, **options), spaces)
-
-
-def _adapted(adapt: Callable[[gym.Env], Adapter], make: making.Factory) -> Adapter:
-    return adapt(make())
+        return open_batch(self, num_envs)

@@ -100,7 +100,7 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def _alike(a: gym.Space, b: gym.Space) -> bool:
-    return [leaf.signature for leaf in Layout(a).leaves] == [leaf.signature for leaf in Layout(b).leaves]
+    return {x.path: x.signature for x in Layout(a).leaves} == {x.path: x.signature for x in Layout(b).leaves}
 
 
 def _scaled(nominal: Any, factor: Any) -> Any:

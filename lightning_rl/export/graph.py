@@ -1,5 +1,6 @@
 """A policy as a function of named arrays, the only form that every runtime can hold."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,8 @@ class PolicyGraph(nn.Module):
     Whatever a policy doesn't need is left out, so the simplest maps one array to one array.
     """
 
+    mask_sources: Tensor
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         if isinstance(policy, RandomPolicy):
@@ -50,13 +53,16 @@ class PolicyGraph(nn.Module):
                 "This run's policy acts at random, and only deterministic actions are exported."
             )
         self.policy, spaces = policy, policy.spaces
-        self._taken = {MASK, EPISODE_START}
+        self._taken = {MASK, EPISODE_START, *(leaf.name for leaf in spaces.mask_leaves)}
         self.observations = [self._leaf_port("observation", leaf) for leaf in spaces.inputs]
         self.actions = [self._leaf_port("action", leaf) for leaf in spaces.action.leaves]
         self.masks = []
         if spaces.masked:
-            own = [Port(MASK, x.shape, x.dtype, x.path) for x in spaces.observation.leaves if x.name == MASK]
+            own = [Port(x.name, x.shape, x.dtype, x.path) for x in spaces.mask_leaves]
             self.masks = own or [Port(MASK, *spaces.fields[MASK])]
+            # A part with no mask reads a flag that is always set, after the others.
+            sources = spaces.mask_sources % (sum(math.prod(port.shape) for port in self.masks) + 1)
+            self.register_buffer("mask_sources", torch.from_numpy(sources))
         self._initial = policy.initial_state(1)
         #: The policy's own names of the state that callers must carry.
         self.carried = self._changing_state()
@@ -97,7 +103,9 @@ class PolicyGraph(nn.Module):
         given, batch, spaces = iter(arrays), arrays[0].shape[0], self.policy.spaces
         obs = {x.name: _widened(next(given).to(_torch_dtype(x.stored_dtype))) for x in spaces.inputs}
         if self.masks:
-            obs[MASK] = next(given).bool().reshape(batch, -1)
+            flags = [next(given).bool().reshape(batch, -1) for _ in self.masks]
+            flags.append(torch.ones(batch, 1, dtype=torch.bool))
+            obs[MASK] = torch.cat(flags, 1).index_select(1, self.mask_sources)
         state = {
             name: _widened(next(given)) if name in self.carried else part.expand(batch, *part.shape[1:])
             for name, part in self._initial.items()

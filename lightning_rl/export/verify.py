@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from lightning_rl.envs.reading import masks_as_given
 from lightning_rl.errors import LightningRLError
 from lightning_rl.export.graph import PolicyGraph, Port
 from lightning_rl.networks.normalizers import Normalizer
@@ -73,9 +74,10 @@ def verify(graph: PolicyGraph, run: Runner) -> float:
             first = rng.random(batch) < (0.2 if step else 1)
             raw = [_observations(x, n, batch, rng) for x, n in zip(spaces.inputs, normalizers, strict=True)]
             obs = {x.name: part.astype(x.stored_dtype) for x, part in zip(spaces.inputs, raw, strict=True)}
-            for port in graph.masks:
-                obs[MASK] = _masks(spaces.choices, batch, rng)
-                raw.append(obs[MASK].astype(port.dtype).reshape(batch, *port.shape))
+            if graph.masks:
+                obs[MASK] = _masks(spaces.choices, batch, rng) | (spaces.mask_sources < 0)
+                given = masks_as_given(spaces, obs[MASK])
+                raw += [given[port.name].astype(port.dtype) for port in graph.masks]
             tensors = {name: torch.from_numpy(part) for name, part in obs.items()}
             actions, state = policy(tensors, state, torch.from_numpy(first), True)
             results = run([*raw, *carried, first] if graph.states else raw)

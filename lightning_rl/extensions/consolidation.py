@@ -84,7 +84,7 @@ class Consolidation(Extension):
         policy = algorithm.policy
         found = importances(self.kind, policy, obs, reference_actions(policy, obs))
         self.importance[task] = algorithm.clock.ranks.mean(found)
-        self.anchors[task] = nn.utils.parameters_to_vector(policy.parameters()).detach()
+        self.anchors[task] = torch.cat([param.detach().flatten() for param in policy.parameters()])
 
     def penalty(self, params: Sequence[Tensor]) -> Tensor | None:
         terms = []

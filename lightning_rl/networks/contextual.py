@@ -68,8 +68,7 @@ class ContextPolicy(StochasticPolicy):
         reward = self._tensor(rewards, np.dtype(np.float32)).reshape(-1)
         if not len(reward):
             return self.latent.zero_().cpu().numpy().copy()
-        masks = np.ones((len(reward), sum(self.choices))) if self.masked else None
-        obs, _ = self._read(observations, masks)
+        obs, _ = self._read(observations, None, acting=False)
         try:
             action = self.action_map.invert(list(map(self._tensor, self.spaces.action.flatten(actions))))
         except (LookupError, TypeError, RuntimeError):

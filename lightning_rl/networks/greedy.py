@@ -52,7 +52,7 @@ class GreedyPolicy(Policy):
             raise ConfigError(f"GreedyPolicy cannot serve {spaces.action.space}: it needs discrete actions.")
         super().__init__(spaces, **options)
         self.options |= {"hidden": hidden, "activation": activation, "dueling": dueling}
-        choices, self.masked = spaces.choices, spaces.masked
+        choices = spaces.choices
         table = torch.tensor(list(itertools.product(*map(range, choices))))
         offsets = torch.tensor([0, *itertools.accumulate(choices[:-1])])
         strides = torch.tensor([math.prod(choices[i + 1 :]) for i in range(len(choices))])
@@ -68,7 +68,7 @@ class GreedyPolicy(Policy):
 
     def allowed(self, values: Tensor, obs: Observation) -> Tensor:
         """`values`, with masked actions made the worst."""
-        return forbid(values, obs[MASK][:, self.mask_columns].all(-1) if self.masked else None)
+        return forbid(values, obs[MASK][:, self.mask_columns].all(-1) if self.spaces.masked else None)
 
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool

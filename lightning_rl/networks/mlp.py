@@ -96,8 +96,8 @@ class Critics(nn.Module):
 
 
 def frozen_copy(module: M) -> M:
-    """A target network: a copy that gets no gradients."""
-    return copy.deepcopy(module).requires_grad_(False)
+    """A target network: a copy in eval mode that gets no gradients."""
+    return copy.deepcopy(module).requires_grad_(False).eval()
 
 
 @torch.no_grad()

@@ -73,9 +73,7 @@ class Navigator(Policy):
 
         Returns for each goal whether any other landmark has a way to it.
         """
-        obs, _ = self._read(
-            observation, np.ones(sum(self.spaces.choices), bool) if self.spaces.masked else None
-        )
+        obs, _ = self._read(observation, None, acting=False)
         target = self.locomotion.embedding(obs)
         goals = nearest(self.distance.embedding(obs), self._places).numpy()
         # A crossing that is rare for its landmark is hard to walk, or joins places that only look alike.

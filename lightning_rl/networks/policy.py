@@ -1,6 +1,6 @@
 """The policy: everything between a raw observation and a valid action, in one standalone module."""
 
-import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.batches import Observation, Rollout, State
+from lightning_rl.core.modes import evaluating
+from lightning_rl.envs.inputs import read_input
+from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import forbid, group_choices, sample_choices
 from lightning_rl.imports import import_object, path_of, plain
@@ -15,7 +18,10 @@ from lightning_rl.networks.actions import ActionMap
 from lightning_rl.networks.encoders import DefaultEncoder
 from lightning_rl.networks.preprocess import Preprocess
 from lightning_rl.networks.vae import LatentPreprocess
-from lightning_rl.spaces import MASK, Spaces, label
+from lightning_rl.spaces import MASK, Spaces
+
+#: Rows per pass of `gather_statistics`. Each moves a batch norm's by its momentum, so there should be many.
+STATISTICS_BATCH = 64
 
 
 def rows(flag: Tensor, like: Tensor) -> Tensor:
@@ -44,6 +50,7 @@ class Policy(nn.Module):
         *,
         default_encoder: tuple[type[nn.Module], dict[str, Any]] = (DefaultEncoder, {}),
         vae: dict[str, Any] | None = None,
+        keep_shapes: bool = False,
     ) -> None:
         super().__init__()
         self.spaces = spaces
@@ -58,21 +65,24 @@ class Policy(nn.Module):
         self.preprocess = LatentPreprocess(*reading, **vae) if vae else Preprocess(*reading)
         if vae:
             self.options["vae"] = vae
+        if keep_shapes:
+            self.options["keep_shapes"] = True
+        if encoder:
+            self.preprocess.serve_own_encoder(keep_shapes)
         self.action_map = ActionMap(spaces)
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
         shapes = self.preprocess.shapes
         encoder_class, arguments = (import_object(encoder), {}) if encoder else default_encoder
         try:
             self.encoder: nn.Module = encoder_class(dict(shapes), **(arguments | (encoder_kwargs or {})))
-            with torch.no_grad():
-                sample = self.encoder.eval()({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
+            with torch.no_grad(), evaluating(self.encoder):
+                sample = self.encoder({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
             _, self.features = sample.shape
         except Exception as error:
             raise ConfigError(
                 f"The encoder {path_of(encoder_class)} must take the input shapes {shapes} and map a dict of "
                 f"such batches to [batch, features], but: {error}"
             ) from error
-        self.encoder.train()
 
     @property
     def device(self) -> torch.device:
@@ -84,11 +94,6 @@ class Policy(nn.Module):
             "spaces": self.spaces.describe(),
             "options": plain(self.options),
         }
-
-    def set_learning(self, learning: bool) -> None:
-        """Switch dropout and batch norm. Only a user's encoder can hold them, and switching is not free."""
-        if self.options["encoder"]:
-            self.encoder.train(learning)
 
     def initial_state(self, batch: int) -> State:
         """What the policy carries between steps, with a row for each of `batch` environments."""
@@ -132,6 +137,15 @@ class Policy(nn.Module):
         """Features of a batch of stacked observations."""
         return self.encoder(self.preprocess(obs))
 
+    @torch.no_grad()
+    def gather_statistics(self, rollout: Rollout) -> None:
+        """Show the encoder a rollout in shuffled batches. In train mode, that updates its batch norms."""
+        obs = {name: part.flatten(0, 1) for name, part in self.stack_rollout(rollout)[0].items()}
+        if (count := rollout.reward.numel()) > 1:
+            order = torch.randperm(count, device=self.device)
+            for chosen in order.tensor_split(max(count // STATISTICS_BATCH, 1)):
+                self.encode({name: part[chosen] for name, part in obs.items()})
+
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool
     ) -> tuple[Tensor, State]:
@@ -168,12 +182,12 @@ class Policy(nn.Module):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = True,
-        action_masks: np.ndarray | None = None,
+        action_masks: Any = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
         """Act on one raw observation or a batch, with Stable-Baselines3's signature.
 
         Pass the returned state back in; None starts an episode. `action_masks` is for environments that
-        give their mask outside the observation.
+        give their mask outside the observation, and takes every form that training does.
         """
         obs, batched = self._read(observation, action_masks)
         batch = len(next(iter(obs.values())))
@@ -182,7 +196,8 @@ class Policy(nn.Module):
         if state is not None:
             carried = {name: self._tensor(part) for name, part in zip(carried, state, strict=True)}
             first |= np.asarray(False if episode_start is None else episode_start, bool).reshape(-1)
-        parts, carried = self(obs, carried, self._tensor(first), deterministic)
+        with evaluating(self) if self.training else nullcontext():
+            parts, carried = self(obs, carried, self._tensor(first), deterministic)
         arrays = [part.cpu().numpy() for part in parts]
         if not batched:
             leaves = self.spaces.action.leaves
@@ -197,8 +212,7 @@ class Policy(nn.Module):
         """What a policy's VAE makes of one raw observation or a batch, for each part that it encodes."""
         if not isinstance(stage := self.preprocess, LatentPreprocess):
             raise ValueError("This policy was trained without a VAE.")
-        any_mask = np.ones(sum(self.spaces.choices)) if self.spaces.masked else None
-        obs, batched = self._read(observation, any_mask)
+        obs, batched = self._read(observation, None, acting=False)
         found = {name: stage.embed(name, obs[name]).cpu().numpy() for name in stage.keys}
         return found if batched else {name: z[0] for name, z in found.items()}
 
@@ -209,30 +223,10 @@ class Policy(nn.Module):
     def _tensor(self, value: Any, dtype: np.dtype | None = None) -> Tensor:
         return torch.from_numpy(np.array(value, dtype, order="C")).to(self.device)
 
-    def _read(self, observation: Any, mask: np.ndarray | None) -> tuple[Observation, bool]:
-        layout = self.spaces.observation
+    def _read(self, observation: Any, mask: Any, acting: bool = True) -> tuple[Observation, bool]:
+        """Through training's own reader. Unless `acting`, no mask is owed."""
         try:
-            parts = layout.flatten(observation)
-        except (KeyError, IndexError, TypeError):
-            raise ValueError(f"The observation does not have the structure of {layout.space}.") from None
-        obs, batched = {}, np.ndim(parts[0]) > len(layout.leaves[0].shape)
-        for leaf, part in zip(layout.leaves, parts, strict=True):
-            if self.spaces.masked and leaf.name == MASK:
-                mask = part if mask is None else mask
-                continue
-            shape = np.shape(part)
-            if shape[batched:] != leaf.shape:
-                raise ValueError(
-                    f"{label(leaf.path)} has shape {shape}, but the policy takes {leaf.shape} or a batch of "
-                    "those. Pass the observation alone, without reset()'s info."
-                )
-            obs[leaf.name] = self._tensor(part, leaf.stored_dtype).reshape(-1, *leaf.shape)
-        if self.spaces.masked:
-            width = sum(self.spaces.choices)
-            if mask is None:
-                warnings.warn("This policy was trained with action masks; pass action_masks.", stacklevel=4)
-                mask = np.ones((len(next(iter(obs.values()))), width))
-            obs[MASK] = self._tensor(mask, np.dtype(bool)).reshape(-1, width)
-        elif mask is not None:
-            raise ValueError("This policy was trained without action masks.")
-        return obs, batched
+            arrays, batched = read_input(self.spaces, observation, mask, acting)
+        except EnvironmentFault as error:
+            raise ValueError(f"The policy cannot read this input: {error}.") from None
+        return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}, batched

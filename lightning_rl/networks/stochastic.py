@@ -52,7 +52,7 @@ class StochasticPolicy(Policy):
             "log_std_init": log_std_init,
             "memory_size": memory_size,
         }
-        self.continuous, self.choices, self.masked = spaces.continuous, spaces.choices, spaces.masked
+        self.continuous, self.choices = spaces.continuous, spaces.choices
         self.memory_size = memory_size
         self.gru = nn.GRUCell(self.features, memory_size) if memory_size else None
         # The heads read the present beside the memory, so the memory need only hold the past.
@@ -86,7 +86,7 @@ class StochasticPolicy(Policy):
         mean, logits = (
             params.split([self.continuous, sum(self.choices)], -1) if self.continuous else (None, params)
         )
-        logits = forbid(logits, obs[MASK] if self.masked else None)
+        logits = forbid(logits, obs[MASK] if self.spaces.masked else None)
         params = logits if mean is None else torch.cat([mean, self.log_std.expand_as(mean), logits], -1)
         return MixedDistribution(params, self.continuous, self.choices)
 

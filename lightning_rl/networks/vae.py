@@ -140,7 +140,7 @@ class LatentPreprocess(Preprocess):
         self.keys, self.frames = choose_keys(single.shapes, keys), frames
         for name in self.keys:
             place = self.names.index(name)
-            self.inputs[place], self.shapes[name] = single.inputs[place], (frames * latents,)
+            self.inputs[place], self.usual_shapes[name] = single.inputs[place], (frames * latents,)
         self.encoder = VAEEncoder(single.shapes[self.keys[0]], latents, **layers)
         self.register_buffer("center", torch.zeros(latents))
         self.register_buffer("scale", torch.ones(()))
@@ -158,12 +158,15 @@ class LatentPreprocess(Preprocess):
         """The latents of a leaf's frames, as [frames in all, latents]."""
         return (self.encoder(self.examples(name, stored)).mean.detach() - self.center) / self.scale
 
-    def forward(self, obs: Observation) -> dict[str, Tensor]:
+    def _unflattened(self) -> dict[str, Shape]:
+        return {name: shape for name, shape in super()._unflattened().items() if name not in self.keys}
+
+    def read(self, obs: Observation) -> dict[str, Tensor]:
         inputs = {}
         for name, part in zip(self.names, self.inputs, strict=True):
             if name in self.keys:
                 z = obs[latent_key(name)] if latent_key(name) in obs else self.embed(name, obs[name])
-                inputs[name] = z.reshape(-1, *self.shapes[name])
+                inputs[name] = z.reshape(-1, *self.usual_shapes[name])
             else:
                 inputs[name] = part(obs[name])
         return inputs

@@ -25,9 +25,6 @@ class RandomPolicy(Policy):
         super().__init__(spaces, default_encoder=(Blind, {}))
         self.options, self.repeat = {"repeat": repeat}, repeat
 
-    def set_learning(self, learning: bool) -> None:
-        """There is nothing to switch."""
-
     def log_prob(self, rollout: Rollout) -> Tensor:
         """Runners that work ahead ask for it. Nothing reads it, since an older policy is the same."""
         return torch.zeros_like(rollout.reward)

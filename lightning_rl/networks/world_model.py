@@ -50,7 +50,7 @@ class WorldModel(nn.Module):
         self.preprocess, self.encoder, self.rssm = policy.preprocess, policy.encoder, policy.rssm
         latent, hidden, spaces = self.rssm.size, size.hidden, policy.spaces
         self.prior = DreamerV3MLP(size.deter, size.latents * size.classes, 2, hidden)
-        self.decoder = Decoder(self.preprocess.shapes, latent, hidden, size.layers, size.depth)
+        self.decoder = Decoder(self.preprocess.usual_shapes, latent, hidden, size.layers, size.depth)
         self.reward = DreamerV3MLP(latent, size.bins, 1, hidden, outscale=0.0)
         self.proceed = DreamerV3MLP(latent, 1, 1, hidden)
         # No environment says which actions an imagined state allows, so that is predicted too.

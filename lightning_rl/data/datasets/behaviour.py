@@ -1,22 +1,22 @@
 """Who acts while a data set is recorded."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces as gym_spaces
 from torch import Tensor
 
 from lightning_rl.core.batches import Observation, State
-from lightning_rl.data.evaluation import serves
-from lightning_rl.envs.reading import fault_from
+from lightning_rl.data.evaluation import acting_copy
+from lightning_rl.envs.reading import fault_from, masks_as_given
 from lightning_rl.errors import ConfigError, at_least, between, positive, suggest
 from lightning_rl.imports import import_object
 from lightning_rl.networks.policy import Policy
-from lightning_rl.spaces import Key, Spaces
+from lightning_rl.networks.wandering import Blind
+from lightning_rl.spaces import MASK, Leaf, Path, Spaces
+from lightning_rl.spaces.layout import nest
 
 RANDOM = "random"
 
@@ -67,41 +67,39 @@ def read_behaviours(listed: Sequence[Any]) -> list[Behaviour]:
     return behaviours
 
 
-def nest(space: gym_spaces.Space, parts: Mapping[tuple[Key, ...], Any], path: tuple[Key, ...] = ()) -> Any:
-    """Leaves, by their paths, in the structure of a space. What they lack, which is text, is left out."""
-    if not isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
-        return parts.get(path)
-    named = isinstance(space, gym_spaces.Dict)
-    children: Any = space.spaces.items() if isinstance(space, gym_spaces.Dict) else enumerate(space.spaces)
-    built = {key: nest(child, parts, (*path, key)) for key, child in children}
-    built = {key: part for key, part in built.items() if part is not None}
-    return (built if named else tuple(built.values())) or None
+def raw_leaves(spaces: Spaces, obs: Observation) -> dict[Path, Any]:
+    """One observation or a batch, back in the environment's types and by its leaves' paths."""
+    arrays = {name: part.numpy() for name, part in obs.items()}
+    if spaces.mask_leaves:
+        arrays |= masks_as_given(spaces, arrays[MASK])
+    return {leaf.path: _within(leaf, arrays[leaf.name])[()] for leaf in spaces.observation.leaves}
 
 
-def raw_observation(spaces: Spaces, obs: Observation) -> Any:
-    """One observation or a batch, back in the environment's structure and types."""
-    parts = {leaf.path: obs[leaf.name].numpy().astype(leaf.dtype)[()] for leaf in spaces.observation.leaves}
-    return nest(spaces.observation.space, parts)
+def _within(leaf: Leaf, stored: np.ndarray) -> np.ndarray:
+    """A whole number near its type's limit rounds past it as a float32, and would wrap around."""
+    if stored.dtype.kind == "f" and leaf.dtype.kind in "iu":
+        stored = stored.clip(max=np.nextafter(np.float32(np.iinfo(leaf.dtype).max + 1), np.float32(0)))
+    return stored.astype(leaf.dtype)
 
 
 class BehaviourPolicy(Policy):
     """A `Behaviour` in the form that a collector plays."""
 
     def __init__(self, spaces: Spaces, behaviour: Behaviour) -> None:
-        super().__init__(spaces)
+        if isinstance(behaviour.policy, Policy):
+            trained_on = behaviour.policy.spaces
+            spaces = replace(spaces.like(trained_on), masked=spaces.masked)
+        super().__init__(spaces, default_encoder=(Blind, {}))
         if behaviour.noise and not spaces.continuous:
             raise ConfigError("--noise needs continuous actions. For discrete ones, use --epsilon.")
         if behaviour.sticky and spaces.masked:
             raise ConfigError("--sticky could repeat an action that the mask has since forbidden.")
         self.noise, self.epsilon, self.sticky = behaviour.noise, behaviour.epsilon, behaviour.sticky
         self.sampled, chosen = behaviour.sampled, behaviour.policy
-        self.trained = copy.deepcopy(chosen).cpu() if isinstance(chosen, Policy) else None
+        self.trained = (
+            acting_copy(chosen, spaces, "the environment").cpu() if isinstance(chosen, Policy) else None
+        )
         self.function: Any = None
-        if self.trained is not None and not serves(self.trained.spaces, spaces):
-            raise ConfigError(
-                f"The policy takes {self.trained.spaces.summary()}, but the environment has "
-                f"{spaces.summary()}."
-            )
         if self.trained is None and chosen != RANDOM:
             self.function = import_object(chosen) if isinstance(chosen, str) else chosen
 
@@ -127,7 +125,8 @@ class BehaviourPolicy(Policy):
         return action, state | {"repeated": action}
 
     def _ask(self, obs: Observation, count: int) -> Tensor:
-        shown = [raw_observation(self.spaces, {k: v[env] for k, v in obs.items()}) for env in range(count)]
+        rows = (raw_leaves(self.spaces, {k: v[env] for k, v in obs.items()}) for env in range(count))
+        shown = [nest(self.spaces.observation.space, row) for row in rows]
         try:
             leaves = zip(*(self.spaces.action.flatten(self.function(one)) for one in shown), strict=True)
             return self.action_map.invert([torch.from_numpy(np.array(leaf, float)) for leaf in leaves])

@@ -14,10 +14,10 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from lightning_rl.data.datasets.table import steps_per_chunk
-from lightning_rl.data.datasets.writing import Steps, Unusable
+from lightning_rl.data.datasets.writing import Steps, Unusable, with_mask
 from lightning_rl.envs.reading import find_spaces
 from lightning_rl.errors import notices, suggest
-from lightning_rl.spaces import MASK, Key, Spaces
+from lightning_rl.spaces import Key, Spaces
 
 REQUIRED = ("observations", "actions", "rewards", "terminals")
 OPTIONAL = ("next_observations", "timeouts", "tasks")
@@ -100,13 +100,13 @@ class D4RLFile:
             raise Unusable("it has no steps")
         return steps
 
-    def spaces(self, wanted: Spaces | None, use_masks: bool) -> Spaces:
+    def spaces(self, wanted: Spaces | None, use_masks: bool, like: Spaces | None) -> Spaces:
         """An environment's, which reading checks; or else what the arrays suggest."""
         if wanted is not None:
             return wanted
         with self._open() as arrays:
             observation, action = (self._guess(arrays, key) for key in ("observations", "actions"))
-        spaces = find_spaces(observation, action, False, use_masks)
+        spaces = find_spaces(observation, action, False, use_masks, like)
         if spaces.continuous:
             notices.warning(
                 f"{self.files[0]} holds no action bounds, so they are taken to be {action}. For a policy "
@@ -122,8 +122,14 @@ class D4RLFile:
         shape, whole = array.shape[1:], array.dtype.kind != "f"
         if whole and (acting or not shape):
             seen = [array, *([arrays[f"next_{key}"]] if f"next_{key}" in arrays else [])]
-            counts = np.maximum(np.max([self._largest(part) for part in seen], 0), 1).astype(np.int64) + 1
-            return gym_spaces.MultiDiscrete(counts) if counts.size > 1 else gym_spaces.Discrete(counts.item())
+            chunks = (part[span].astype(np.int64) for part in seen for span in self._spans(ROWS_AT_ONCE))
+            ends = np.array([(chunk.min(0), chunk.max(0)) for chunk in chunks])
+            # From 0 unless some are below it, since the first choices may never have been taken.
+            start = ends.min((0, 1)).clip(max=0)
+            counts = (ends.max((0, 1)) - start + 1).clip(min=2)
+            if counts.size > 1:
+                return gym_spaces.MultiDiscrete(counts, start=start)
+            return gym_spaces.Discrete(counts.item(), start=start.item())
         if acting:
             bound = np.maximum(self._largest(array), 1).astype(np.float32).reshape(shape or (1,))
             return gym_spaces.Box(-bound, bound)
@@ -145,7 +151,7 @@ class D4RLFile:
                 f"{self.files[0]} has neither timeouts nor next_observations, so an episode that a time "
                 "limit ended is read as running on into the next."
             )
-        self._jumps = 0
+        self._jumps, self._between_episodes = 0, True
         with self._open(scratch) as arrays:
             for span in self._spans(steps_per_chunk(spaces)):
                 yield self._chunk(arrays, spaces, span)
@@ -169,16 +175,15 @@ class D4RLFile:
 
         def observations(root: str) -> dict[str, np.ndarray]:
             obs = {leaf.name: column(_key(root, leaf.path)) for leaf in spaces.observation.leaves}
-            if spaces.masked and MASK not in obs:
-                raise Unusable("it lacks the environment's action masks. Pass --data.action_masks false")
-            return obs
+            return with_mask(spaces, obs, len(next(iter(obs.values())))) if spaces.masked else obs
 
         obs, terminated = observations("observations"), _flags("terminals", column("terminals"))
         done = terminated | (_flags("timeouts", column("timeouts")) if "timeouts" in arrays else False)
         done[self.steps - span.start - 1 :] = True
         tasks = _names(column("tasks")) if "tasks" in arrays else np.full(len(done), None)
         done[:-1] |= tasks[:-1] != tasks[1:]
-        kept = np.arange(len(done)) < size
+        kept, rewards = np.arange(len(done)) < size, column("rewards")
+        skipped, skipped_episodes = np.zeros_like(kept), 0
         if "next_observations" in self._roots:
             following, marked = observations("next_observations"), int(done[:size].sum())
             for name, part in obs.items():
@@ -196,16 +201,23 @@ class D4RLFile:
             blind = done & ~terminated
             successor = np.minimum(np.arange(len(done)) + ~done, len(done) - 1)
             following = {name: part[successor] for name, part in obs.items()}
+            skipped = kept & blind
+            skipped_episodes = int((skipped & np.append(self._between_episodes, done[:-1])).sum())
+            self._between_episodes = done[size - 1]
             done[:-1] |= blind[1:]
             kept &= ~blind
+            if not np.isfinite(rewards[skipped]).all():
+                raise Unusable("the reward of an episode's last step is not finite")
         return Steps(
             {name: part[kept] for name, part in obs.items()},
             [column(_key("actions", leaf.path))[kept] for leaf in spaces.action.leaves],
-            column("rewards")[kept],
+            rewards[kept],
             terminated[kept],
             done[kept],
             {name: part[kept & done] for name, part in following.items()},
             tasks[kept & done].tolist(),
+            float(rewards[skipped].sum(dtype=float)),
+            skipped_episodes,
         )
 
 

@@ -1,22 +1,26 @@
 """Finding and reading Minari's data sets."""
 
 import contextlib
+import json
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import minari
 import numpy as np
 from filelock import FileLock
 from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
 
-from lightning_rl.data.datasets.writing import Steps, Unusable
+from lightning_rl.data.datasets.storing import NOTE, noted_spaces, pick, stored_path
+from lightning_rl.data.datasets.writing import Steps, Unusable, with_mask
 from lightning_rl.envs.reading import find_spaces
 from lightning_rl.errors import ConfigError, suggest
-from lightning_rl.spaces import MASK, Layout, Spaces, label
+from lightning_rl.spaces import MASK, Leaf, Spaces, label
 
 ID = re.compile(r"(\w[-\w/]*\w/)?\w[-\w]*-v\d+")
 #: The entry of an episode's metadata that names its task.
@@ -68,33 +72,62 @@ class MinariFiles:
         if not self.steps:
             raise Unusable("it has no steps")
         self.env = self._dataset.env_spec.id if self._dataset.env_spec else None
+        self._escaped = NOTE in stored
+        #: The spaces of the environment that it was recorded in.
+        self._own = (
+            noted_spaces(stored[NOTE])
+            if self._escaped
+            else (
+                _as_written(self._dataset.observation_space, json.loads(stored["observation_space"])),
+                _as_written(self._dataset.action_space, json.loads(stored["action_space"])),
+            )
+        )
 
-    def spaces(self, wanted: Spaces | None, use_masks: bool) -> Spaces:
+    def spaces(self, wanted: Spaces | None, use_masks: bool, like: Spaces | None) -> Spaces:
         """Its own; or an environment's, if they are the same to a policy."""
-        dataset = self._dataset
-        has_masks = MASK in (dataset[0].infos or {})
-        use_masks = use_masks if wanted is None else wanted.masked
-        own = find_spaces(dataset.observation_space, dataset.action_space, has_masks, use_masks)
-        if wanted is not None and wanted.masked and not own.masked:
+        has_masks = MASK in (self._dataset[0].infos or {})
+        if wanted is None:
+            return find_spaces(*self._own, has_masks, use_masks, like)
+        own = find_spaces(*self._own, has_masks, wanted.masked, wanted)
+        if wanted.masked and not own.masked:
             raise Unusable("it lacks the environment's action masks. Pass --data.action_masks false")
-        if wanted is not None and _unordered(own) != _unordered(wanted):
+        if _form(own) != _form(wanted):
             raise Unusable(f"it has {own.summary()}, but the environment has {wanted.summary()}")
-        return wanted or own
+        return replace(wanted, declared=own.declared)  # Its flat masks follow its own order.
 
     def read(self, spaces: Spaces, scratch: Path) -> Iterator[Steps]:
         notes = list(self._dataset.storage.get_episode_metadata(self._dataset.episode_indices))
+        paths = {
+            root: [(leaf, stored_path(own, leaf.path) if self._escaped else leaf.path) for leaf in leaves]
+            for root, own, leaves in zip(
+                ("observations", "actions"),
+                self._own,
+                (spaces.observation.leaves, spaces.action.leaves),
+                strict=True,
+            )
+        }
         for episode, note in zip(self._dataset.iterate_episodes(), notes, strict=True):
             if steps := len(episode.rewards):
-                yield _steps_of(episode, steps, spaces, note.get(TASK))
+                yield _steps_of(episode, steps, spaces, paths, note.get(TASK))
 
 
-def _unordered(spaces: Spaces) -> Any:
-    """Minari sorts the keys of a Dict."""
-    actions = {x.path: (x.signature, x.low.tolist(), x.high.tolist()) for x in spaces.action.leaves}
-    return {leaf.path: leaf.signature for leaf in spaces.inputs}, actions
+def _as_written(space: gym.Space, written: dict[str, Any]) -> gym.Space:
+    """Minari writes a Dict's keys in the environment's order, and sorts them on reading."""
+    if isinstance(space, gym.spaces.Dict):
+        return gym.spaces.Dict([(key, _as_written(space[key], x)) for key, x in written["subspaces"].items()])
+    if isinstance(space, gym.spaces.Tuple):
+        return gym.spaces.Tuple(map(_as_written, space.spaces, written["subspaces"]))
+    return space
 
 
-def _steps_of(episode: Any, steps: int, spaces: Spaces, task: Any) -> Steps:
+def _form(spaces: Spaces) -> Any:
+    actions = [(leaf.signature, leaf.low.tolist(), leaf.high.tolist()) for leaf in spaces.action.leaves]
+    return [leaf.signature for leaf in spaces.inputs], {x.path for x in spaces.mask_leaves}, actions
+
+
+def _steps_of(
+    episode: Any, steps: int, spaces: Spaces, paths: dict[str, list[tuple[Leaf, Any]]], task: Any
+) -> Steps:
     def column(name: str, values: Any, rows: int) -> np.ndarray:
         if len(values) != rows:
             raise Unusable(
@@ -103,19 +136,19 @@ def _steps_of(episode: Any, steps: int, spaces: Spaces, task: Any) -> Steps:
             )
         return np.asarray(values)
 
-    def leaves(root: str, layout: Layout, rows: int) -> dict[str, np.ndarray]:
-        parts = zip(layout.leaves, layout.flatten(getattr(episode, root)), strict=True)
+    def leaves(root: str, rows: int) -> dict[str, np.ndarray]:
+        parts = ((leaf, pick(getattr(episode, root), path)) for leaf, path in paths[root])
         return {leaf.name: column(label(leaf.path, root), part, rows) for leaf, part in parts}
 
-    obs = leaves("observations", spaces.observation, steps + 1)
-    if spaces.masked and MASK not in obs:
-        obs[MASK] = column(f"infos['{MASK}']", episode.infos[MASK], steps + 1)
+    obs = leaves("observations", steps + 1)
+    if spaces.masked:
+        obs = with_mask(spaces, obs, steps + 1, None if spaces.mask_leaves else episode.infos[MASK])
     terminated = column("terminations", episode.terminations, steps).astype(bool).ravel()
     done = terminated | column("truncations", episode.truncations, steps).astype(bool).ravel()
     done[-1] = True
     return Steps(
         {name: part[:-1] for name, part in obs.items()},
-        list(leaves("actions", spaces.action, steps).values()),
+        list(leaves("actions", steps).values()),
         episode.rewards,
         terminated,
         done,

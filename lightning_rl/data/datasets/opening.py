@@ -1,6 +1,7 @@
 """From what a user names as a data set to its `Table`."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from lightning_rl.data.datasets.behaviour import RANDOM, read_behaviours
 from lightning_rl.data.datasets.cache import cached, digest, progress_bar
 from lightning_rl.data.datasets.d4rl_files import D4RLFile
 from lightning_rl.data.datasets.recording import id_for, record_into
-from lightning_rl.data.datasets.table import Table
+from lightning_rl.data.datasets.table import REVISION, Table
 from lightning_rl.data.datasets.writing import Steps, Unusable, write_table
 from lightning_rl.data.evaluation import MAX_EPISODE_STEPS
 from lightning_rl.envs.source import EnvSource
@@ -24,6 +25,8 @@ from lightning_rl.version import __version__
 
 #: A recipe's entries, which are `record`'s arguments, and their defaults.
 RECIPE: dict[str, Any] = {"policies": [RANDOM], "episodes": 100, "seed": 0, "max_steps": MAX_EPISODE_STEPS}
+#: How code and objects with no name of their own are written, so that two would be taken for one.
+UNNAMED = re.compile(r"<(lambda|locals)>| at 0x[0-9a-f]+>")
 
 
 def open_table(
@@ -31,6 +34,7 @@ def open_table(
     source: EnvSource | None = None,
     spaces: Spaces | None = None,
     use_masks: bool = True,
+    like: Spaces | None = None,
 ) -> Table:
     """Check and convert a data set on first use, and map the cached result.
 
@@ -39,17 +43,18 @@ def open_table(
         source: The run's environment, if it has one.
         spaces: That environment's, which the data must fit.
         use_masks: Without `spaces`, whether to heed any action masks in the data.
+        like: Without `spaces`, what the weights that will read it were trained on.
     """
     path = _follow(dataset, source) if isinstance(dataset, Mapping) else _find(os.fspath(dataset))
     name = str(path if isinstance(dataset, Mapping) else dataset)
     with _blaming(name):
         reader = minari_files.MinariFiles(path) if path.is_dir() else D4RLFile(path)
-        spaces = reader.spaces(spaces, use_masks)
+        read_as = reader.spaces(spaces, use_masks, like)
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in reader.files]
 
     def chunks(scratch: Path) -> Iterator[Steps]:
         with _blaming(name), progress_bar(f"Reading {name}", reader.steps) as advance:
-            for chunk in reader.read(spaces, scratch):
+            for chunk in reader.read(read_as, scratch):
                 yield chunk
                 advance(len(chunk.done))
 
@@ -57,14 +62,14 @@ def open_table(
         for outdated in folder.parent.glob(f"{origin}-*"):
             shutil.rmtree(outdated, ignore_errors=True)
         with _blaming(name, Unusable):
-            write_table(folder, spaces, chunks(folder))
+            write_table(folder, read_as, chunks(folder))
 
-    origin = digest(path.resolve(), spaces.describe())
-    folder = cached("tables", f"{origin}-{digest(stamps, __version__)}", convert)
-    table = Table(folder, name, spaces, reader.env)
+    origin = digest(path.resolve(), read_as.describe())
+    folder = cached("tables", f"{origin}-{digest(stamps, __version__, REVISION)}", convert)
+    table = Table(folder, name, spaces or read_as, reader.env)
     if table.clipped:
         notices.warning(
-            f"{table.clipped:,} actions of {name} are outside {spaces.action.space}, and are clipped."
+            f"{table.clipped:,} actions of {name} are outside {read_as.action.space}, and are clipped."
         )
     return table
 
@@ -105,10 +110,15 @@ def _follow(recipe: Mapping[str, Any], source: EnvSource | None) -> Path:
     behaviours = read_behaviours(options.pop("policies"))
     # Only what shapes the episodes, and in one way of stepping, so that runs share what they can.
     stepping = "in_process" if source.vectorization == "subprocess" else source.vectorization
-    source = replace(source, time_limit_jitter=0.0, lifelong=None, vectorization=stepping)
+    source = replace(source, time_limit_jitter=0.0, lifelong=None, vectorization=stepping, like=None)
     setting = {field.name: getattr(source, field.name) for field in fields(source)}
+    del setting["like"], setting["raw_returns"]
     identity = plain([setting, [vars(behaviour) for behaviour in behaviours], options, __version__])
-    if any(not isinstance(part.policy, str) for part in behaviours) or "<" in source.name:
+    if (
+        any(not isinstance(part.policy, str) for part in behaviours)
+        or "<" in source.name
+        or UNNAMED.search(str(identity))
+    ):
         raise ConfigError(
             "A recipe is cached by its text, so it names code by import path. Or call record()."
         )

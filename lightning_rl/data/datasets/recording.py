@@ -19,21 +19,17 @@ from minari.namespace import create_namespace, list_local_namespaces
 from minari.storage import get_dataset_path
 
 from lightning_rl.core.batches import Rollout
-from lightning_rl.data.datasets.behaviour import (
-    Behaviour,
-    BehaviourPolicy,
-    nest,
-    raw_observation,
-    read_behaviours,
-)
+from lightning_rl.data.datasets.behaviour import Behaviour, BehaviourPolicy, raw_leaves, read_behaviours
 from lightning_rl.data.datasets.cache import build_once, progress_bar
 from lightning_rl.data.datasets.minari_files import ID, TASK, download_mark
+from lightning_rl.data.datasets.storing import NOTE, note_on, stored_space, stored_value
 from lightning_rl.data.evaluation import MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, open_spaces, play
 from lightning_rl.data.randomness import own_randomness
+from lightning_rl.envs.reading import masks_as_given
 from lightning_rl.envs.seeding import RECORDING, derive_seed
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import ConfigError, TrainingError, at_least
-from lightning_rl.spaces import MASK, Layout, Spaces
+from lightning_rl.errors import ConfigError, TrainingError, at_least, notice_once
+from lightning_rl.spaces import MASK, Spaces
 from lightning_rl.version import __version__
 
 # Whole episodes are in memory until the longest of them ends.
@@ -59,6 +55,7 @@ def record(
         seed: The same seed records the same data.
         max_steps: Truncate an episode that lasts longer.
     """
+    notice_once.cache_clear()
     named = isinstance(output, str) and ID.fullmatch(output)
     target = get_dataset_path(str(output)) if named else Path(output).expanduser()
     dataset_id = str(output) if named else id_for(target.name)
@@ -101,7 +98,7 @@ def record_into(
     with progress_bar(f"Recording {source.name}", episodes * len(tasks or [None])) as advance:
         for part, (player, count) in enumerate(zip(players, counts.tolist(), strict=True)):
             for place, buffers in _waves(
-                player, source, count, derive_seed(seed, RECORDING, part), max_steps
+                player, spaces, source, count, derive_seed(seed, RECORDING, part), max_steps
             ):
                 start = storage.total_episodes
                 storage.update_episodes(buffers)
@@ -117,28 +114,17 @@ def record_into(
 def _new_storage(folder: Path, dataset_id: str, source: EnvSource, spaces: Spaces) -> MinariStorage:
     storage = MinariStorage.new(
         folder.resolve() / "data",  # Minari cannot measure a relative one.
-        _numeric_space(spaces.observation),
-        spaces.action.space,
+        stored_space(spaces.observation.space),
+        stored_space(spaces.action.space),
         _spec(source),
         jpeg_encoding=False,  # A policy would learn from images that the environment never shows.
     )
     about = f"Recorded in {source.name} by lightning_rl {__version__}."
     storage.update_metadata(
         {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": about}
+        | {NOTE: note_on(spaces.observation, spaces.action)}
     )
     return storage
-
-
-def _numeric_space(layout: Layout) -> gym.Space:
-    """The space without its text, which no policy sees and no rollout holds."""
-
-    def build(part: Any) -> gym.Space:
-        if isinstance(part, dict):
-            return gym.spaces.Dict([(key, build(child)) for key, child in part.items()])
-        return gym.spaces.Tuple(map(build, part)) if isinstance(part, tuple) else part
-
-    parts = zip(layout.leaves, layout.flatten(layout.space), strict=True)
-    return build(nest(layout.space, {leaf.path: part for leaf, part in parts}))
 
 
 def _spec(source: EnvSource) -> EnvSpec | None:
@@ -158,7 +144,7 @@ def _spec(source: EnvSource) -> EnvSpec | None:
 
 
 def _waves(
-    policy: BehaviourPolicy, source: EnvSource, episodes: int, seed: int, max_steps: int
+    policy: BehaviourPolicy, stored: Spaces, source: EnvSource, episodes: int, seed: int, max_steps: int
 ) -> Iterator[tuple[int, list[EpisodeBuffer]]]:
     """Each task's place, with as many of its episodes as are played at once."""
     few = policy.spaces.has_images or source.vectorization == "subprocess"
@@ -181,25 +167,25 @@ def _waves(
                     )
                 except TrainingError as error:
                     raise TrainingError(f"Recording in {source.name} failed: {error}.") from error
-                yield place, [_first_episode(policy, waves[0], env) for env in range(count)]
+                yield place, [_first_episode(policy, stored, waves[0], env) for env in range(count)]
 
 
-def _first_episode(policy: BehaviourPolicy, wave: Rollout, env: int) -> EpisodeBuffer:
+def _first_episode(policy: BehaviourPolicy, stored: Spaces, wave: Rollout, env: int) -> EpisodeBuffer:
     spaces, steps = policy.spaces, int(wave.done[:, env].int().argmax()) + 1
     obs = {
         name: torch.cat([part[:steps, env], wave.next_obs[name][steps - 1 : steps, env]])
         for name, part in wave.obs.items()
     }
     taken = zip(spaces.action.leaves, policy.action_map(wave.action[:steps, env]), strict=True)
-    beside = spaces.masked and all(leaf.name != MASK for leaf in spaces.observation.leaves)
+    beside = spaces.masked and not spaces.mask_leaves
     columns: dict[str, Any] = {
         "rewards": wave.reward,
         "terminations": wave.terminated,
         "truncations": wave.truncated,
     }
     return EpisodeBuffer(
-        observations=raw_observation(spaces, obs),
-        actions=nest(spaces.action.space, {leaf.path: part.numpy() for leaf, part in taken}),
-        infos={MASK: obs[MASK].numpy()} if beside else {},
+        observations=stored_value(stored.observation.space, raw_leaves(spaces, obs)),
+        actions=stored_value(stored.action.space, {leaf.path: part.numpy() for leaf, part in taken}),
+        infos=masks_as_given(spaces, obs[MASK].numpy()) if beside else {},
         **{name: column[:steps, env].numpy() for name, column in columns.items()},
     )

@@ -13,6 +13,8 @@ from lightning_rl.runs.folder import read_json
 from lightning_rl.spaces import MASK, Spaces
 
 INDEX = "index.json"
+#: Raised whenever the same file would give another table, so that no cached one is taken for it.
+REVISION = 2
 #: How much of a data set is in memory at once, while it is read through.
 CHUNK_BYTES = 16 * 2**20
 
@@ -57,7 +59,7 @@ class Table:
         self.metrics = {
             "dataset/steps": steps,
             "dataset/episodes": episodes,
-            "dataset/return": index["total_reward"] / episodes,
+            "dataset/return": index["return"],
         }
 
     def _map(self, name: str, dtype: np.typing.DTypeLike, *shape: int) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from lightning_rl.data.datasets.table import INDEX
+from lightning_rl.envs.reading import EnvironmentFault, forbidden, mask_within, read_mask
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.actions import ActionMap
 from lightning_rl.runs.folder import write_json
@@ -38,6 +39,22 @@ class Steps(NamedTuple):
     #: These two have a row for each such end.
     finals: dict[str, np.ndarray]
     tasks: Sequence[str | None]
+    #: The reward of steps that were left out for want of a successor, and the episodes that had no others.
+    skipped_reward: float = 0.0
+    skipped_episodes: int = 0
+
+
+def with_mask(
+    spaces: Spaces, parts: dict[str, np.ndarray], rows: int, beside: Any = None
+) -> dict[str, np.ndarray]:
+    """An observation's leaves as `Spaces.fields`, by training's own reader of masks."""
+    if beside is None and not spaces.mask_leaves:
+        raise Unusable("it lacks the environment's action masks. Pass --data.action_masks false")
+    try:
+        mask = mask_within(spaces, parts, (rows,)) if beside is None else read_mask(spaces, beside, (rows,))
+    except EnvironmentFault as error:
+        raise Unusable(str(error)) from None
+    return {leaf.name: parts[leaf.name] for leaf in spaces.inputs} | {MASK: mask}
 
 
 def write_table(folder: Path, spaces: Spaces, chunks: Iterable[Steps]) -> None:
@@ -56,12 +73,13 @@ class _Writer:
         self._closing, self._files = files, dict[str, IO[bytes]]()
         self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
         self._places: dict[str, int] = {}
-        self.steps = self.episodes = self.clipped = self._episode_start = 0
+        self.steps = self.episodes = self.clipped = self.skipped_episodes = self._episode_start = 0
         self.total_reward = 0.0
 
     def index(self) -> dict[str, Any]:
         content = b"".join(self._hashes[name].digest() for name in sorted(self._hashes))
-        counts = {name: getattr(self, name) for name in ("steps", "episodes", "clipped", "total_reward")}
+        counts = {name: getattr(self, name) for name in ("steps", "episodes", "clipped")}
+        counts["return"] = self.total_reward / (self.episodes + self.skipped_episodes)
         return counts | {"tasks": list(self._places), "fingerprint": hashlib.sha256(content).hexdigest()}
 
     def add(self, chunk: Steps) -> None:
@@ -84,7 +102,8 @@ class _Writer:
             self._hashes[name].update(content)
         self._episode_start = int(columns["ends"][-1]) if len(self._ends) else self._episode_start
         self.steps, self.episodes = self.steps + len(rows), self.episodes + len(self._ends)
-        self.total_reward += float(reward.sum(dtype=float))
+        self.total_reward += float(reward.sum(dtype=float)) + chunk.skipped_reward
+        self.skipped_episodes += chunk.skipped_episodes
 
     def _actions(self, chunk: Steps, rows: np.ndarray) -> np.ndarray:
         leaves = self.spaces.action.leaves
@@ -95,9 +114,8 @@ class _Writer:
         self.clipped += int(((numbers - clipped).abs() > TOLERANCE).any(-1).sum())
         numbers.copy_(clipped)
         if self.spaces.masked:
-            offsets = np.cumsum([0, *self.spaces.choices[:-1]])
-            chosen = flat[:, self.spaces.continuous :].long().numpy() + offsets
-            allowed = np.take_along_axis(np.asarray(chunk.obs[MASK], bool), chosen, 1)
+            chosen = flat[:, self.spaces.continuous :].long().numpy()
+            allowed = ~forbidden(self.spaces, chunk.obs[MASK], flat.numpy())
             self._require(allowed, chosen, rows, "the action", "its mask forbids it")
         return flat.numpy()
 

@@ -1,0 +1,109 @@
+"""The base of optimisers whose step can be part of a compiled update."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from lightning_rl.core.compilation import before_each_run, untraced
+from lightning_rl.errors import ConfigError
+
+Group = dict[str, Any]
+#: Options of `torch.optim.Adam` that a parameter group may name, and that would else be ignored.
+UNSUPPORTED = ("weight_decay", "amsgrad", "maximize")
+
+
+def trainable(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
+
+
+class TraceableOptimizer(torch.optim.Optimizer):
+    """Takes gradients as an argument. A graph reads the settings from tensors, so they can change."""
+
+    def __init__(self, params: Any, lr: float, betas: tuple[float, float], eps: float) -> None:
+        self._begin()
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps})
+
+    def _begin(self) -> None:
+        #: By a group's place: its settings when last read, and the same as a tensor.
+        self._published: dict[int, tuple[tuple[float, ...], Tensor]] = {}
+        #: Replaced along with any tensor of the state, which a compiled graph would go on using.
+        self._generation = object()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._begin()
+
+    def add_param_group(self, param_group: Group) -> None:
+        if option := next(filter(param_group.get, UNSUPPORTED), None):
+            raise ConfigError(f"{type(self).__name__} has no {option}. Use an optimiser of torch.optim.")
+        super().add_param_group(param_group)
+
+    @property
+    def params(self) -> list[Tensor]:
+        """Those that are not frozen now."""
+        return trainable(self)
+
+    @property
+    def lr(self) -> Tensor:
+        """The first group's rate, as a graph reads it."""
+        return self._settings(0)[0]
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    def move(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        divisor: Tensor | None,
+        group: Group,
+        settings: Tensor,
+    ) -> None:
+        """Step some of a group's parameters. `settings` holds lr, β₁, 1 − β₁, β₂, 1 − β₂ and ε."""
+        raise NotImplementedError
+
+    def apply(self, grads: Sequence[Tensor], divisor: Tensor | None = None) -> None:
+        """One step on `grads / divisor`, which has a tensor for each of `params`."""
+        before_each_run(self._refresh)
+        given = iter(grads)
+        self._step(lambda param: next(given) if param.requires_grad else None, divisor)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """One step on the parameters that have a `.grad`."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        before_each_run(self._refresh)
+        self._step(lambda param: param.grad, None)
+        return loss
+
+    @torch.no_grad()
+    def _step(self, grad_of: Callable[[Tensor], Tensor | None], divisor: Tensor | None) -> None:
+        for place, group in enumerate(self.param_groups):
+            pairs = [(param, grad) for param in group["params"] if (grad := grad_of(param)) is not None]
+            if pairs:
+                params, grads = map(list, zip(*pairs, strict=True))
+                self.move(params, grads, divisor, group, self._settings(place))
+
+    def _settings(self, place: int) -> Tensor:
+        self._opt_called = True  # Else torch's schedulers warn that they were stepped first.
+        group = self.param_groups[place]
+        beta1, beta2 = map(float, group["betas"])
+        now = (float(group["lr"]), beta1, 1 - beta1, beta2, 1 - beta2, float(group["eps"]))
+        was, tensor = self._published.get(place, (None, None))
+        if now != was:
+            like = group["params"][0]
+            with untraced():
+                fresh = like.new_tensor(now, dtype=torch.promote_types(like.dtype, torch.float32))
+                tensor = fresh if tensor is None else tensor.copy_(fresh)
+            self._published[place] = now, tensor
+        return cast(Tensor, tensor)
+
+    def _refresh(self) -> Hashable:
+        """Hand a graph the present settings, and return what it cannot follow without a new trace."""
+        for place in self._published:
+            self._settings(place)
+        frozen = [param.requires_grad for group in self.param_groups for param in group["params"]]
+        return self._generation, *frozen, *map(len, self.state.values())

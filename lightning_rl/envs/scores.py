@@ -1,0 +1,118 @@
+"""The environment's own rewards, beneath the wrappers that change them for learning."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from lightning_rl.envs.reading import LOG_PREFIX, Arrays
+from lightning_rl.errors import notice_once
+
+# These travel among the `log/…` values, which every kind of batch passes on.
+#: What a step adds to the logged return, where that may not be its reward.
+SCORE = f"{LOG_PREFIX}lightning_rl.score"
+#: The innermost environment's reward, where a wrapper of unknown purpose may have changed it.
+INNERMOST = f"{LOG_PREFIX}lightning_rl.innermost"
+
+NORMALIZERS = (gym.wrappers.NormalizeReward, gym.wrappers.vector.NormalizeReward)
+REWARD_WRAPPERS = (gym.RewardWrapper, gym.vector.VectorRewardWrapper, *NORMALIZERS)
+#: The attribute of a wrapper that the run's or a task's `wrappers` added.
+LISTED = "lightning_rl_listed"
+#: Gymnasium's and Stable-Baselines3's. Their author put them where the score is to be counted.
+COUNTERS = ("RecordEpisodeStatistics", "Monitor")
+
+BENEATH = (
+    "Wrappers or transforms change this environment's rewards. The agent learns from the changed ones, and "
+    "returns are logged from the environment's own. To log the changed ones, pass --data.raw_returns false."
+)
+CHANGED = (
+    "A wrapper changes this environment's rewards, and the logged returns count the changed ones. For the "
+    "environment's own, pass --data.raw_returns true; to keep these without this notice, false."
+)
+
+
+def wrappers_of(env: Any) -> Iterator[Any]:
+    """Outermost first."""
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        yield env
+        env = env.env
+
+
+def mark_listed(env: Any, inner: Any) -> None:
+    for wrapper in itertools.takewhile(lambda layer: layer is not inner, wrappers_of(env)):
+        vars(wrapper)[LISTED] = True
+
+
+def may_change_rewards(wrapper: Any) -> bool:
+    known = type(wrapper).step.__module__.startswith(("gymnasium.", "lightning_rl."))
+    return isinstance(wrapper, REWARD_WRAPPERS) or not known
+
+
+class _Tap:
+    """Stands in for one environment's `step`, and sums its rewards. A wrapper would hide its attributes."""
+
+    def __init__(self, env: Any) -> None:
+        self._step, self._total = env.step, np.zeros(getattr(env, "num_envs", ()) if _is_vector(env) else ())
+
+    @classmethod
+    def on(cls, env: Any) -> "_Tap":
+        if not isinstance(env.step, cls):
+            env.step = cls(env)
+        return env.step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._step(*args, **kwargs)
+        try:
+            self._total += np.asarray(result[1], float).reshape(self._total.shape)
+        except (TypeError, ValueError):  # It takes a wrapper to make one number of it.
+            self._total += np.nan
+        return result
+
+    def take(self) -> Any:
+        total, self._total = self._total, np.zeros_like(self._total)
+        return total[()]
+
+
+def _is_vector(env: Any) -> bool:
+    return isinstance(env, gym.vector.VectorEnv)
+
+
+class ScoreKeeper:
+    """Listens beneath a single or vector environment's wrappers, as `--data.raw_returns` asks.
+
+    By default that is beneath the innermost counter, normaliser or reward wrapper. A wrapper of another kind
+    may be what defines the task, and so may a reward wrapper that the run or a task lists. Their rewards
+    count, and a notice says so.
+    """
+
+    def __init__(self, env: Any, raw: bool | None) -> None:
+        layers, self._taps = [] if raw is False else list(wrappers_of(env)), dict[str, _Tap]()
+        defined = any(LISTED in vars(layer) and may_change_rewards(layer) for layer in layers)
+        kinds = NORMALIZERS if defined else REWARD_WRAPPERS
+        marks = (at for at, x in enumerate(layers, 1) if isinstance(x, kinds) or type(x).__name__ in COUNTERS)
+        depth = len(layers) if raw else max(marks, default=0)
+        if any(map(may_change_rewards, layers[:depth])):
+            self._taps[SCORE] = _Tap.on(layers[depth - 1].env)
+        if any(map(may_change_rewards, layers[depth:])):
+            self._taps[INNERMOST] = _Tap.on(layers[-1].env)
+
+    def __bool__(self) -> bool:
+        return bool(self._taps)
+
+    def take(self) -> dict[str, Any]:
+        """The sums since the last call."""
+        return {key: tap.take() for key, tap in self._taps.items()}
+
+
+def take_scores(rewards: np.ndarray, valid: np.ndarray, logs: Arrays) -> np.ndarray:
+    """What a rollout's steps add to the logged returns. Removes this module's entries from `logs`."""
+    scores = rewards
+    for key, notice in ((SCORE, BENEATH), (INNERMOST, CHANGED)):
+        if key in logs:
+            heard = np.where(np.isfinite(column := logs.pop(key)) & valid, column, scores)
+            if not np.allclose(heard, scores, atol=1e-6):
+                notice_once(notice)
+                scores = heard if key == SCORE else scores
+    return scores
