@@ -108,6 +108,8 @@ def test_it_is_an_optimizer_that_trades_state_with_torchs_and_follows_its_schedu
         optimizer.step()
     torch.testing.assert_close(nets[0].state_dict(), nets[1].state_dict())
     torch.testing.assert_close(copied.params, fresh.params)
+    with pytest.raises(rl.CheckpointError, match="do not fit"):
+        kit.Adam([*nets[0].parameters()][::-1], 0.1).load_state_dict(fresh.state_dict())
     with pytest.raises(rl.ConfigError, match="has no weight_decay"):
         kit.Adam([{"params": nets[0].parameters(), "weight_decay": 0.1}], 0.1)
 
@@ -233,3 +235,22 @@ def test_a_step_that_closes_over_a_changing_value_is_right_and_stops_compiling(c
         train(model := Lambdas(drift=1), "CartPole-v1", 80, **SMALL)
     assert model.sums.tolist() == [245, 250]
     assert caplog.text.count("closes over a value that keeps changing") == 1
+
+
+def test_a_warm_up_on_top_of_the_schedule_does_not_compound():
+    seen = []
+
+    class Warm(rl.PPO):
+        def anneal(self, progress):
+            super().anneal(progress)
+            self.optimizer.param_groups[0]["lr"] *= min(2 * progress, 1)
+            seen.extend(rates(self))
+
+    train(Warm(lr=0.08, epochs=1, lr_schedule="linear"), "CartPole-v1", 64, **SMALL)
+    assert seen == pytest.approx([0, 0.03, 0.04, 0.02])
+
+
+def test_doubles_are_clipped_too():
+    adam = kit.Adam([nn.Parameter(torch.zeros(1).double())], 0.1)
+    adam.apply([torch.tensor([4.0]).double()], torch.tensor(2.0).double())
+    assert adam.first[0].item() == pytest.approx(0.2)

@@ -1,6 +1,7 @@
 """We step what the user built, copies share nothing, and a seed repeats however they are run."""
 
 import functools
+import random
 import threading
 
 import gymnasium as gym
@@ -138,3 +139,18 @@ def test_a_seed_repeats_where_an_environment_draws_from_the_global_generators(wa
     assert len({score for _, score in played}) == len(played) > 8  # No copy repeats another.
     if way in ("subprocess", "async"):
         assert played != returns(env, seed=1, **data)
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_each_copy_has_a_stream_of_its_own_and_a_method_still_reaches_its_owner(kind):
+    def draws():
+        drawn = []
+
+        def make(generator, report):
+            report(generator.random())
+            return Paid()
+
+        returns(make, env_kwargs={"generator": kind(0), "report": drawn.append})
+        return drawn
+
+    assert len(set(first := draws())) == 2 and first == draws()

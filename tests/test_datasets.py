@@ -531,7 +531,9 @@ def test_a_cache_that_cannot_be_written_says_how_to_move_it(monkeypatch):
         open_table(RECIPE, EnvSource(Counter))
 
 
-@pytest.mark.parametrize("keys", [("arm/angle", "arm/speed"), (0, 1), (0, "0"), ("", "."), ("%0", 0)])
+@pytest.mark.parametrize(
+    "keys", [("arm/angle", "arm/speed"), (0, 1), (0, "0"), ("", "."), ("%0", 0), ("long" * 99, "b")]
+)
 def test_any_key_survives_being_recorded(keys):
     box = gym.spaces.Box(0, 9, (1,))
     space = gym.spaces.Dict([(keys[0], box), (keys[1], gym.spaces.Tuple([gym.spaces.Text(3), box]))])

@@ -1,6 +1,8 @@
 """Training, evaluation, `predict` and data sets read one input alike, and a mask is obeyed or refused."""
 
 import functools
+import json
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces as S
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
-from torchrl.envs import GymWrapper
+from torchrl.envs import GymWrapper, SerialEnv
 
 import lightning_rl as rl
 from lightning_rl import kit
@@ -16,6 +18,7 @@ from tests.envs import Cue
 from tests.helpers import Watch, train
 from tests.offline import train_offline
 from tests.parts import FORMS, UNIT, Gates
+from tests.readings import READINGS, STORED
 
 SMALL = {"num_envs": 2, "rollout_steps": 8}
 PLACES = [(form, where) for where in ("method", "info", "observation") for form in FORMS]
@@ -170,8 +173,14 @@ def test_what_would_ignore_a_mask_is_refused():
         rl.record("data", lambda: Gates(lenient=True), [lambda _: {"lane": 1, "gear": 0}], 5)
     with pytest.raises(rl.TrainingError, match="gave none at first"):
         trained(Gates, env_kwargs={"where": "nowhere"}, tasks=[{"kwargs": {"where": "method"}}])
-    with pytest.raises(rl.ConfigError, match="TorchRL's wrapper drops its action mask"):
-        trained(lambda: GymWrapper(gym.make("Taxi-v4")))
+    masked = functools.partial(Fixed, [0, 1], S.Discrete(2))
+    for make in (
+        lambda: GymWrapper(gym.make("Taxi-v4")),
+        lambda: SerialEnv(2, lambda: GymWrapper(masked())),
+        lambda: GymWrapper(SyncVectorEnv([masked] * 2, autoreset_mode=AutoresetMode.SAME_STEP)),
+    ):
+        with pytest.raises(rl.ConfigError, match="TorchRL's wrapper drops its action mask"):
+            trained(make)
 
 
 def test_what_only_looks_like_a_mask_gets_a_notice(caplog):
@@ -190,3 +199,33 @@ def test_torchrls_encodings_of_several_choices_reach_the_environment_as_they_wer
     train(rl.PPO(epochs=1), make, 32, [watch := Watch()], **SMALL)
     assert torch.equal(watch.rollout.reward, watch.rollout.action @ torch.tensor([10.0, 1]))
     assert len(watch.rollout.reward.unique()) > 4
+
+
+def test_a_run_of_format_1_that_never_saw_its_torchrl_mask_resumes():
+    def run(steps, **how):
+        return train(
+            rl.PPO(epochs=1), lambda: GymWrapper(Fixed([0, 1], S.Discrete(2))), steps, **SMALL, **how
+        )
+
+    run(16, action_masks=False).save_checkpoint("run.ckpt")
+    saved = torch.load("run.ckpt", weights_only=True)
+    saved["policy"]["spaces"] = {
+        key: saved["policy"]["spaces"][key] for key in ("observation", "action", "masked")
+    }
+    torch.save(saved, "run.ckpt")
+    assert run(32, ckpt_path="run.ckpt").lightning_module.clock.step == 32
+
+
+@pytest.mark.parametrize("noted", [False, True])
+def test_a_set_from_a_policy_that_took_its_mask_for_an_input_reads_back(noted, caplog):
+    rl.record("data", env := READINGS["mask-as-input"], [rl.load_policy(STORED / "mask-as-input.ckpt")], 4)
+    if not noted:  # As format 1 wrote it.
+        metadata = json.loads((path := Path("data/data/metadata.json")).read_text())
+        del metadata["lightning_rl_spaces"]
+        path.write_text(json.dumps(metadata))
+    for named in ({}, {"env": env}):
+        caplog.clear()
+        train_offline(
+            clone := rl.BC(hidden=[2], batch_size=2), "data", 1, [rl.Evaluation(episodes=1)], **named
+        )
+        assert not clone.policy.spaces.masked and "recorded without obeying" in caplog.text

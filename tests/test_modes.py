@@ -177,3 +177,55 @@ class Normed(nn.Module):
 def test_ppo_learns_cartpole_through_batch_norm_and_dropout():
     train(model := rl.PPO(encoder=Normed, lr=1e-3, epochs=6, batch_size=128), "CartPole-v1", 25_000)
     assert min(episode.total_reward for episode in rl.evaluate_policy(model.policy, "CartPole-v1", 5)) > 150
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_part_that_is_frozen_in_mid_run_keeps_its_statistics_until_it_is_thawed(compile):
+    counts = []
+
+    def toggle(trainer, model, *args):
+        counts.append(int((head := model.policy.encoder.head)[1].num_batches_tracked))
+        head.requires_grad_(len(counts) != 2)
+
+    with traced_only():
+        run(rl.DQN, [LambdaCallback(on_train_batch_end=toggle)], steps=64, compile=compile)
+    assert counts == [0, 4, 4, 8]
+
+
+def test_dreamer_refuses_a_thaw_that_its_optimizer_would_ignore():
+    thaw = LambdaCallback(on_train_start=lambda _, model: model.policy.encoder.requires_grad_(True))
+    with pytest.raises(rl.ConfigError, match="cannot be frozen or unfrozen"):
+        run(rl.DreamerV3, [thaw])
+
+
+def test_a_model_that_its_caller_left_in_eval_mode_learns_in_train_mode():
+    run(rl.DQN).trainer.save_checkpoint("run.ckpt")
+    model = rl.DQN.load_from_checkpoint("run.ckpt").eval()
+    CALLS.clear()
+    train(model, "CartPole-v1", 48, warmup_steps=16)
+    assert set(CALLS) == {(False, False, False), (True, True, False)}
+
+
+def test_a_network_can_be_pickled_in_the_midst_of_an_update():
+    class Saving(rl.DQN):
+        def update(self, batch):
+            torch.save(self.policy.encoder, "encoder.pt")
+            return super().update(batch)
+
+    train(Saving(encoder=Encoder), "CartPole-v1", 32, warmup_steps=16)
+    assert torch.load("encoder.pt", weights_only=False).head.training
+
+
+class Spectral(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        self.layer = nn.utils.spectral_norm(nn.Linear(4, 8))
+
+    def forward(self, inputs):
+        return self.layer(inputs["observation"])
+
+
+def test_ppo_keeps_a_spectral_norm_at_1():
+    train(model := rl.PPO(encoder=Spectral, epochs=1), "CartPole-v1", 2048)
+    model.policy.predict([0.0] * 4)
+    assert torch.linalg.matrix_norm(model.policy.encoder.layer.weight, 2).item() == pytest.approx(1, abs=0.02)

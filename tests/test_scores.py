@@ -1,5 +1,7 @@
 """Logged returns are the task's own where they can be had, and else a notice says that they are not."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -96,6 +98,9 @@ def test_a_listed_counter_or_normaliser_marks_where_the_score_is(inner):
         (Game, {"tasks": [{"wrappers": [{"gymnasium.wrappers.ClipReward": {"max_reward": 1}}]}]}),
         (lambda: T.SerialEnv(2, lambda: transformed(T.RewardClipping(-1, 1))), {}),
         (lambda: transformed(T.RewardClipping(-1, 1), T.FrameSkipTransform(2)), {}),
+        (lambda: transformed(T.RewardClipping(-1, 1), T.SelectTransform("observation")), {}),
+        (lambda: T.SerialEnv(2, lambda: T.GymWrapper(clipped())), {}),
+        (lambda: T.GymWrapper(vector(clipped, AutoresetMode.SAME_STEP)), {}),
     ],
 )
 def test_where_a_change_may_define_the_task_or_is_out_of_reach_a_notice_says_so(env, data, caplog):
@@ -182,3 +187,34 @@ def test_a_data_sets_return_counts_every_episodes_last_reward(rows_at_once, monk
     np.savez("steps.npz", observations=np.zeros((9, 1)), actions=np.arange(9) % 2, **columns)
     trainer = train_offline(rl.BC(hidden=[2], batch_size=2), "steps.npz", 1, holdout=0)
     assert trainer.datamodule.metrics["dataset/return"] == 511 / 5
+
+
+class LookAhead(gym.Wrapper):
+    def step(self, action):
+        copy.copy(self.unwrapped).step(action)
+        return self.env.step(action)
+
+
+class Rally(Game):
+    """Steps itself for the opponent's move."""
+
+    def step(self, action, own=True):
+        return self.step(action, False) if own else super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("env", "data"),
+    [
+        (lambda: LookAhead(W.ClipReward(Game(), -1, 1)), {}),
+        (lambda: W.ClipReward(Rally(), -1, 1), {}),
+        (clipped, {"wrappers": [Logged]}),
+    ],
+)
+def test_listening_for_the_score_changes_nothing_and_counts_each_step_once(env, data):
+    assert played(env, **data) == ({200}, 1)
+
+
+def test_a_recorded_sets_return_is_the_score_and_its_rewards_are_the_wrappers():
+    assert rl.record("data", clipped, episodes=2)[0].rewards.sum() == 4
+    trainer = train_offline(rl.BC(hidden=[2], batch_size=2), "data", 1, holdout=0)
+    assert trainer.datamodule.metrics["dataset/return"] == 200

@@ -130,3 +130,20 @@ def test_an_encoder_learns_alike_in_channels_last_under_a_penalty_too():
         return model.state_dict()
 
     torch.testing.assert_close(run("channels_last"), run("contiguous_format"), atol=1e-4, rtol=1e-3)
+
+
+class Flat(nn.Linear):
+    def __init__(self, shapes):
+        super().__init__(shapes["observation"][0], 2)
+
+    def forward(self, inputs):
+        return super().forward(inputs["observation"].flatten(1))
+
+
+def test_an_encoder_that_takes_only_the_flat_board_gets_it_and_resumes(caplog):
+    def run(steps, **how):
+        return train(rl.PPO(epochs=1, encoder=Flat), lambda: Board((17, 19, 19)), steps, **SMALL, **how)
+
+    run(8).save_checkpoint("run.ckpt")
+    assert run(16, ckpt_path="run.ckpt").lightning_module.clock.updates == 2
+    assert "so it gets the shapes {'observation': (6137,)}" in caplog.text

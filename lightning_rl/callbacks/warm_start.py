@@ -64,6 +64,11 @@ class WarmStart(Callback):
         was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces
         for old, new in ((was.inputs, now.inputs), (was.action.leaves, now.action.leaves)):
             before, after = [leaf.name for leaf in old], [leaf.name for leaf in new]
+            if before != after and sorted(before) == sorted(after):
+                raise ConfigError(
+                    f"{self.run} has the parts {', '.join(before)}, but this model was already built for "
+                    "them in another order. Start from a new model."
+                )
             if before != after and len(before) + len(after) > 2:
                 notices.warning(
                     f"{self.run} has the parts {', '.join(before)}, and this run has {', '.join(after)}. "

@@ -17,7 +17,8 @@ ENV_HELP = """\
   --data.env_kwargs.KEY VALUE   an argument of the environment
   --data.wrappers '[PATH]'      wrappers, innermost first
   --data.tasks '[TASK]'         variants of the environment; and .task_id
-  --data.time_limit N           and .action_repeat, .action_masks, .raw_returns and .vectorization, as for fit"""
+  --data.time_limit N           as for fit; so are .action_repeat, .action_masks, .raw_returns and
+                                .vectorization"""
 
 
 class _Override(argparse.Action):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_rl.core.compilation import tracing, untraced
 from lightning_rl.core.optimizer import Group, TraceableOptimizer
+from lightning_rl.errors import CheckpointError
 
 
 class Adam(TraceableOptimizer):
@@ -82,7 +83,7 @@ class Adam(TraceableOptimizer):
             eps=group["eps"],
             amsgrad=False,
             maximize=False,
-            grad_scale=divisor,
+            grad_scale=None if divisor is None else divisor.float(),
         )
         for param, moved in zip(params, in_order, strict=True):
             if moved is not param:
@@ -100,6 +101,11 @@ class Adam(TraceableOptimizer):
             state_dict = super().state_dict()
         super().load_state_dict(state_dict)
         for param, state in self.state.items():
+            if any(state[key].shape != param.shape for key in ("exp_avg", "exp_avg_sq") if state):
+                # The kernel would write past their ends.
+                raise CheckpointError(
+                    f"Adam's saved moments do not fit a parameter of shape {tuple(param.shape)}."
+                )
             # Copied, since they may be another optimiser's, or mapped from a file, or in another order.
             for key, saved in state.items():
                 state[key] = saved.to(param.device).clone(memory_format=torch.contiguous_format)

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 import torch
@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from lightning_rl.catalog import CALLBACKS
 from lightning_rl.core.batches import Needs, Rollout, Round
 from lightning_rl.core.clock import Clock
-from lightning_rl.core.compilation import tracing
+from lightning_rl.core.compilation import before_each_run, tracing
 from lightning_rl.core.extension import Extension
 from lightning_rl.core.meter import Meter
-from lightning_rl.core.modes import Modes, evaluating
+from lightning_rl.core.modes import Modes, as_when_acting
 from lightning_rl.core.optimizer import TraceableOptimizer, trainable
-from lightning_rl.core.rates import follow_schedule, prefer_changed_options
+from lightning_rl.core.rates import follow_schedule, prefer_changed_options, settle_rates
 from lightning_rl.core.ratio import ReplayRatio
 from lightning_rl.core.steps import CompiledSteps
 from lightning_rl.core.threads import Threads
 from lightning_rl.core.trainer_checks import check_trainer
-from lightning_rl.errors import ConfigError, TrainingError, at_least, notices, one_of, positive
+from lightning_rl.errors import ConfigError, TrainingError, at_least, notice_once, one_of, positive
 from lightning_rl.functional.schedules import SCHEDULES, Schedule
 from lightning_rl.imports import path_of, plain
 from lightning_rl.runs.folder import FORMAT_VERSION
@@ -166,6 +166,7 @@ class Algorithm(LightningModule):
             raise TypeError(
                 f"a graph would fix {type(optimizer).__name__}'s settings and counts; use kit.Adam"
             )
+        before_each_run(self._modes.flags)
         params, total = trainable(optimizer), loss
         for extension in self._extensions.values():
             if (penalty := extension.penalty(params)) is not None:
@@ -215,7 +216,7 @@ class Algorithm(LightningModule):
     @property
     def built_for(self) -> Spaces | None:
         """The spaces of the networks, if there are any yet."""
-        return self.policy.spaces if hasattr(self, "policy") else None
+        return None if getattr(self, "policy", None) is None else self.policy.spaces
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Any) -> None:
@@ -237,10 +238,7 @@ class Algorithm(LightningModule):
         for extension in self._extensions.values():
             self._unbuilt.setdefault(extension, {name for name, _ in extension.named_children()})
         if self.built_for is None:
-            self.build(data.spaces)
-            if self.policy_options["encoder"]:
-                for remark in self.policy.preprocess.remarks():
-                    notices.warning(remark)
+            self._build_for(data)
         elif not self.built_for.same_as(data.spaces):
             raise ConfigError(f"This {type(self).__name__} was built for an environment with other spaces.")
         self.policy.spaces = data.spaces  # The order of a flat mask may differ.
@@ -253,14 +251,32 @@ class Algorithm(LightningModule):
             # torch's wrapper expects one `backward` per `forward`. `minimize` averages the gradients instead.
             self.trainer.strategy.configure_ddp = lambda: None  # type: ignore[method-assign]
 
-    def _rebuild(self, spaces: Spaces) -> None:
+    def _build_for(self, data: Any) -> None:
+        try:
+            self.build(data.spaces)
+        except ConfigError as error:
+            # An encoder may have been written for format 1's guess at pictures.
+            if not (self.policy_options["encoder"] and data.read_like(self, data.spaces.by_shorter_ends())):
+                raise
+            try:
+                self.build(data.spaces)
+            except ConfigError:
+                raise error from error.__cause__
+            notice_once(
+                "The encoder does not take two equal sides as the picture, so it gets the shapes "
+                f"{self.policy.preprocess.shapes}. Choose a reading with --model.images."
+            )
+        self._modes.note_built(self)
+        for remark in self.policy.preprocess.remarks() if self.policy_options["encoder"] else ():
+            notice_once(remark)
+
+    def _rebuild(self) -> None:
         """Lightning opens a checkpoint only after `setup`, and its parts may be in another order."""
         for extension in self._extensions.values():
             for name in dict(extension.named_children()).keys() - self._unbuilt[extension]:
                 delattr(extension, name)
-        self.build(spaces)
-        for extension in self._extensions.values():
-            extension.build(self)
+        self.policy = None  # type: ignore[assignment]  # Deleting it would change the parameters' order.
+        self.setup("fit")
 
     def on_fit_start(self) -> None:
         # Target networks and frozen backbones are meant to be, and `Modes` sees to the rest.
@@ -289,6 +305,8 @@ class Algorithm(LightningModule):
         progress = min((self.clock.step - batch.steps) / self.clock.budget, 1.0)
         with self.clock.timing("update"):
             self.anneal(progress)
+            for optimizer in self.trainer.optimizers if self.lr_schedule != "constant" else ():
+                settle_rates(optimizer)
             if self._modes:
                 self._learn_in_modes(batch, progress)
             else:
@@ -323,7 +341,7 @@ class Algorithm(LightningModule):
                 batch.replay.write_back(result)
 
     def _learn_in_modes(self, batch: Round, progress: float) -> None:
-        with self._modes.learning(), evaluating(self.policy) if self.learns_as_it_acts else nullcontext():
+        with self._modes.learning(), as_when_acting(self.policy) if self.learns_as_it_acts else nullcontext():
             self._learn_from(batch, progress)
         if self.learns_as_it_acts and batch.rollout and self._modes.keeps_statistics(self.policy.encoder):
             with self._modes.authored():
@@ -407,6 +425,7 @@ class Algorithm(LightningModule):
             # A callback may have added some, which are not among the arguments.
             self.policy_options = checkpoint["policy_options"] | self.policy_options
             self.build(Spaces.from_description(checkpoint["policy"]["spaces"]))
+            self._modes.note_built(self)
             weights, mine = checkpoint["state_dict"].items(), set(self.state_dict())
             checkpoint["state_dict"] = {
                 k: v for k, v in weights if k in mine or not k.startswith("extensions.")
@@ -420,13 +439,14 @@ class Algorithm(LightningModule):
                 "weights."
             )
         saved = Spaces.from_description(checkpoint["policy"]["spaces"])
-        if self._trainer is not None and (data := self.trainer.datamodule).read_like(self, saved):
-            self._rebuild(data.spaces)
+        if self._trainer is not None and self.trainer.datamodule.read_like(self, saved):
+            self._rebuild()
         if not saved.same_as(now := self.policy.spaces):
             raise ConfigError(
                 f"The environment's spaces have changed. The checkpoint has {saved.summary()}; now they are "
                 f"{now.summary()}. Start a new run, with --init_from to keep the weights that fit."
             )
+        self.policy.spaces = replace(now, heeds_masks=now.heeds_masks and saved.heeds_masks)
         self.meter.load_state_dict(checkpoint["meter"])
         if 0 < self.global_rank <= len(checkpoint["extra_states"]):
             checkpoint["state_dict"].update(checkpoint["extra_states"][self.global_rank - 1])

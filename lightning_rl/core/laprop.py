@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.optimizer import Group, TraceableOptimizer
+from lightning_rl.errors import ConfigError
 
 MIN_WEIGHT_NORM = 1e-3
 
@@ -20,9 +21,10 @@ class LaProp(TraceableOptimizer):
     """
 
     def __init__(self, params: Iterable[Tensor], lr: float, clip: float = 0.3, warmup: int = 0) -> None:
-        super().__init__([param for param in params if param.requires_grad], lr, (0.9, 0.999), 1e-20)
+        super().__init__(params, lr, (0.9, 0.999), 1e-20)
         self.clip, self.warmup = clip, warmup
         # One vector for all weights: a world model has a hundred tensors, and each would be compiled apart.
+        self._ids = list(map(id, self.params))
         self.sizes = [param.numel() for param in self.params]
         self.first, self.second = ([self.params[0].new_zeros(sum(self.sizes))] for _ in range(2))
         self.count = self.params[0].new_zeros((), dtype=torch.float32)
@@ -35,6 +37,8 @@ class LaProp(TraceableOptimizer):
         group: Group,
         settings: Tensor,
     ) -> None:
+        if list(map(id, params)) != self._ids:
+            raise ConfigError("DreamerV3's weights cannot be frozen or unfrozen once training has begun.")
         lr, beta1, rest1, beta2, rest2, eps = settings
         rate = lr * (self.count / self.warmup).clamp(max=1) if self.warmup else lr
         self.count.add_(1)

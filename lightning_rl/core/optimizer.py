@@ -36,9 +36,12 @@ class TraceableOptimizer(torch.optim.Optimizer):
         self._begin()
 
     def add_param_group(self, param_group: Group) -> None:
-        if option := next(filter(param_group.get, UNSUPPORTED), None):
-            raise ConfigError(f"{type(self).__name__} has no {option}. Use an optimiser of torch.optim.")
+        self._refuse_options(param_group)
         super().add_param_group(param_group)
+
+    def _refuse_options(self, group: Group) -> None:
+        if option := next(filter(group.get, UNSUPPORTED), None):
+            raise ConfigError(f"{type(self).__name__} has no {option}. Use an optimiser of torch.optim.")
 
     @property
     def params(self) -> list[Tensor]:
@@ -89,7 +92,7 @@ class TraceableOptimizer(torch.optim.Optimizer):
 
     def _settings(self, place: int) -> Tensor:
         self._opt_called = True  # Else torch's schedulers warn that they were stepped first.
-        group = self.param_groups[place]
+        self._refuse_options(group := self.param_groups[place])
         beta1, beta2 = map(float, group["betas"])
         now = (float(group["lr"]), beta1, 1 - beta1, beta2, 1 - beta2, float(group["eps"]))
         was, tensor = self._published.get(place, (None, None))

@@ -16,13 +16,24 @@ CONFIGURED, SCHEDULED = "configured", "scheduled"
 def follow_schedule(optimizer: Optimizer, schedule: Schedule, progress: float) -> None:
     """Scale each group's own rate. One that was set since the last call falls on from that value."""
     share = anneal(schedule, progress, 1.0)
-    for group in optimizer.param_groups:
+    for group in _with_rates(optimizer):
         full, last_share, last = group.get(SCHEDULED, (None, 1.0, None))
         if (rate := float(group["lr"])) != last:
             full = rate / (last_share or 1.0)
         if (wanted := anneal(schedule, progress, full)) != rate:
             group["lr"] = wanted
         group[SCHEDULED] = (full, share, wanted)
+
+
+def settle_rates(optimizer: Optimizer) -> None:
+    """What was done to the rates since `follow_schedule`, such as a warm-up, lasts for one round."""
+    for group in _with_rates(optimizer):
+        if SCHEDULED in group:
+            group[SCHEDULED] = (*group[SCHEDULED][:2], float(group["lr"]))
+
+
+def _with_rates(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [group for group in optimizer.param_groups if group.get("lr") is not None]
 
 
 def prefer_changed_options(optimizer: Optimizer) -> None:

@@ -11,6 +11,7 @@ from lightning_rl.core.batches import Transitions, each_tensor
 from lightning_rl.data.datasets.sampling import Sampler
 from lightning_rl.data.replay import Replay
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigError
 from lightning_rl.spaces import Spaces
 
 
@@ -20,6 +21,10 @@ def open_prefill(
     from lightning_rl.data.datasets.opening import open_table  # Most runs need not import Minari.
 
     table = open_table(dataset, source, spaces)
+    if not table.spaces.same_as(spaces):
+        raise ConfigError(
+            f"{table.name} does not obey the environment's masks. Pass --data.action_masks false."
+        )
     return Sampler(
         table, np.arange(len(table.ends)), algorithm.needs.replay, seed, algorithm.frame_stack, device
     )

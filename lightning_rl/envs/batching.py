@@ -71,10 +71,13 @@ def _first_use(vector: VectorEnv) -> bool:
 
 
 def _probe(env: gym.Env) -> tuple[bool, list[Any], list[str]]:
-    """Whether it has a method for masks, the keys of its first info, and what to tell its user."""
+    """Whether it has a method for masks, other names that may be a mask's, and what to tell its user."""
     result = env.reset(seed=0)
     info = result[-1] if isinstance(result, tuple) else None
-    return mask_method(env) is not None, list(info) if isinstance(info, dict) else [], remarks_on(env)
+    keys = list(info) if isinstance(info, dict) else []
+    if env.has_wrapper_attr(MASK):
+        keys.append(f"{MASK}()")
+    return mask_method(env) is not None, keys, remarks_on(env)
 
 
 def _spaces(source: "EnvSource", observation: gym.Space, action: gym.Space, found: Sequence[Any]) -> Spaces:
@@ -150,6 +153,8 @@ def _whole_vector(source: "EnvSource", vector: VectorEnv) -> EnvBatch:
     if not _first_use(vector.unwrapped) and not vector.closed:
         raise making.returned_twice()
     _, info = making.construct(source.name, lambda: vector.reset(seed=0))
+    if not isinstance(info, dict):
+        raise ConfigError(f"{source.name} must give its infos as one dict. Leave out DictInfoToList.")
     remarks = remarks_on(vector)
     if (copies := copies_within(vector)) is not None:
         remarks += [remark for own in in_each(copies, remarks_on) for remark in own]

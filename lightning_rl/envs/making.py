@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
 from lightning_rl.envs import bits, catch, lock, point, reach  # noqa: F401  Registers the bundled environments.
+from lightning_rl.envs.seeding import reseeded
 from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, notice_once, suggest
 from lightning_rl.imports import import_module, import_object
 
@@ -100,16 +102,11 @@ def returned_twice() -> ConfigError:
 
 def own_copies(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments for one copy of an environment, which it may change without another noticing."""
-    # An array that cannot be written needs no copy, which is the way to share a large one.
-    memo: dict[int, Any] = {
-        id(value): value
-        for value in arguments.values()
-        if isinstance(value, np.ndarray) and not value.flags.writeable
-    }
+    memo: dict[int, Any] = {id(value): value for value in arguments.values() if _is_shared(value)}
     copies = {}
     for name, value in arguments.items():
         try:
-            copies[name] = copy.deepcopy(value, attempt := dict(memo))
+            copies[name] = reseeded(copy.deepcopy(value, attempt := dict(memo)))
             memo = attempt
         except Exception as error:  # Such as a lock or a connection.
             notice_once(
@@ -117,6 +114,13 @@ def own_copies(arguments: Mapping[str, Any]) -> dict[str, Any]:
             )
             copies[name] = value
     return copies
+
+
+def _is_shared(value: Any) -> bool:
+    """A method or a network is something live, such as an opponent. A read-only array needs no copy."""
+    torch = sys.modules.get("torch")
+    live = inspect.isroutine(value) or (torch is not None and isinstance(value, torch.nn.Module))
+    return live or (isinstance(value, np.ndarray) and not value.flags.writeable)
 
 
 def call_with_copies(factory: Factory, /, *args: Any, **kwargs: Any) -> Any:

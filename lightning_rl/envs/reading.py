@@ -64,11 +64,11 @@ def find_spaces(
 
 
 def remark_on_masks(spaces: Spaces, keys: set[Any]) -> None:
-    """Name a key of `info` that looks like a mask, and is not taken for one."""
-    if spaces.expects_no_mask:
-        for key in keys - {MASK}:
-            if MASK_LIKE.fullmatch(str(key)):
-                notice_once(f"info[{key!r}] is not read. To have it obeyed as a mask, call it {MASK!r}.")
+    """Name a key of `info`, or a method, that looks like a mask and is not taken for one."""
+    for key in map(str, keys - {MASK} if spaces.expects_no_mask else ()):
+        if MASK_LIKE.fullmatch(key.removesuffix("()")):
+            what, name = (key, "action_masks()") if key.endswith("()") else (f"info[{key!r}]", repr(MASK))
+            notice_once(f"The environment's {what} is not read. To have it obeyed as a mask, call it {name}.")
 
 
 def read_observation(

@@ -1,8 +1,11 @@
 """The environment's own rewards, beneath the wrappers that change them for learning."""
 
+import functools
+import inspect
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 import numpy as np
@@ -51,19 +54,32 @@ def may_change_rewards(wrapper: Any) -> bool:
 
 
 class _Tap:
-    """Stands in for one environment's `step`, and sums its rewards. A wrapper would hide its attributes."""
+    """Sums the rewards of one environment.
+
+    It listens at the class's `step`. A wrapper would hide the environment's attributes from the wrapper
+    above, and a `step` of the instance would be copied with it, and then step the original.
+    """
+
+    _all: ClassVar["WeakValueDictionary[int, _Tap]"] = WeakValueDictionary()
 
     def __init__(self, env: Any) -> None:
-        self._step, self._total = env.step, np.zeros(getattr(env, "num_envs", ()) if _is_vector(env) else ())
+        self._env, self._stepping, self._heard = env, False, False  # Kept, so that its id stays its own.
+        self._total = np.zeros(env.num_envs if isinstance(env, gym.vector.VectorEnv) else ())
+        if not isinstance(step := inspect.getattr_static(type(env), "step"), _TappedStep):
+            type(env).step = _TappedStep(step)
 
     @classmethod
     def on(cls, env: Any) -> "_Tap":
-        if not isinstance(env.step, cls):
-            env.step = cls(env)
-        return env.step
+        return cls._all.setdefault(id(env), cls(env))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._step(*args, **kwargs)
+    def __call__(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._stepping:  # It steps itself, as for an opponent's move.
+            return step(*args, **kwargs)
+        self._stepping = self._heard = True
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            self._stepping = False
         try:
             self._total += np.asarray(result[1], float).reshape(self._total.shape)
         except (TypeError, ValueError):  # It takes a wrapper to make one number of it.
@@ -71,12 +87,20 @@ class _Tap:
         return result
 
     def take(self) -> Any:
+        """NaN while the wrappers have never called this `step`."""
         total, self._total = self._total, np.zeros_like(self._total)
-        return total[()]
+        return total[()] if self._heard else total + np.nan
 
 
-def _is_vector(env: Any) -> bool:
-    return isinstance(env, gym.vector.VectorEnv)
+class _TappedStep:
+    """A class's `step`, which is unchanged but for the instances that have a tap."""
+
+    def __init__(self, step: Any) -> None:
+        self._step = step
+
+    def __get__(self, env: Any, owner: type | None = None) -> Any:
+        step, tap = self._step.__get__(env, owner), _Tap._all.get(id(env))
+        return step if tap is None else functools.partial(tap, step)
 
 
 class ScoreKeeper:
@@ -89,7 +113,7 @@ class ScoreKeeper:
 
     def __init__(self, env: Any, raw: bool | None) -> None:
         layers, self._taps = [] if raw is False else list(wrappers_of(env)), dict[str, _Tap]()
-        defined = any(LISTED in vars(layer) and may_change_rewards(layer) for layer in layers)
+        defined = any(LISTED in vars(layer) and isinstance(layer, REWARD_WRAPPERS) for layer in layers)
         kinds = NORMALIZERS if defined else REWARD_WRAPPERS
         marks = (at for at, x in enumerate(layers, 1) if isinstance(x, kinds) or type(x).__name__ in COUNTERS)
         depth = len(layers) if raw else max(marks, default=0)

@@ -29,6 +29,20 @@ def seed_spaces(env: Any, seed: int) -> None:
         space.seed(derive_seed(seed, SPACES, place))
 
 
+def reseeded(value: Any) -> Any:
+    """A copy of a random generator would repeat the others, so it goes on from its own and a global draw."""
+    torch = sys.modules.get("torch")
+    if isinstance(value, np.random.Generator):
+        return np.random.Generator(
+            type(value.bit_generator)([int(value.integers(SEEDS)), random.randrange(SEEDS)])
+        )
+    if isinstance(value, random.Random | np.random.RandomState):
+        value.seed(derive_seed(int(value.random() * SEEDS), random.randrange(SEEDS)))
+    elif torch is not None and isinstance(value, torch.Generator):
+        value.manual_seed(derive_seed(value.initial_seed(), random.randrange(SEEDS)))
+    return value
+
+
 def seed_globals(seed: int) -> None:
     """The global generators of Python, numpy and torch. An environment's process may have no torch."""
     random.seed(seed)

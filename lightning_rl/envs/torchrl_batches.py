@@ -1,7 +1,6 @@
 """Making a batch of a TorchRL environment, with its own rewards kept beside the transformed ones."""
 
 import functools
-import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -26,8 +25,9 @@ from torchrl.envs import (
 from lightning_rl.envs.making import returned_twice
 from lightning_rl.envs.reading import mask_method
 from lightning_rl.envs.remarks import remarks_on, unsaved_statistics
-from lightning_rl.envs.scores import INNERMOST, SCORE, ScoreKeeper
-from lightning_rl.envs.workers import seeded
+from lightning_rl.envs.scores import INNERMOST, SCORE, ScoreKeeper, may_change_rewards, wrappers_of
+from lightning_rl.envs.vectors import copies_within, vector_mask_method
+from lightning_rl.envs.workers import in_each, seeded
 from lightning_rl.errors import notice_once
 from lightning_rl.spaces import MASK
 
@@ -35,9 +35,10 @@ from lightning_rl.spaces import MASK
 SCORE_KEYS = {"lightning_rl_score": SCORE, "lightning_rl_innermost": INNERMOST}
 #: The attribute of a batch that says which mask is out of our reach, if one is.
 UNREAD_MASK = "lightning_rl_unread_mask"
-#: In the description of a batch, which is all that it tells of its copies' transforms.
-CHANGES_REWARDS = re.compile(
-    r"Reward(Scaling|Clipping)|BinarizeReward|(?<!RewardSum)\([^()]*keys=\[[^]]*'reward'"
+OUT_OF_REACH = (
+    "A transform or wrapper may change this environment's rewards, and the logged returns count the changed "
+    "ones. For the environment's own, make it a transform that comes last: outside any batch, and after "
+    "any frame skip."
 )
 _STEPPED: "weakref.WeakValueDictionary[int, EnvBase]" = weakref.WeakValueDictionary()
 
@@ -80,9 +81,11 @@ def open_torchrl(
     env: EnvBase, make: Callable[[], EnvBase], num_envs: int, subprocess: bool, raw_returns: bool | None
 ) -> EnvBase:
     """`env` if it is a batch; else `num_envs` more from `make`."""
-    for remark in _remarks(env, raw_returns):
-        notice_once(remark)
-    unread = _unread_mask(env)
+    layers = [env] if (held := _one_copy(env)) is None else [env, held]
+    for layer in layers:
+        for remark in _remarks(layer, raw_returns, in_batch=layer is held):
+            notice_once(remark)
+    unread = next(filter(None, map(_unread_mask, layers)), None)
     if env.batch_size:
         if _STEPPED.get(id(base := _base(env))) is not None and not base.is_closed:
             raise returned_twice()
@@ -121,10 +124,17 @@ def _transforms(env: EnvBase) -> list[Transform]:
     return [*_transforms(env.base_env), *listed(env.transform)] if isinstance(env, TransformedEnv) else []
 
 
-def _gymnasium_env(env: EnvBase) -> gym.Env | None:
-    """The single environment inside a `GymWrapper`, which hands on the methods of its outermost wrapper."""
-    method = getattr(base, "get_wrapper_attr", None) if isinstance(base := _base(env), GymWrapper) else None
-    return inner if isinstance(inner := getattr(method, "__self__", None), gym.Env) else None
+def _gymnasium_env(env: EnvBase) -> Any:
+    """The single or vector environment inside a `GymWrapper`, which has no public way to its wrappers."""
+    inner = base._env if isinstance(base := _base(env), GymWrapper) else None
+    return inner if isinstance(inner, gym.Env | gym.vector.VectorEnv) else None
+
+
+def _one_copy(env: EnvBase) -> EnvBase | None:
+    """One more of what a batch holds, since it tells nothing of its own copies."""
+    if not isinstance(base := _base(env), SerialEnv | ParallelEnv):
+        return None
+    return base.create_env_fn[0](**base.create_env_kwargs[0])
 
 
 def _changes_rewards(transform: Transform, env: EnvBase) -> bool:
@@ -148,36 +158,44 @@ def _keeping_score(env: EnvBase, raw_returns: bool | None) -> EnvBase:
         return env
     if len(env.reward_keys) != 1 or _base(env).reward_spec.shape.numel() != env.batch_size.numel():
         return env  # It takes a transform to make one number of the reward.
-    keeper = ScoreKeeper(inner, raw_returns) if (inner := _gymnasium_env(env)) is not None else None
+    keeper = ScoreKeeper(inner, raw_returns) if isinstance(inner := _gymnasium_env(env), gym.Env) else None
     every, place = _transforms(env), _score_place(env)
     wanted = keeper or any(_changes_rewards(transform, env) for transform in every)
     if not wanted or place is None or any(isinstance(transform, KeepScore) for transform in every):
         return env
     if not isinstance(env, TransformedEnv):
         return TransformedEnv(env, KeepScore(keeper))
-    return env.insert_transform(place, KeepScore(keeper))
+    env.insert_transform(place, KeepScore(keeper))
+    if not SCORE_KEYS.keys() <= set(env.observation_spec.keys()):  # A later transform selects other keys.
+        notice_once(OUT_OF_REACH)
+    return env
 
 
-def _remarks(env: EnvBase, raw_returns: bool | None) -> list[str]:
-    remarks = remarks_on(inner) if (inner := _gymnasium_env(env)) is not None else []
-    hidden = repr(base) if isinstance(base := _base(env), SerialEnv | ParallelEnv) else ""
-    if "VecNorm" in hidden or any("VecNorm" in type(transform).__name__ for transform in _transforms(env)):
+def _remarks(env: EnvBase, raw_returns: bool | None, in_batch: bool) -> list[str]:
+    inner, every = _gymnasium_env(env), _transforms(env)
+    remarks, hidden = [] if inner is None else remarks_on(inner), _score_place(env) is None
+    if any("VecNorm" in type(transform).__name__ for transform in every):
         remarks.append(unsaved_statistics("VecNorm"))
-    if raw_returns is not False and (CHANGES_REWARDS.search(hidden) or _score_place(env) is None):
-        remarks.append(
-            "A transform changes this environment's rewards, and the logged returns count the changed ones. "
-            "For the environment's own, put it outermost: around any batch, and after any frame skip."
-        )
-    return remarks
+    if in_batch:
+        hidden = any(_changes_rewards(transform, env) for transform in every)
+    if inner is not None and (in_batch or not isinstance(inner, gym.Env)):
+        hidden = hidden or _wraps_rewards(inner)
+    if isinstance(inner, gym.vector.VectorEnv) and (copies := copies_within(inner)) is not None:
+        remarks += [remark for own in in_each(copies, remarks_on) for remark in own]
+        hidden = hidden or any(in_each(copies, _wraps_rewards))
+    return remarks + [OUT_OF_REACH] * (hidden and raw_returns is not False)
+
+
+def _wraps_rewards(env: Any) -> bool:
+    return any(map(may_change_rewards, wrappers_of(env)))
 
 
 def _unread_mask(env: EnvBase) -> str | None:
-    if MASK in env.observation_spec.keys():  # noqa: SIM118  A spec's `in` also looks into nested ones.
-        return None
     for transform in _transforms(env):
         if isinstance(transform, ActionMask):
             return f"Its action mask is under {transform.in_keys[1]!r}. Name it {MASK!r}"
-    inner: Any = _gymnasium_env(env)
-    if inner is not None and (mask_method(inner) or MASK in inner.reset(seed=0)[1]):
-        return "TorchRL's wrapper drops its action mask. Pass the Gymnasium environment itself"
+    if (inner := _gymnasium_env(env)) is not None:
+        method = mask_method(inner) if isinstance(inner, gym.Env) else vector_mask_method(inner)
+        if method or MASK in inner.reset(seed=0)[1]:
+            return "TorchRL's wrapper drops its action mask. Pass the Gymnasium environment itself"
     return None

@@ -120,6 +120,8 @@ class Preprocess(nn.Module):
                     f"The encoder gets {label(leaf.path)}, whose shape is {leaf.shape}, flattened to "
                     f"{given}. For its own shape, pass --model.keep_shapes true."
                 )
+            elif len(leaf.shape) > 1 and len(set(leaf.counts if leaf.kind == "discrete" else ())) > 1:
+                yield f"The encoder gets {label(leaf.path)} flattened, since its counts differ."
             elif len(given) == len(leaf.shape) == 3 and leaf.channels == "last" and leaf.shape[2] > RGBA:
                 yield (
                     f"The encoder gets {label(leaf.path)}, whose shape is {leaf.shape}, as a picture with "

@@ -164,6 +164,12 @@ class Spaces:
         channels = {leaf.path: choice.get(leaf.name, leaf.channels) for leaf in self.observation.leaves}
         return replace(self, observation=Layout(self.observation.space, channels))
 
+    def by_shorter_ends(self) -> "Spaces":
+        """With pictures guessed as in format 1."""
+        boxes = (leaf for leaf in self.observation.leaves if leaf.kind != "discrete")
+        channels = {leaf.path: guess_by_shorter_end(leaf.low, leaf.high) for leaf in boxes}
+        return replace(self, observation=Layout(self.observation.space, channels))
+
     def describe(self) -> dict[str, Any]:
         """Plain data from which `from_description` rebuilds these spaces without unpickling."""
         action, declared = (
@@ -181,15 +187,13 @@ class Spaces:
     @classmethod
     def from_description(cls, data: dict[str, Any]) -> "Spaces":
         """A description with only the first three entries is read by the rules that its weights knew."""
-        leaves = Layout(space := restore_space(data["observation"])).leaves
-        channels = data.get("channels") or [
-            "none" if leaf.kind == "discrete" else guess_by_shorter_end(leaf.low, leaf.high)
-            for leaf in leaves
-        ]
-        return cls(
-            Layout(space, {leaf.path: where for leaf, where in zip(leaves, channels, strict=True)}),
+        observation = Layout(restore_space(data["observation"]))
+        paths = [leaf.path for leaf in observation.leaves]
+        spaces = cls(
+            Layout(observation.space, dict(zip(paths, data.get("channels", ()), strict=False))),
             Layout(restore_space(data["action"])),
             data["masked"],
             declared=Layout(restore_space(data["declared"])) if data.get("declared") else None,
             heeds_masks=data.get("heeds_masks", False),
         )
+        return spaces if "channels" in data else spaces.by_shorter_ends()

@@ -1,7 +1,7 @@
 """Who acts while a data set is recorded."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -87,8 +87,7 @@ class BehaviourPolicy(Policy):
 
     def __init__(self, spaces: Spaces, behaviour: Behaviour) -> None:
         if isinstance(behaviour.policy, Policy):
-            trained_on = behaviour.policy.spaces
-            spaces = replace(spaces.like(trained_on), masked=spaces.masked)
+            spaces = spaces.like(behaviour.policy.spaces)
         super().__init__(spaces, default_encoder=(Blind, {}))
         if behaviour.noise and not spaces.continuous:
             raise ConfigError("--noise needs continuous actions. For discrete ones, use --epsilon.")

@@ -19,12 +19,15 @@ from minari.storage import get_dataset_path
 from lightning_rl.data.datasets.storing import NOTE, noted_spaces, pick, stored_path
 from lightning_rl.data.datasets.writing import Steps, Unusable, with_mask
 from lightning_rl.envs.reading import find_spaces
-from lightning_rl.errors import ConfigError, suggest
-from lightning_rl.spaces import MASK, Leaf, Spaces, label
+from lightning_rl.errors import ConfigError, notice_once, suggest
+from lightning_rl.spaces import MASK, Layout, Leaf, Spaces, label
+from lightning_rl.spaces.layout import children
 
 ID = re.compile(r"(\w[-\w/]*\w/)?\w[-\w]*-v\d+")
 #: The entry of an episode's metadata that names its task.
 TASK = "task"
+#: The entry that holds its return, where that is not the sum of the rewards that wrappers left.
+SCORE = "lightning_rl_score"
 
 
 def download_mark(dataset_id: str) -> Path:
@@ -82,10 +85,24 @@ class MinariFiles:
                 _as_written(self._dataset.action_space, json.loads(stored["action_space"])),
             )
         )
+        if self._escaped:
+            self._mask_is_input = stored[NOTE]["mask_is_input"]
+        else:  # Format 1's recorder took a mask in several parts for an input.
+            inside = (children(self._own[0]) or {}).get(MASK)
+            ours = " by lightning_rl " in str(stored.get("description"))
+            self._mask_is_input = ours and inside is not None and children(inside) is not None
 
     def spaces(self, wanted: Spaces | None, use_masks: bool, like: Spaces | None) -> Spaces:
         """Its own; or an environment's, if they are the same to a policy."""
         has_masks = MASK in (self._dataset[0].infos or {})
+        if self._mask_is_input and use_masks and (wanted is None or wanted.heeds_masks):
+            notice_once(
+                f"The data set was recorded without obeying {label((MASK,))}, so that is an ordinary input."
+            )
+            if wanted is None:
+                own = Spaces(Layout(self._own[0]), Layout(self._own[1]), has_masks, heeds_masks=False)
+                return own.like(like) if like else own
+            wanted = replace(wanted, masked=wanted.masked and has_masks, heeds_masks=False)
         if wanted is None:
             return find_spaces(*self._own, has_masks, use_masks, like)
         own = find_spaces(*self._own, has_masks, wanted.masked, wanted)
@@ -108,7 +125,7 @@ class MinariFiles:
         }
         for episode, note in zip(self._dataset.iterate_episodes(), notes, strict=True):
             if steps := len(episode.rewards):
-                yield _steps_of(episode, steps, spaces, paths, note.get(TASK))
+                yield _steps_of(episode, steps, spaces, paths, note)
 
 
 def _as_written(space: gym.Space, written: dict[str, Any]) -> gym.Space:
@@ -126,7 +143,7 @@ def _form(spaces: Spaces) -> Any:
 
 
 def _steps_of(
-    episode: Any, steps: int, spaces: Spaces, paths: dict[str, list[tuple[Leaf, Any]]], task: Any
+    episode: Any, steps: int, spaces: Spaces, paths: dict[str, list[tuple[Leaf, Any]]], note: dict[str, Any]
 ) -> Steps:
     def column(name: str, values: Any, rows: int) -> np.ndarray:
         if len(values) != rows:
@@ -153,5 +170,6 @@ def _steps_of(
         terminated,
         done,
         {name: part[1:][done] for name, part in obs.items()},
-        [None if task is None else str(task)] * int(done.sum()),
+        [None if (task := note.get(TASK)) is None else str(task)] * int(done.sum()),
+        float(note[SCORE] - np.sum(episode.rewards, dtype=float)) if SCORE in note else 0.0,
     )

@@ -66,7 +66,7 @@ def open_table(
 
     origin = digest(path.resolve(), read_as.describe())
     folder = cached("tables", f"{origin}-{digest(stamps, __version__, REVISION)}", convert)
-    table = Table(folder, name, spaces or read_as, reader.env)
+    table = Table(folder, name, replace(read_as, declared=spaces.declared) if spaces else read_as, reader.env)
     if table.clipped:
         notices.warning(
             f"{table.clipped:,} actions of {name} are outside {read_as.action.space}, and are clipped."

@@ -21,7 +21,7 @@ from minari.storage import get_dataset_path
 from lightning_rl.core.batches import Rollout
 from lightning_rl.data.datasets.behaviour import Behaviour, BehaviourPolicy, raw_leaves, read_behaviours
 from lightning_rl.data.datasets.cache import build_once, progress_bar
-from lightning_rl.data.datasets.minari_files import ID, TASK, download_mark
+from lightning_rl.data.datasets.minari_files import ID, SCORE, TASK, download_mark
 from lightning_rl.data.datasets.storing import NOTE, note_on, stored_space, stored_value
 from lightning_rl.data.evaluation import MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, open_spaces, play
 from lightning_rl.data.randomness import own_randomness
@@ -29,6 +29,7 @@ from lightning_rl.envs.reading import masks_as_given
 from lightning_rl.envs.seeding import RECORDING, derive_seed
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError, at_least, notice_once
+from lightning_rl.networks.policy import Policy
 from lightning_rl.spaces import MASK, Spaces
 from lightning_rl.version import __version__
 
@@ -92,12 +93,16 @@ def record_into(
         raise ConfigError(f"{episodes} episodes are too few to give every policy its share.")
     with own_randomness(0):
         spaces = open_spaces(source)
+        for policy in (behaviour.policy for behaviour in behaviours):
+            if isinstance(policy, Policy):  # The set obeys only the masks that all of its policies do.
+                known = spaces.like(policy.spaces)
+                spaces = dataclasses.replace(spaces, masked=known.masked, heeds_masks=known.heeds_masks)
         players = [BehaviourPolicy(spaces, behaviour) for behaviour in behaviours]
         storage = _new_storage(folder, dataset_id, source, spaces)
     tasks = [task.name for task in source.tasks]
     with progress_bar(f"Recording {source.name}", episodes * len(tasks or [None])) as advance:
         for part, (player, count) in enumerate(zip(players, counts.tolist(), strict=True)):
-            for place, buffers in _waves(
+            for place, buffers, scores in _waves(
                 player, spaces, source, count, derive_seed(seed, RECORDING, part), max_steps
             ):
                 start = storage.total_episodes
@@ -105,7 +110,8 @@ def record_into(
                 notes = [
                     {"behaviour": part, "rewards_sum": float(np.sum(buffer.rewards))}
                     | ({TASK: tasks[place]} if tasks else {})
-                    for buffer in buffers
+                    | ({} if np.isclose(score, np.sum(buffer.rewards, dtype=float)) else {SCORE: score})
+                    for buffer, score in zip(buffers, scores, strict=True)
                 ]
                 storage.update_episode_metadata(notes, range(start, start + len(buffers)))
                 advance(len(buffers))
@@ -122,7 +128,7 @@ def _new_storage(folder: Path, dataset_id: str, source: EnvSource, spaces: Space
     about = f"Recorded in {source.name} by lightning_rl {__version__}."
     storage.update_metadata(
         {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": about}
-        | {NOTE: note_on(spaces.observation, spaces.action)}
+        | {NOTE: note_on(spaces)}
     )
     return storage
 
@@ -145,8 +151,8 @@ def _spec(source: EnvSource) -> EnvSpec | None:
 
 def _waves(
     policy: BehaviourPolicy, stored: Spaces, source: EnvSource, episodes: int, seed: int, max_steps: int
-) -> Iterator[tuple[int, list[EpisodeBuffer]]]:
-    """Each task's place, with as many of its episodes as are played at once."""
+) -> Iterator[tuple[int, list[EpisodeBuffer], list[float]]]:
+    """Each task's place, with as many of its episodes as are played at once, and their returns."""
     few = policy.spaces.has_images or source.vectorization == "subprocess"
     copies = min(episodes, MAX_IMAGE_COPIES if few else MAX_COPIES)
     with contextlib.closing(Evaluator(policy, source, copies)) as evaluator:
@@ -155,7 +161,7 @@ def _waves(
             for done in range(0, episodes, collector.n_env):
                 count, waves = min(episodes - done, collector.n_env), list[Rollout]()
                 try:
-                    play(
+                    played = play(
                         collector,
                         count,
                         derive_seed(seed, place, done),
@@ -167,7 +173,8 @@ def _waves(
                     )
                 except TrainingError as error:
                     raise TrainingError(f"Recording in {source.name} failed: {error}.") from error
-                yield place, [_first_episode(policy, stored, waves[0], env) for env in range(count)]
+                buffers = [_first_episode(policy, stored, waves[0], env) for env in range(count)]
+                yield place, buffers, [episode.total_reward for episode in played]
 
 
 def _first_episode(policy: BehaviourPolicy, stored: Spaces, wave: Rollout, env: int) -> EpisodeBuffer:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import gymnasium as gym
 
-from lightning_rl.spaces import Key, Layout, Path
+from lightning_rl.spaces import MASK, Key, Path, Spaces
 from lightning_rl.spaces.description import describe_space, restore_space
 from lightning_rl.spaces.layout import children, is_text
 
@@ -16,8 +16,12 @@ from lightning_rl.spaces.layout import children, is_text
 NOTE = "lightning_rl_spaces"
 
 
-def note_on(observation: Layout, action: Layout) -> dict[str, Any]:
-    return {"observation": describe_space(observation.space), "action": describe_space(action.space)}
+def note_on(spaces: Spaces) -> dict[str, Any]:
+    return {
+        "observation": describe_space(spaces.observation.space),
+        "action": describe_space(spaces.action.space),
+        "mask_is_input": any(leaf.path[:1] == (MASK,) for leaf in spaces.inputs),
+    }
 
 
 def noted_spaces(note: dict[str, Any]) -> tuple[gym.Space, gym.Space]:

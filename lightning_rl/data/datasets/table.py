@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lightning_rl.core.batches import Observation, Transitions
+from lightning_rl.data.datasets.cache import digest
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.returns import n_step_return
 from lightning_rl.runs.folder import read_json
@@ -17,6 +18,11 @@ INDEX = "index.json"
 REVISION = 2
 #: How much of a data set is in memory at once, while it is read through.
 CHUNK_BYTES = 16 * 2**20
+
+
+def file_name(column: str) -> str:
+    """A key may be longer than a file's name can be."""
+    return column if len(column) < 100 else digest(column)
 
 
 def steps_per_chunk(spaces: Spaces) -> int:
@@ -63,7 +69,7 @@ class Table:
         }
 
     def _map(self, name: str, dtype: np.typing.DTypeLike, *shape: int) -> np.ndarray:
-        with (self.folder / name).open("rb") as file:
+        with (self.folder / file_name(name)).open("rb") as file:
             pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if hasattr(mmap, "MADV_RANDOM"):  # Reading ahead would fill memory with rows that nobody drew.
             pages.madvise(mmap.MADV_RANDOM)

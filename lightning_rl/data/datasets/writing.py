@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_rl.data.datasets.table import INDEX
+from lightning_rl.data.datasets.table import INDEX, file_name
 from lightning_rl.envs.reading import EnvironmentFault, forbidden, mask_within, read_mask
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.actions import ActionMap
@@ -39,8 +39,9 @@ class Steps(NamedTuple):
     #: These two have a row for each such end.
     finals: dict[str, np.ndarray]
     tasks: Sequence[str | None]
-    #: The reward of steps that were left out for want of a successor, and the episodes that had no others.
-    skipped_reward: float = 0.0
+    #: What the returns count besides `reward`, such as that of steps left out for want of a successor.
+    other_reward: float = 0.0
+    #: The episodes that had only such a step.
     skipped_episodes: int = 0
 
 
@@ -97,12 +98,12 @@ class _Writer:
         columns["task"] = np.array(places, np.int64)
         for name, values in columns.items():
             if name not in self._files:
-                self._files[name] = self._closing.enter_context((self.folder / name).open("wb"))
+                self._files[name] = self._closing.enter_context((self.folder / file_name(name)).open("wb"))
             self._files[name].write(content := values.tobytes())
             self._hashes[name].update(content)
         self._episode_start = int(columns["ends"][-1]) if len(self._ends) else self._episode_start
         self.steps, self.episodes = self.steps + len(rows), self.episodes + len(self._ends)
-        self.total_reward += float(reward.sum(dtype=float)) + chunk.skipped_reward
+        self.total_reward += float(reward.sum(dtype=float)) + chunk.other_reward
         self.skipped_episodes += chunk.skipped_episodes
 
     def _actions(self, chunk: Steps, rows: np.ndarray) -> np.ndarray:
@@ -116,7 +117,13 @@ class _Writer:
         if self.spaces.masked:
             chosen = flat[:, self.spaces.continuous :].long().numpy()
             allowed = ~forbidden(self.spaces, chunk.obs[MASK], flat.numpy())
-            self._require(allowed, chosen, rows, "the action", "its mask forbids it")
+            self._require(
+                allowed,
+                chosen,
+                rows,
+                "the action",
+                "its mask forbids it. To learn from it anyway, pass --data.action_masks false",
+            )
         return flat.numpy()
 
     def _leaf(self, root: str, leaf: Leaf, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
