@@ -250,6 +250,25 @@ def test_a_warm_up_on_top_of_the_schedule_does_not_compound():
     assert seen == pytest.approx([0, 0.03, 0.04, 0.02])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_state_that_is_cleared_or_replaced_by_hand_counts(compiled):
+    adam = kit.Adam([param := nn.Parameter(torch.zeros(1))], 0.1)
+
+    def step(grad):
+        adam.apply([grad])
+        return [grad + 1]
+
+    step = Compiled(step, "the update") if compiled else step
+    with traced_only():
+        step(torch.ones(1))
+        adam.state[param]["exp_avg"] = torch.ones(1)
+        step(torch.ones(1))
+        assert (adam.first[0].item(), adam.count) == (pytest.approx(1), 2)
+        adam.state.clear()
+        step(torch.ones(1))
+    assert (adam.first[0].item(), adam.count) == (pytest.approx(0.1), 1)
+
+
 def test_doubles_are_clipped_too():
     adam = kit.Adam([nn.Parameter(torch.zeros(1).double())], 0.1)
     adam.apply([torch.tensor([4.0]).double()], torch.tensor(2.0).double())

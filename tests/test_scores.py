@@ -143,6 +143,7 @@ def test_every_run_is_told_of_statistics_that_evaluation_lacks(env, name, caplog
     assert caplog.text.count(f"{name} keeps statistics") == 2
 
 
+@pytest.mark.heavy
 def test_native_atari_logs_the_score_and_learns_from_what_it_would_clip(caplog):
     def run(**kwargs):
         train(

@@ -1,14 +1,26 @@
 """Adam for networks so small that the optimiser's bookkeeping costs more than its arithmetic."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_rl.core.compilation import tracing, untraced
-from lightning_rl.core.optimizer import Group, TraceableOptimizer
+from lightning_rl.core.optimizer import TraceableOptimizer
 from lightning_rl.errors import CheckpointError
+
+
+class _Bank(NamedTuple):
+    """The state of the parameters that one group last stepped, as the kernel and a graph take it."""
+
+    generation: object
+    ids: list[int]
+    #: Their counts of steps in one vector, which one operation advances, and a view of each.
+    counts: Tensor
+    steps: list[Tensor]
+    first: list[Tensor]
+    second: list[Tensor]
 
 
 class Adam(TraceableOptimizer):
@@ -44,26 +56,39 @@ class Adam(TraceableOptimizer):
 
     def _state_of(self, param: Tensor) -> dict[str, Tensor]:
         if not (state := self.state[param]):
-            self._generation = object()
             with untraced():
                 state["step"] = param.new_zeros((), dtype=torch.float32)
                 state["exp_avg"], state["exp_avg_sq"] = (param.new_zeros(param.shape) for _ in range(2))
         return state
 
-    def move(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        divisor: Tensor | None,
-        group: Group,
-        settings: Tensor,
-    ) -> None:
+    def _begin(self) -> None:
+        super()._begin()
+        self._banks: dict[int, _Bank] = {}
+
+    def _bank(self, place: int, params: list[Tensor]) -> _Bank:
+        bank, ids = self._banks.get(place), list(map(id, params))
+        if bank is not None and bank.generation is self.generation() and bank.ids == ids:
+            return bank
         states = list(map(self._state_of, params))
-        steps, first, second = ([state[key] for state in states] for key in ("step", "exp_avg", "exp_avg_sq"))
+        steps = [state["step"] for state in states]
+        if bank is None or list(map(id, steps)) != list(map(id, bank.steps)):
+            with untraced():
+                counts = torch.stack(steps).float()
+                steps = list(counts.unbind())
+            for state, step in zip(states, steps, strict=True):
+                state["step"] = step
+        else:
+            counts = bank.counts
+        first, second = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq"))
+        bank = self._banks[place] = _Bank(self.generation(), ids, counts, steps, first, second)
+        return bank
+
+    def move(self, place: int, params: list[Tensor], grads: list[Tensor], divisor: Tensor | None) -> None:
+        bank, settings, group = self._bank(place, params), self.settings(place), self.param_groups[place]
+        bank.counts.add_(1)
         if tracing():  # The compiler cannot fuse into the kernel below.
-            _formula(params, grads, divisor, steps, first, second, settings)
+            _formula(params, grads, divisor, bank, settings)
             return
-        torch._foreach_add_(steps, settings.new_ones((), device="cpu"), alpha=1.0)
         # The kernel reads memory in order and ignores strides, so it gets only tensors in row order.
         in_order = [param.contiguous() for param in params]
         grads = [grad.contiguous() for grad in grads]
@@ -72,10 +97,10 @@ class Adam(TraceableOptimizer):
         torch._fused_adam_(
             in_order,
             grads,
-            first,
-            second,
+            bank.first,
+            bank.second,
             [],
-            steps,
+            bank.steps,
             lr=settings[0],
             beta1=float(group["betas"][0]),
             beta2=float(group["betas"][1]),
@@ -112,25 +137,18 @@ class Adam(TraceableOptimizer):
 
 
 def _formula(
-    params: list[Tensor],
-    grads: list[Tensor],
-    divisor: Tensor | None,
-    steps: list[Tensor],
-    firsts: list[Tensor],
-    seconds: list[Tensor],
-    settings: Tensor,
+    params: list[Tensor], grads: list[Tensor], divisor: Tensor | None, bank: _Bank, settings: Tensor
 ) -> None:
     lr, beta1, rest1, beta2, rest2, eps = settings
-    count = torch.stack(steps) + 1
+    count = bank.counts
     scale = torch.ones_like(count) if divisor is None else (1 / divisor).expand_as(count)
     # Stacked, which makes the compiler compute them once instead of once per weight.
-    scalars = torch.stack([count, lr / (1 - beta1**count), (1 - beta2**count).rsqrt(), scale])
-    for param, grad, step, first, second, own in zip(
-        params, grads, steps, firsts, seconds, scalars.T, strict=True
+    scalars = torch.stack([lr / (1 - beta1**count), (1 - beta2**count).rsqrt(), scale])
+    for param, grad, first, second, own in zip(
+        params, grads, bank.first, bank.second, scalars.T, strict=True
     ):
-        taken, rate, correction, factor = own
+        rate, correction, factor = own
         grad = grad * factor
-        step.copy_(taken)
         first.copy_(beta1 * first + rest1 * grad)
         second.copy_(beta2 * second + rest2 * grad * grad)
         param.sub_(rate * first / (second.sqrt() * correction + eps))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rl.core.optimizer import Group, TraceableOptimizer
+from lightning_rl.core.optimizer import TraceableOptimizer
 from lightning_rl.errors import ConfigError
 
 MIN_WEIGHT_NORM = 1e-3
@@ -29,17 +29,10 @@ class LaProp(TraceableOptimizer):
         self.first, self.second = ([self.params[0].new_zeros(sum(self.sizes))] for _ in range(2))
         self.count = self.params[0].new_zeros((), dtype=torch.float32)
 
-    def move(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        divisor: Tensor | None,
-        group: Group,
-        settings: Tensor,
-    ) -> None:
+    def move(self, place: int, params: list[Tensor], grads: list[Tensor], divisor: Tensor | None) -> None:
         if list(map(id, params)) != self._ids:
             raise ConfigError("DreamerV3's weights cannot be frozen or unfrozen once training has begun.")
-        lr, beta1, rest1, beta2, rest2, eps = settings
+        lr, beta1, rest1, beta2, rest2, eps = self.settings(place)
         rate = lr * (self.count / self.warmup).clamp(max=1) if self.warmup else lr
         self.count.add_(1)
         # Stacked, which makes the compiler compute them once instead of once per weight.

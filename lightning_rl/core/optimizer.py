@@ -1,5 +1,6 @@
 """The base of optimisers whose step can be part of a compiled update."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
@@ -28,7 +29,8 @@ class TraceableOptimizer(torch.optim.Optimizer):
     def _begin(self) -> None:
         #: By a group's place: its settings when last read, and the same as a tensor.
         self._published: dict[int, tuple[tuple[float, ...], Tensor]] = {}
-        #: Replaced along with any tensor of the state, which a compiled graph would go on using.
+        #: The state's tensors when last looked at, kept so that their ids stay theirs; and those ids.
+        self._seen: tuple[list[Any], list[int]] = [], []
         self._generation = object()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -51,46 +53,38 @@ class TraceableOptimizer(torch.optim.Optimizer):
     @property
     def lr(self) -> Tensor:
         """The first group's rate, as a graph reads it."""
-        return self._settings(0)[0]
+        return self.settings(0)[0]
 
     def set_lr(self, lr: float) -> None:
         for group in self.param_groups:
             group["lr"] = lr
 
-    def move(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        divisor: Tensor | None,
-        group: Group,
-        settings: Tensor,
-    ) -> None:
-        """Step some of a group's parameters. `settings` holds lr, β₁, 1 − β₁, β₂, 1 − β₂ and ε."""
+    def move(self, place: int, params: list[Tensor], grads: list[Tensor], divisor: Tensor | None) -> None:
+        """Step some parameters of the group at `place`."""
         raise NotImplementedError
 
+    @torch.no_grad()
     def apply(self, grads: Sequence[Tensor], divisor: Tensor | None = None) -> None:
         """One step on `grads / divisor`, which has a tensor for each of `params`."""
         before_each_run(self._refresh)
         given = iter(grads)
-        self._step(lambda param: next(given) if param.requires_grad else None, divisor)
+        for place, group in enumerate(self.param_groups):
+            if params := [param for param in group["params"] if param.requires_grad]:
+                self.move(place, params, list(itertools.islice(given, len(params))), divisor)
 
+    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One step on the parameters that have a `.grad`."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         before_each_run(self._refresh)
-        self._step(lambda param: param.grad, None)
+        for place, group in enumerate(self.param_groups):
+            if params := [param for param in group["params"] if param.grad is not None]:
+                self.move(place, params, [param.grad for param in params], None)
         return loss
 
-    @torch.no_grad()
-    def _step(self, grad_of: Callable[[Tensor], Tensor | None], divisor: Tensor | None) -> None:
-        for place, group in enumerate(self.param_groups):
-            pairs = [(param, grad) for param in group["params"] if (grad := grad_of(param)) is not None]
-            if pairs:
-                params, grads = map(list, zip(*pairs, strict=True))
-                self.move(params, grads, divisor, group, self._settings(place))
-
-    def _settings(self, place: int) -> Tensor:
+    def settings(self, place: int) -> Tensor:
+        """A group's lr, β₁, 1 − β₁, β₂, 1 − β₂ and ε."""
         self._opt_called = True  # Else torch's schedulers warn that they were stepped first.
         self._refuse_options(group := self.param_groups[place])
         beta1, beta2 = map(float, group["betas"])
@@ -107,6 +101,13 @@ class TraceableOptimizer(torch.optim.Optimizer):
     def _refresh(self) -> Hashable:
         """Hand a graph the present settings, and return what it cannot follow without a new trace."""
         for place in self._published:
-            self._settings(place)
+            self.settings(place)
         frozen = [param.requires_grad for group in self.param_groups for param in group["params"]]
-        return self._generation, *frozen, *map(len, self.state.values())
+        return self.generation(), *frozen
+
+    def generation(self) -> object:
+        """Another object whenever a tensor of the state has been added, dropped or replaced."""
+        tensors = list(itertools.chain.from_iterable(map(dict.values, self.state.values())))
+        if (ids := list(map(id, tensors))) != self._seen[1]:
+            self._seen, self._generation = (tensors, ids), object()
+        return self._generation
