@@ -219,3 +219,10 @@ def test_a_recorded_sets_return_is_the_score_and_its_rewards_are_the_wrappers():
     assert rl.record("data", clipped, episodes=2)[0].rewards.sum() == 4
     trainer = train_offline(rl.BC(hidden=[2], batch_size=2), "data", 1, holdout=0)
     assert trainer.datamodule.metrics["dataset/return"] == 200
+
+
+def test_a_recipe_is_cached_apart_for_each_way_of_counting_returns():
+    for raw_returns, score in ((None, 200), (False, 4)):
+        data = {"env": "tests.envs:clipped", "raw_returns": raw_returns}
+        trainer = train_offline(rl.BC(hidden=[2], batch_size=2), {"episodes": 2}, 1, **data)
+        assert trainer.datamodule.metrics["dataset/return"] == score

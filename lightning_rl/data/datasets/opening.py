@@ -112,7 +112,9 @@ def _follow(recipe: Mapping[str, Any], source: EnvSource | None) -> Path:
     stepping = "in_process" if source.vectorization == "subprocess" else source.vectorization
     source = replace(source, time_limit_jitter=0.0, lifelong=None, vectorization=stepping, like=None)
     setting = {field.name: getattr(source, field.name) for field in fields(source)}
-    del setting["like"], setting["raw_returns"]
+    del setting["like"]
+    if source.raw_returns is None:  # So that the default finds what format 1 cached.
+        del setting["raw_returns"]
     identity = plain([setting, [vars(behaviour) for behaviour in behaviours], options, __version__])
     if (
         any(not isinstance(part.policy, str) for part in behaviours)
