@@ -43,9 +43,8 @@ def load_navigator(run: Run, locomotion: Run | None = None, landmarks: int = 204
     at_least(1, "", landmarks=landmarks)
     distance, spaces, kept = _load(run, "distance", DistanceNetwork)
     walker, other, _ = _load(run if locomotion is None else locomotion, "locomotion", LocomotionNetwork)
-    if not other.like(spaces).same_as(spaces) or {x.name: x.path for x in spaces.inputs} != {
-        x.name: x.path for x in other.inputs
-    }:
+    named_alike = {x.name: x.path for x in spaces.inputs} == {x.name: x.path for x in other.inputs}
+    if not (named_alike and other.like(spaces).same_as(spaces)):
         raise CheckpointError(f"{run} has {spaces.summary()}, but {locomotion} has {other.summary()}.")
     if not kept["time"]:
         raise CheckpointError(f"{run} was saved before its first step.")

@@ -1,7 +1,6 @@
 """Options that add exploration's extensions to an algorithm."""
 
 import inspect
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -97,9 +96,9 @@ class _Learning(Callback):
         if not theirs:
             raise ConfigError(f"{self.init_from} has no {name} network.")
         was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces
-        read, acting = ([x.signature for x in s.inputs] for s in (was, now)), name == "locomotion"
-        moved = ([leaf.path for leaf in s.action.leaves if acting] for s in (was, now))
-        if operator.ne(*read) or operator.ne(*moved):
+        sees_alike = [leaf.signature for leaf in was.inputs] == [leaf.signature for leaf in now.inputs]
+        acts_alike = [leaf.path for leaf in was.action.leaves] == [leaf.path for leaf in now.action.leaves]
+        if not sees_alike or (name == "locomotion" and not acts_alike):
             raise ConfigError(f"{self.init_from} was trained on {was.summary()}, not {now.summary()}.")
         if {k: v.shape for k, v in theirs.items()} != {k: v.shape for k, v in network.state_dict().items()}:
             raise ConfigError(

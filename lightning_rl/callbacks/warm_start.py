@@ -21,11 +21,13 @@ def earlier_run(trainer: Any, run: str) -> dict[str, Any]:
 
 def read_like_earlier_run(trainer: Any, algorithm: Any, run: str) -> None:
     """In `setup`: have the networks built with their parts in the order of a run that lends them weights."""
+    if algorithm.built_for is not None:
+        return
     # A resumed run needs no such file, and any other fails when it comes to load the weights.
     with contextlib.suppress(CheckpointError):
         trained_on = Spaces.from_description(earlier_run(trainer, run)["policy"]["spaces"])
-        if algorithm.built_for is None:  # Whether a new run obeys masks is its own affair.
-            trainer.datamodule.read_like(algorithm, replace(trained_on, heeds_masks=True))
+        # Whether a new run obeys masks is its own affair.
+        trainer.datamodule.read_like(algorithm, replace(trained_on, heeds_masks=True))
 
 
 class WarmStart(Callback):

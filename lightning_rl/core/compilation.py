@@ -2,13 +2,11 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_rl.core.graph_passes import CPU_REWRITES, UndoWrites, lift_constants, lift_draws
@@ -48,11 +46,6 @@ def _callee_outputs(index: int, inputs: list[Tensor], sides: list[int], axes: li
 
 def tracing() -> bool:
     return get_proxy_mode() is not None
-
-
-def untraced() -> AbstractContextManager[Any]:
-    """For making and writing real tensors in the midst of a trace."""
-    return _disable_current_modes()
 
 
 def before_each_run(guard: Guard) -> None:

@@ -1,6 +1,7 @@
 """Tracing without side effects, and changes to a traced graph before it is compiled."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,11 @@ DRAWS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+def untraced() -> AbstractContextManager[Any]:
+    """For making and writing real tensors in the midst of a trace."""
+    return _disable_current_modes()
+
+
 class UndoWrites(TorchDispatchMode):
     """A trace on fake tensors still runs arithmetic whose inputs are all real, such as `count.add_(1)`."""
 
@@ -30,7 +36,7 @@ class UndoWrites(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func._schema.is_mutable and isinstance(args[0], Tensor) and not isinstance(args[0], FakeTensor):
-            with _disable_current_modes():
+            with untraced():
                 self._originals.append((args[0], args[0].detach().clone()))
         return func(*args, **(kwargs or {}))
 

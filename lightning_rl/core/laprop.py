@@ -23,8 +23,8 @@ class LaProp(TraceableOptimizer):
     def __init__(self, params: Iterable[Tensor], lr: float, clip: float = 0.3, warmup: int = 0) -> None:
         super().__init__(params, lr, (0.9, 0.999), 1e-20)
         self.clip, self.warmup = clip, warmup
-        # One vector for all weights: a world model has a hundred tensors, and each would be compiled apart.
         self._ids = list(map(id, self.params))
+        # One vector for all weights: a world model has a hundred tensors, and each would be compiled apart.
         self.sizes = [param.numel() for param in self.params]
         self.first, self.second = ([self.params[0].new_zeros(sum(self.sizes))] for _ in range(2))
         self.count = self.params[0].new_zeros((), dtype=torch.float32)

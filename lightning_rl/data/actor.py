@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_rl.core.batches import State
 from lightning_rl.core.compilation import Compiled
-from lightning_rl.envs.reading import Arrays, forbidden
+from lightning_rl.envs.reading import Arrays, forbidden, has_options
 from lightning_rl.errors import TrainingError
 from lightning_rl.networks.policy import Policy
 from lightning_rl.spaces import MASK
@@ -56,9 +56,7 @@ class Actor:
         """A user's own policy or function may not know of masks."""
         spaces = self.policy.spaces
         # After an episode's last step, a mask may allow nothing.
-        if (wrong := forbidden(spaces, mask, flat)).any() and (
-            wrong & np.logical_or.reduceat(mask, spaces.choice_starts, axis=1)
-        ).any():
+        if (wrong := forbidden(spaces, mask, flat)).any() and (wrong & has_options(spaces, mask)).any():
             raise TrainingError(
                 "the policy chose an action that the mask forbids. Have it obey the mask, or pass "
                 "--data.action_masks false"

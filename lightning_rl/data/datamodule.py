@@ -177,10 +177,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             self.supply = RunnerPool(self.source, wanted, self.runners, self.clock, needs.replay is None)
         else:
             self.supply = Supply(self.source, options["num_envs"] or usual)
-        self.supply.tasks, self.spaces = (
-            self.task_mix,
-            self.supply.spaces.with_images(algorithm.images_option),
-        )
+        self.supply.tasks = self.task_mix
+        self.spaces = self.supply.spaces.with_images(algorithm.images_option)
         self.num_envs, self._meter = self.supply.num_envs, algorithm.meter
         if options["num_envs"] not in (None, self.num_envs):
             raise ConfigError(

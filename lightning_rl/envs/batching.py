@@ -17,7 +17,7 @@ from lightning_rl.envs.lifelong import Stream
 from lightning_rl.envs.reading import find_spaces, mask_method, remark_on_masks
 from lightning_rl.envs.remarks import remarks_on
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.envs.vectors import WholeVector, copies_within, vector_mask_method
+from lightning_rl.envs.vectors import WholeVector, remarks_within, vector_mask_method
 from lightning_rl.envs.workers import in_each, start_workers
 from lightning_rl.errors import ConfigError, notice_once
 from lightning_rl.spaces import MASK, Spaces
@@ -155,9 +155,6 @@ def _whole_vector(source: "EnvSource", vector: VectorEnv) -> EnvBatch:
     _, info = making.construct(source.name, lambda: vector.reset(seed=0))
     if not isinstance(info, dict):
         raise ConfigError(f"{source.name} must give its infos as one dict. Leave out DictInfoToList.")
-    remarks = remarks_on(vector)
-    if (copies := copies_within(vector)) is not None:
-        remarks += [remark for own in in_each(copies, remarks_on) for remark in own]
-    found = (vector_mask_method(vector) is not None, list(info), remarks)
+    found = (vector_mask_method(vector) is not None, list(info), remarks_within(vector))
     spaces = _spaces(source, vector.single_observation_space, vector.single_action_space, [found])
     return WholeVector(vector, spaces, source.raw_returns)

@@ -169,8 +169,13 @@ def check_all(good: np.ndarray, values: np.ndarray, what: str, why: str = "") ->
         raise EnvironmentFault(f"the {what} of copy {where[0]} holds {values[where]}{why}")
 
 
+def has_options(spaces: Spaces, mask: np.ndarray) -> np.ndarray:
+    """Which choices a batch of masks leaves any option, as [batch, choice]."""
+    return np.logical_or.reduceat(mask, spaces.choice_starts, axis=1)
+
+
 def check_masks(spaces: Spaces, mask: np.ndarray, acting: np.ndarray) -> None:
-    stuck = ~np.logical_or.reduceat(mask, spaces.choice_starts, axis=1).all(1) & acting
+    stuck = ~has_options(spaces, mask).all(1) & acting
     if stuck.any():
         raise EnvironmentFault(
             f"the action mask of copy {stuck.argmax()} allows nothing, and its episode goes on"

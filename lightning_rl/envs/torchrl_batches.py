@@ -24,9 +24,9 @@ from torchrl.envs import (
 
 from lightning_rl.envs.making import returned_twice
 from lightning_rl.envs.reading import mask_method
-from lightning_rl.envs.remarks import remarks_on, unsaved_statistics
+from lightning_rl.envs.remarks import unsaved_statistics
 from lightning_rl.envs.scores import INNERMOST, SCORE, ScoreKeeper, may_change_rewards, wrappers_of
-from lightning_rl.envs.vectors import copies_within, vector_mask_method
+from lightning_rl.envs.vectors import copies_within, remarks_within, vector_mask_method
 from lightning_rl.envs.workers import in_each, seeded
 from lightning_rl.errors import notice_once
 from lightning_rl.spaces import MASK
@@ -173,7 +173,7 @@ def _keeping_score(env: EnvBase, raw_returns: bool | None) -> EnvBase:
 
 def _remarks(env: EnvBase, raw_returns: bool | None, in_batch: bool) -> list[str]:
     inner, every = _gymnasium_env(env), _transforms(env)
-    remarks, hidden = [] if inner is None else remarks_on(inner), _score_place(env) is None
+    remarks, hidden = [] if inner is None else remarks_within(inner), _score_place(env) is None
     if any("VecNorm" in type(transform).__name__ for transform in every):
         remarks.append(unsaved_statistics("VecNorm"))
     if in_batch:
@@ -181,7 +181,6 @@ def _remarks(env: EnvBase, raw_returns: bool | None, in_batch: bool) -> list[str
     if inner is not None and (in_batch or not isinstance(inner, gym.Env)):
         hidden = hidden or _wraps_rewards(inner)
     if isinstance(inner, gym.vector.VectorEnv) and (copies := copies_within(inner)) is not None:
-        remarks += [remark for own in in_each(copies, remarks_on) for remark in own]
         hidden = hidden or any(in_each(copies, _wraps_rewards))
     return remarks + [OUT_OF_REACH] * (hidden and raw_returns is not False)
 

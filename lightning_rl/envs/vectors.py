@@ -15,6 +15,7 @@ from lightning_rl.envs.reading import (
     read_mask,
     read_observation,
 )
+from lightning_rl.envs.remarks import remarks_on
 from lightning_rl.envs.scores import INNERMOST, SCORE, ScoreKeeper, wrappers_of
 from lightning_rl.envs.seeding import GLOBALS, derive_seed, seed_globals, seed_spaces
 from lightning_rl.envs.workers import in_each
@@ -23,6 +24,12 @@ from lightning_rl.spaces import MASK, Spaces
 
 def copies_within(vector: VectorEnv) -> SyncVectorEnv | AsyncVectorEnv | None:
     return inner if isinstance(inner := vector.unwrapped, SyncVectorEnv | AsyncVectorEnv) else None
+
+
+def remarks_within(env: Any) -> list[str]:
+    """`remarks_on` an environment, and on the copies of one that has any."""
+    each = [] if (copies := copies_within(env)) is None else in_each(copies, remarks_on)
+    return remarks_on(env) + [remark for own in each for remark in own]
 
 
 def vector_mask_method(vector: VectorEnv) -> Callable[[], Any] | None:

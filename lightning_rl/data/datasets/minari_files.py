@@ -76,18 +76,16 @@ class MinariFiles:
             raise Unusable("it has no steps")
         self.env = self._dataset.env_spec.id if self._dataset.env_spec else None
         self._escaped = NOTE in stored
-        #: The spaces of the environment that it was recorded in.
-        self._own = (
-            noted_spaces(stored[NOTE])
-            if self._escaped
-            else (
+        if self._escaped:
+            #: The spaces of the environment that it was recorded in.
+            self._own = noted_spaces(stored[NOTE])
+            self._mask_is_input = stored[NOTE]["mask_is_input"]
+        else:
+            self._own = (
                 _as_written(self._dataset.observation_space, json.loads(stored["observation_space"])),
                 _as_written(self._dataset.action_space, json.loads(stored["action_space"])),
             )
-        )
-        if self._escaped:
-            self._mask_is_input = stored[NOTE]["mask_is_input"]
-        else:  # Format 1's recorder took a mask in several parts for an input.
+            # Format 1's recorder took a mask in several parts for an input.
             inside = (children(self._own[0]) or {}).get(MASK)
             ours = " by lightning_rl " in str(stored.get("description"))
             self._mask_is_input = ours and inside is not None and children(inside) is not None
