@@ -14,12 +14,12 @@ from torchrl.data import SliceSampler, TensorStorage
 from torchrl.modules.models.model_based import two_hot_cross_entropy, two_hot_decode
 
 from benchmarks import report
+from lightning_rl.algorithms.dreamer.rssm import RSSM
+from lightning_rl.algorithms.dreamer.world_model import SIZES
+from lightning_rl.backend.compilation import Compiled
 from lightning_rl.core.batches import ReplayNeeds
-from lightning_rl.core.compilation import Compiled
-from lightning_rl.data.sequences import SequenceReplay
+from lightning_rl.data.replay.sequences import SequenceReplay
 from lightning_rl.functional.two_hot import cross_entropy, make_bins, two_hot, two_hot_mean
-from lightning_rl.networks.rssm import RSSM
-from lightning_rl.networks.world_model import SIZES
 from lightning_rl.spaces import Layout, Spaces
 
 SIZE, BATCH, HORIZON, REPEATS = SIZES["cpu"], 16, 15, 15

@@ -57,10 +57,10 @@ def draw(runs: Runs, path: Path) -> None:
     """The heat map of each preset's median seed, on one scale."""
     from matplotlib.figure import Figure
 
-    from lightning_rl.callbacks.maps import Chart
-    from lightning_rl.core.checkpoint_io import read_checkpoint
+    from lightning_rl.envs.builtin.rooms import Rooms
     from lightning_rl.envs.positions import floor_plan
-    from lightning_rl.envs.rooms import Rooms
+    from lightning_rl.features.exploration.maps import Chart
+    from lightning_rl.runs.checkpoint_io import read_checkpoint
 
     chart = Chart(np.ones(2), np.full(2, -0.5), floor_plan(Rooms()), downward=True)
     figure = Figure(figsize=(9, 5.9), layout="constrained")

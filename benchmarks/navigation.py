@@ -12,9 +12,9 @@ from scipy.sparse.csgraph import shortest_path
 from benchmarks import report, trials
 from benchmarks.exploration import add_arguments, run_all
 from lightning_rl import load_navigator
+from lightning_rl.envs.builtin.rooms import Rooms
 from lightning_rl.envs.positions import floor_plan
-from lightning_rl.envs.rooms import Rooms
-from lightning_rl.networks.navigator import Navigator
+from lightning_rl.features.navigation.navigator import Navigator
 
 TRIPS = 500
 #: The least and most actions on the shortest way to a goal. A trip may take `PATIENCE` times as many.

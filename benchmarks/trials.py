@@ -15,8 +15,9 @@ from typing import Any
 
 from benchmarks import launch, report
 from benchmarks.workloads import EVALUATION_SEED_OFFSET, FIRST_SEED, SCORE_EPISODES
+from lightning_rl.config.files import flatten
 from lightning_rl.errors import LightningRLError
-from lightning_rl.runs.folder import RunFolder, flatten, read_json, write_json
+from lightning_rl.runs.folder import RunFolder, read_json, write_json
 
 Result = dict[str, Any]
 #: Each variant's runs, in the order of their seeds.
@@ -47,7 +48,7 @@ def published_seeds(args: argparse.Namespace) -> bool:
 def train(flags: Sequence[object], seed: int, run_dir: Path) -> Result:
     """The run's summary. In this process, since starting one takes as long as the shorter runs do."""
     from lightning_rl.cli.fit import fit
-    from lightning_rl.cli.options import read_request
+    from lightning_rl.config.layers import read_request
 
     quiet = ["--mlflow.enabled", "false", "--trainer.enable_progress_bar", "false", "--eval.video", "never"]
     args = [*flags, *quiet, "--threads", 1, "--seed", seed, "--run_dir", run_dir]

@@ -73,7 +73,7 @@ def draw_sets(runs: Runs, path: Path) -> None:
     from matplotlib.figure import Figure
 
     from lightning_rl import load_policy
-    from lightning_rl.envs.reach import STEPS, Reach
+    from lightning_rl.envs.builtin.reach import STEPS, Reach
 
     env, rng = Reach("scene", speed=1), np.random.default_rng(0)
     episodes = [

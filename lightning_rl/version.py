@@ -1,1 +1,5 @@
 __version__ = "0.1.0"
+
+
+#: Of run folders, checkpoints and sweeps.
+FORMAT_VERSION = 1

@@ -13,12 +13,13 @@ from unittest import mock
 import pytest
 
 import lightning_rl
-from lightning_rl.cli import COMMANDS, launching
-from lightning_rl.cli.config import read_yaml
+from lightning_rl.cli import COMMANDS
+from lightning_rl.cli.common.launching import launching
 from lightning_rl.cli.fit import parse
-from lightning_rl.cli.options import is_offline, read_request
+from lightning_rl.config.files import flatten, read_yaml
+from lightning_rl.config.layers import is_offline, read_request
 from lightning_rl.data.rounds import RoundDataModule
-from lightning_rl.runs.folder import RunFolder, flatten
+from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies.pool import Pool
 from lightning_rl.studies.space import read_space
 from tests.helpers import ROOT, command

@@ -5,7 +5,7 @@ import gc
 import importlib
 
 from lightning_rl.cli.fit import parse
-from lightning_rl.cli.options import read_request
+from lightning_rl.config.layers import read_request
 
 for name in ("mlflow.store.tracking.sqlalchemy_store", "mujoco", "tests.processes", "pytest"):
     with contextlib.suppress(ImportError):

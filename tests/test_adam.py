@@ -14,7 +14,7 @@ from torch import nn
 
 import lightning_rl as rl
 from lightning_rl import kit
-from lightning_rl.core.compilation import Compiled
+from lightning_rl.backend.compilation import Compiled
 from tests.helpers import same_weights, traced_only, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 8}

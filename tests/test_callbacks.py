@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_rl import PPO, Checkpoints, Evaluation, Progress, RunRecord, SolvedAt, Threads, TrainingMetrics
 from lightning_rl.callbacks import progress
 from lightning_rl.core import clock
-from lightning_rl.core.checkpoint_io import read_checkpoint
-from lightning_rl.data import player
 from lightning_rl.errors import ConfigError
+from lightning_rl.evaluation import jobs as player
+from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.helpers import fit, same_weights, train

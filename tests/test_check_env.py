@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from lightning_rl import cli
-from lightning_rl.cli.options import read_request
-from lightning_rl.envs.check_speed import Timing, recommend
+from lightning_rl.config.layers import read_request
+from lightning_rl.envs.check.speed import Timing, recommend
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs import store
 
@@ -125,7 +125,7 @@ def test_a_sound_environment_passes(check, fault):
     ],
 )
 def test_each_fault_is_named_once(check, fault, level, message, monkeypatch):
-    monkeypatch.setattr("lightning_rl.data.evaluation.MAX_EPISODE_STEPS", 100)
+    monkeypatch.setattr("lightning_rl.evaluation.evaluator.MAX_EPISODE_STEPS", 100)
     report = check(fault)
     (found,) = report["findings"]
     assert found["level"] == level and message in found["message"]

@@ -15,9 +15,10 @@ from lightning.pytorch.callbacks import timer
 
 from lightning_rl import cli
 from lightning_rl.cli.fit import HELP, parse
-from lightning_rl.cli.options import read_request
+from lightning_rl.config.files import flatten
+from lightning_rl.config.layers import read_request
 from lightning_rl.core.trainer_checks import REFUSED_OPTIONS
-from lightning_rl.runs.folder import RunFolder, flatten
+from lightning_rl.runs.folder import RunFolder
 from tests.helpers import command, fit, same_weights
 from tests.processes import Process
 from tests.user_code import CARTPOLE, TINY_PPO

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from lightning_rl import cluster
-from lightning_rl.cluster import connected
+from lightning_rl.backend.ray_cluster import connected
 from lightning_rl.errors import ConfigError, LightningRLError
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -39,7 +39,7 @@ sys.addaudithook(check)
 DRIVER = """
 import os, signal, sys
 sys.path.insert(0, "elsewhere")
-from lightning_rl.cluster import connected
+from lightning_rl.backend.ray_cluster import connected
 
 STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 received = []

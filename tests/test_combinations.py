@@ -14,10 +14,10 @@ from gymnasium import spaces
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_rl import ConfigError, load_policy
-from lightning_rl.catalog import ALGORITHMS
+from lightning_rl.backend.ray_cluster import connected
 from lightning_rl.cli import fit as fit_command
-from lightning_rl.cli.options import read_request
-from lightning_rl.cluster import connected
+from lightning_rl.config.layers import read_request
+from lightning_rl.config.registry import ALGORITHMS
 from lightning_rl.runs.folder import RunFolder
 from tests.helpers import fit, same_weights
 from tests.user_code import points

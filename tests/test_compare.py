@@ -8,16 +8,18 @@ from xml.etree import ElementTree
 
 import pytest
 
+from lightning_rl.config.files import dump_yaml
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs import store
 from lightning_rl.runs.delivery import deliver
-from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder, dump_yaml, write_json, write_text
+from lightning_rl.runs.folder import RunFolder, write_json, write_text
 from lightning_rl.runs.journal import Journal
 from lightning_rl.runs.store import ROLE_TAG
 from lightning_rl.studies.comparison import compare
 from lightning_rl.studies.folder import StudyFolder
 from lightning_rl.studies.groups import read_groups
 from lightning_rl.studies.results import METRIC, run_path
+from lightning_rl.version import FORMAT_VERSION
 from tests.helpers import command
 from tests.test_sweep import rows
 

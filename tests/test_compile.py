@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient
-from lightning_rl.core.compilation import Compiled
+from lightning_rl.backend.compilation import Compiled
 from tests.helpers import fit, same_weights, traced_only, train, weights
 
 needs_compiler = pytest.mark.skipif(shutil.which("c++") is None, reason="no C++ compiler")

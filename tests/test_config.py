@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from lightning_rl.cli import config
-from lightning_rl.cli.options import read_request
+from lightning_rl.config import files as config
+from lightning_rl.config.files import dump_yaml, flatten
+from lightning_rl.config.layers import read_request
 from lightning_rl.errors import ConfigError
-from lightning_rl.runs.folder import dump_yaml, flatten
 from tests.helpers import ROOT
 
 SAMPLE = "# café\nsteps: 1e6\nmodel:\n  class_path: SAC\n  lr: 3e-4\ndata:\n  buffer_size: 1_000_000\n"

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 import lightning_rl as rl
-from lightning_rl.cli.config import presets, read_yaml
+from lightning_rl.config.files import presets, read_yaml
 from lightning_rl.errors import ConfigError
-from lightning_rl.extensions.consolidation import Consolidation, importances, reference_actions
-from lightning_rl.functional.curricula import sequence_metrics
+from lightning_rl.features.tasks.consolidation import Consolidation, importances, reference_actions
+from lightning_rl.features.tasks.scores import sequence_metrics
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.envs import Match, Paid
@@ -34,7 +34,7 @@ def built(model, env):
     ("algorithm", "env"), [(rl.PPO, "CartPole-v1"), (rl.PPO, "Pendulum-v1"), (rl.SAC, "Pendulum-v1")]
 )
 def test_importances_match_autograd_state_by_state(kind, algorithm, env, monkeypatch):
-    monkeypatch.setattr("lightning_rl.extensions.consolidation.VALUES_AT_ONCE", 200)
+    monkeypatch.setattr("lightning_rl.features.tasks.consolidation.VALUES_AT_ONCE", 200)
     policy = built(algorithm(hidden=[6]), env).policy
     ((name, (shape, _)),) = policy.spaces.fields.items()
     obs, params = {name: torch.randn(11, *shape)}, list(policy.parameters())

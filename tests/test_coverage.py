@@ -8,7 +8,7 @@ from PIL import Image
 
 import lightning_rl as rl
 from benchmarks.navigation import Atlas
-from lightning_rl.envs.rooms import Rooms
+from lightning_rl.envs.builtin.rooms import Rooms
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import RunFolder
 from tests.helpers import Watch, command, fit, train

@@ -6,7 +6,7 @@ import pytest
 
 import lightning_rl as rl
 from lightning_rl.errors import ConfigError
-from lightning_rl.functional.curricula import chances, slope
+from lightning_rl.features.tasks.scores import chances, slope
 from lightning_rl.runs.journal import read_curve
 from tests.envs import Paid
 from tests.helpers import Watch, fit, same_weights, train

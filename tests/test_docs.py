@@ -16,12 +16,12 @@ import numpy as np
 import pytest
 
 from lightning_rl import load_policy
-from lightning_rl.catalog import ALGORITHMS
 from lightning_rl.cli import COMMANDS
-from lightning_rl.cli.config import presets
+from lightning_rl.cli.common.lightning_cli import model_class, model_parser, offline_parser
 from lightning_rl.cli.fit import parse
-from lightning_rl.cli.lightning_cli import model_class, model_parser, offline_parser
-from lightning_rl.cli.options import FREE_FORM, read_request
+from lightning_rl.config.files import presets
+from lightning_rl.config.layers import FREE_FORM, read_request
+from lightning_rl.config.registry import ALGORITHMS
 from lightning_rl.runs import store
 from tests.helpers import ROOT, command, fit
 from tests.manual import PAGES, Reader, check_unrun

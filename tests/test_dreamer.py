@@ -13,9 +13,9 @@ import torch
 from gymnasium import spaces
 
 from lightning_rl import DreamerV3, Evaluation, ReplayRatio, Report, evaluate_policy, load_policy
-from lightning_rl.callbacks.predictions import BORDER, IMAGINED, SEEN, UNKNOWN, film
+from lightning_rl.algorithms.dreamer.predictions import BORDER, IMAGINED, SEEN, UNKNOWN, film
 from lightning_rl.cli import fit as fit_command
-from lightning_rl.cli.options import read_request
+from lightning_rl.config.layers import read_request
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder
@@ -40,7 +40,7 @@ LEARNER = {"deter": 16, "hidden": 24, "latents": 2, "classes": 4, "layers": 1, "
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Plotting takes longer than these runs do."""
-    monkeypatch.setattr("lightning_rl.callbacks.report.draw_predictions", lambda *args: None)
+    monkeypatch.setattr("lightning_rl.algorithms.dreamer.report.draw_predictions", lambda *args: None)
 
 
 class UnevenRecall(Recall):

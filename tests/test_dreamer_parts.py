@@ -10,16 +10,16 @@ from torchrl.objectives.value.functional import td_lambda_return_estimate
 from torchrl.trainers.algorithms.dreamer_v3 import DreamerV3Optimizer
 
 from lightning_rl import DreamerV3
-from lightning_rl.core.compilation import Compiled
-from lightning_rl.core.laprop import LaProp
-from lightning_rl.core.loops import scan
-from lightning_rl.data.sequences import Sequences
-from lightning_rl.envs.catch import Catch
-from lightning_rl.functional.latents import kl_divergence, kl_losses, mixed_softmax, sample_one_hot
+from lightning_rl.algorithms.dreamer.laprop import LaProp
+from lightning_rl.algorithms.dreamer.latents import kl_divergence, kl_losses, mixed_softmax, sample_one_hot
+from lightning_rl.algorithms.dreamer.rssm import BLOCKS, RSSM
+from lightning_rl.backend.compilation import Compiled
+from lightning_rl.backend.scan import scan
+from lightning_rl.data.replay.sequences import Sequences
+from lightning_rl.envs.builtin.catch import Catch
 from lightning_rl.functional.moments import percentiles
 from lightning_rl.functional.returns import lambda_return
 from lightning_rl.functional.two_hot import cross_entropy, make_bins, two_hot, two_hot_mean
-from lightning_rl.networks.rssm import BLOCKS, RSSM
 from lightning_rl.spaces import Layout, Spaces
 
 TINY = {"deter": 16, "hidden": 8, "latents": 3, "classes": 4, "layers": 1, "horizon": 3}

@@ -14,12 +14,12 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from torchrl.envs import GymWrapper, PendulumEnv, StepCounter, TransformedEnv
 
 from lightning_rl import DQN, PPO, SAC, Checkpoints, Evaluation, TrainingMetrics, evaluate_policy
-from lightning_rl.data.episodes import summarize
-from lightning_rl.data.torchrl_envs import open_collector, spaces_of
-from lightning_rl.envs import adapter
+from lightning_rl.data.collect.episodes import summarize
+from lightning_rl.envs import restorable as adapter
+from lightning_rl.envs.adapters.torchrl import open_collector, spaces_of
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError
-from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.policies.stochastic import StochasticPolicy
 from tests.envs import Constant, Counter, Match
 from tests.helpers import train
 

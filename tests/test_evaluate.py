@@ -15,8 +15,8 @@ import pytest
 import scipy.stats
 import torch
 
-from lightning_rl.envs import video
 from lightning_rl.errors import ConfigError, TrainingError, notices
+from lightning_rl.evaluation import video
 from lightning_rl.runs import store
 from lightning_rl.runs.delivery import deliver
 from lightning_rl.runs.folder import RunFolder

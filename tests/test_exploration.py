@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import lightning_rl as rl
-from lightning_rl.cli.config import presets, read_yaml
+from lightning_rl.config.files import presets, read_yaml
 from lightning_rl.errors import ConfigError
-from lightning_rl.extensions.bonus import Surprise
-from lightning_rl.extensions.icm import ICM
-from lightning_rl.extensions.places import Episodic, Landmarks, Places
-from lightning_rl.extensions.rnd import RND
+from lightning_rl.features.exploration.icm import ICM
+from lightning_rl.features.exploration.prediction import PredictionBonus
+from lightning_rl.features.exploration.rnd import RND
+from lightning_rl.features.navigation.bonuses import Episodic, Landmarks, Places
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.envs import Constant, Counter, Cue
@@ -41,7 +41,7 @@ def keep_batches(model):
     return batches
 
 
-class StepNumber(Surprise):
+class StepNumber(PredictionBonus):
     """Pays ten times the step's number in a `Counter`, and checks that it is shown a single step."""
 
     def build(self, algorithm):

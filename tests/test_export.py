@@ -21,9 +21,10 @@ from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
 from lightning_rl.export import formats
 from lightning_rl.export.graph import PolicyGraph
 from lightning_rl.export.registry import register
-from lightning_rl.networks.greedy import GreedyPolicy
-from lightning_rl.networks.squashed import DeterministicPolicy, SquashedGaussianPolicy
-from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.policies.deterministic import DeterministicPolicy
+from lightning_rl.policies.greedy import GreedyPolicy
+from lightning_rl.policies.squashed_gaussian import SquashedGaussianPolicy
+from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.runs import store
 from lightning_rl.spaces import Layout, Spaces
 from tests.helpers import command, fit

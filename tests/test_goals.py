@@ -10,10 +10,10 @@ from stable_baselines3.common.envs import BitFlippingEnv
 
 from lightning_rl import DQN, PPO, SAC, TD3, DreamerV3, Goals, evaluate_policy
 from lightning_rl.core.extension import Extension
-from lightning_rl.data.futures import EpisodeEnds
-from lightning_rl.envs.bits import BitFlip
-from lightning_rl.envs.reach import Reach
+from lightning_rl.envs.builtin.bit_flip import BitFlip
+from lightning_rl.envs.builtin.reach import Reach
 from lightning_rl.errors import ConfigError
+from lightning_rl.features.goals.episode_ends import EpisodeEnds
 from tests.helpers import Watch, fit, same_weights, train
 from tests.test_resume import stop_at
 from tests.user_code import points

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from lightning_rl.cli import COMMANDS
-from lightning_rl.cli.config import presets
+from lightning_rl.config.files import presets
 from lightning_rl.errors import ConfigError
 from tests.helpers import ROOT, command
 

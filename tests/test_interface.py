@@ -8,7 +8,7 @@ import pytest
 
 import lightning_rl
 from lightning_rl import kit
-from lightning_rl.catalog import ALGORITHMS, CALLBACKS
+from lightning_rl.config.registry import ALGORITHMS, CALLBACKS
 from tests.helpers import ROOT, Watch, train
 from tools import generate, interface
 
@@ -59,7 +59,7 @@ def test_the_public_attributes_exist():
 
 
 def test_whatever_the_command_line_names_is_public():
-    assert {*ALGORITHMS, *(section.callback for section in CALLBACKS.values())} < set(lightning_rl.__all__)
+    assert {*ALGORITHMS, *(section.name for section in CALLBACKS.values())} < set(lightning_rl.__all__)
 
 
 def test_the_docs_and_examples_import_only_public_modules():

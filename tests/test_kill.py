@@ -7,10 +7,10 @@ from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1
 import pytest
 
 from lightning_rl import RunRecord
-from lightning_rl.core.checkpoint_io import read_checkpoint
-from lightning_rl.data.player import Player
 from lightning_rl.errors import ConfigError
+from lightning_rl.evaluation.jobs import Player
 from lightning_rl.runs import store
+from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.delivery import delivery_lock
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve

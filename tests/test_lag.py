@@ -7,7 +7,7 @@ import torch
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 import lightning_rl as rl
-from lightning_rl.data.torchrl_envs import open_collector
+from lightning_rl.envs.adapters.torchrl import open_collector
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.functional.returns import gae
 from tests.envs import BOX

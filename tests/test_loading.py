@@ -78,7 +78,7 @@ def test_loading_never_unpickles():
 def test_code_that_a_file_names_is_imported_only_when_trusted(place, monkeypatch):
     module = f"named_{place}"
     Path(f"{module}.py").write_text(
-        "from lightning_rl.networks.stochastic import StochasticPolicy\nfrom tests.user_code import Encoder\n"
+        "from lightning_rl.policies.stochastic import StochasticPolicy\nfrom tests.user_code import Encoder\n"
     )
     monkeypatch.syspath_prepend(Path.cwd())
     saved = torch.load(fit(SHORT).last, weights_only=True)

@@ -11,7 +11,7 @@ import torch
 from torch.distributions import Normal, kl_divergence
 
 from lightning_rl import MetaAWAC, load_policy
-from lightning_rl.callbacks.adaptation import _others
+from lightning_rl.algorithms.meta_awac.adaptation import _others
 from lightning_rl.data.datasets.recording import record
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.posteriors import kl_from_standard, product_of_gaussians

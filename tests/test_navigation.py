@@ -7,10 +7,10 @@ import torch
 
 import lightning_rl as rl
 from benchmarks.navigation import Atlas, measure
-from lightning_rl.data.trails import Trails
-from lightning_rl.envs.rooms import Rooms
+from lightning_rl.envs.builtin.rooms import Rooms
 from lightning_rl.errors import CheckpointError, ConfigError
-from lightning_rl.extensions.reachability import DistanceLearner, LocomotionLearner
+from lightning_rl.features.navigation.learners import DistanceLearner, LocomotionLearner
+from lightning_rl.features.navigation.trajectories import TrajectoryBuffer
 from tests.envs import Counter
 from tests.helpers import Watch, fit, train, weights
 from tests.user_code import CARTPOLE
@@ -39,7 +39,7 @@ def trails():
     """A ring that has wrapped, of episodes that show their own number and each step's."""
     watch, model = Watch(), rl.RandomAgent()
     train(model, lambda: Counter(longest=45), 1200, [watch], num_envs=3, rollout_steps=50)
-    trails = Trails(model.policy.spaces, 1000, 3)
+    trails = TrajectoryBuffer(model.policy.spaces, 1000, 3)
     for batch in watch.rounds:
         trails.extend(batch.rollout)
     return trails
@@ -128,7 +128,7 @@ def test_a_trained_distance_network_serves_a_later_run():
 
 
 def test_episodes_too_short_for_far_pairs_are_reported(caplog, monkeypatch):
-    monkeypatch.setattr("lightning_rl.extensions.reachability.PATIENCE", 1000)
+    monkeypatch.setattr("lightning_rl.features.navigation.learners.PATIENCE", 1000)
     train(rl.Distance(), Counter, 2048)
     assert caplog.text.count("no stored episode lasts over 25 steps") == 1
 

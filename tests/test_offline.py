@@ -16,17 +16,17 @@ from torchrl.objectives import IQLLoss
 
 from lightning_rl import AWAC, BC, IQL, SAC, Curriculum, evaluate_policy, load_policy
 from lightning_rl.cli import fit as fit_command
-from lightning_rl.cli.config import presets
-from lightning_rl.cli.options import read_request
-from lightning_rl.core.checkpoint_io import read_checkpoint
+from lightning_rl.config.files import presets
+from lightning_rl.config.layers import read_request
 from lightning_rl.core.extension import Extension
+from lightning_rl.data.collect.episodes import mean_return
 from lightning_rl.data.datasets.recording import record
-from lightning_rl.data.episodes import mean_return
 from lightning_rl.data.offline import OfflineDataModule
 from lightning_rl.data.pairing import check_offline
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.functional.losses import expectile_loss
 from lightning_rl.runs import store
+from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.envs import Constant, Counter, Detour, Match

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from lightning_rl import DQN, PPO, SAC, TD3, Goals, OnlineVAE, evaluate_policy, load_policy
-from lightning_rl.data.runners import Runners
-from lightning_rl.envs.reach import Reach
+from lightning_rl.data.collect.runners import Runners
+from lightning_rl.envs.builtin.reach import Reach
 from lightning_rl.errors import ConfigError
-from lightning_rl.networks.vae import latent_key
+from lightning_rl.features.vae.preprocess import latent_key
 from lightning_rl.runs.journal import read_curve
 from tests.helpers import Watch, command, fit, same_weights, train, weights
 from tests.test_goals import Spy

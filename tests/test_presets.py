@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_rl.cli.config import presets, read_yaml
+from lightning_rl.config.files import presets, read_yaml
 from tests.helpers import fit
 
 BASELINES = ("curriculum/uniform", "curriculum/hardest", "schedule/nominal")  # These are meant to fail.

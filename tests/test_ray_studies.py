@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lightning_rl.cluster import _private_instance
+from lightning_rl.backend.ray_cluster import _private_instance
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from lightning_rl.core.batches import ReplayNeeds
-from lightning_rl.data.replay import TRUNCATED, Replay
-from lightning_rl.data.torchrl_envs import open_collector
+from lightning_rl.data.replay.transitions import TRUNCATED, Replay
+from lightning_rl.envs.adapters.torchrl import open_collector
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError
-from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.policies.stochastic import StochasticPolicy
 from tests.envs import Counter
 from tests.test_envs import VECTORS
 

@@ -11,10 +11,10 @@ import torch
 
 from lightning_rl import DQN, PPO, Checkpoints, RunRecord
 from lightning_rl.cli import fit as fit_command
-from lightning_rl.cli.options import read_request
-from lightning_rl.core.checkpoint_io import read_checkpoint
-from lightning_rl.data.replay import TRUNCATED
+from lightning_rl.config.layers import read_request
+from lightning_rl.data.replay.transitions import TRUNCATED
 from lightning_rl.errors import CheckpointError, ConfigError
+from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.helpers import fit, same_weights, train, weights

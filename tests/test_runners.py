@@ -13,7 +13,7 @@ from torchrl.envs import GymEnv
 
 import lightning_rl as rl
 from lightning_rl import Runners
-from lightning_rl.cluster import connected
+from lightning_rl.backend.ray_cluster import connected
 from lightning_rl.core.batches import Needs
 from lightning_rl.errors import ConfigError, RunnerLost, TrainingError
 from lightning_rl.runs.folder import RunFolder

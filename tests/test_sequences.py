@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_rl.core.batches import ReplayNeeds, Rollout
-from lightning_rl.data.sequences import SequenceReplay
+from lightning_rl.data.replay.sequences import SequenceReplay
 from lightning_rl.errors import ConfigError
 from lightning_rl.spaces import Layout, Spaces
 

@@ -11,12 +11,13 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_rl import load_policy
-from lightning_rl.catalog import ALGORITHMS, CALLBACKS
 from lightning_rl.cli import fit as fit_command
-from lightning_rl.cli.options import read_request
-from lightning_rl.core.checkpoint_io import read_checkpoint
+from lightning_rl.config.layers import read_request
+from lightning_rl.config.registry import ALGORITHMS, CALLBACKS
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder
+from lightning_rl.runs.checkpoint_io import read_checkpoint
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.version import FORMAT_VERSION
 from tests.helpers import command, fit
 from tests.user_code import points
 from tools.store_runs import SEARCH, STORED, SWEEP, answers, reported, written

@@ -15,9 +15,9 @@ import pytest
 import torch
 from filelock import FileLock
 
-from lightning_rl.cli import launching
 from lightning_rl.cli import sweep as sweep_command
-from lightning_rl.cli.options import read_request
+from lightning_rl.cli.common.launching import launching
+from lightning_rl.config.layers import read_request
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json, write_json

@@ -5,7 +5,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_rl as rl
 from lightning_rl import Runners, Task
-from lightning_rl.envs.lock import Lock
+from lightning_rl.envs.builtin.lock import Lock
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.envs.variants import Variants
 from lightning_rl.errors import ConfigError

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_rl.cli.config import parse_yaml
+from lightning_rl.config.files import parse_yaml
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies.results import Run

@@ -10,8 +10,8 @@ from torch.distributions import Normal, kl_divergence
 
 from lightning_rl import VAE, load_policy
 from lightning_rl.errors import ConfigError
+from lightning_rl.features.vae.networks import VAEDecoder, VAEEncoder
 from lightning_rl.functional.variational import Gaussian, gaussian_kl, moment_match, set_statistics
-from lightning_rl.networks.vae import VAEDecoder, VAEEncoder
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve

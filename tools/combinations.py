@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pkgutil
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -10,14 +11,13 @@ from gymnasium import spaces
 
 import lightning_rl
 from lightning_rl import Algorithm, ConfigError, Extension, Runners
-from lightning_rl.callbacks.exploration import BONUSES
-from lightning_rl.catalog import ALGORITHMS
+from lightning_rl.config.registry import ALGORITHMS, BONUSES
 from lightning_rl.core.clock import Cadence
 from lightning_rl.data.pairing import check_offline, check_online, refuse_extensions
-from lightning_rl.extensions.consolidation import Consolidation
-from lightning_rl.extensions.online_vae import Latents
-from lightning_rl.extensions.reachability import DistanceLearner, LocomotionLearner
-from lightning_rl.extensions.relabelling import GoalSpace, Relabelling
+from lightning_rl.features.goals.relabelling import GoalSpace, Relabelling
+from lightning_rl.features.navigation.learners import DistanceLearner, LocomotionLearner
+from lightning_rl.features.tasks.consolidation import Consolidation
+from lightning_rl.features.vae.extension import Latents
 from lightning_rl.spaces import Layout, Spaces
 
 
@@ -46,7 +46,7 @@ ACTIONS: dict[str, spaces.Space] = {
 }
 #: Each one's section of the options, which holds one extension at a time, and an example of it.
 EXTENSIONS: dict[str, tuple[str, Callable[[], Extension]]] = {
-    **{name: ("explore", bonus) for name, bonus in BONUSES.items()},
+    **{name: ("explore", pkgutil.resolve_name(path)) for name, path in BONUSES.items()},
     "ewc": ("continual", lambda: Consolidation("ewc", 1.0, 1)),
     "dm": ("continual", lambda: Consolidation("dm", 1.0, 1)),
     "goals": ("goals", lambda: Relabelling(GoalSpace(), "future", 0.0, 0.0)),

@@ -11,21 +11,20 @@ from lightning import Callback
 
 import lightning_rl
 from lightning_rl import kit
-from lightning_rl.catalog import ALGORITHMS
+from lightning_rl.algorithms.advantages import Advantages
+from lightning_rl.backend.ranks import Ranks
 from lightning_rl.cli import COMMANDS
-from lightning_rl.cli.config import presets
+from lightning_rl.cli.common.lightning_cli import model_parser
 from lightning_rl.cli.fit import parse
-from lightning_rl.cli.lightning_cli import model_parser
-from lightning_rl.cli.messages import members
-from lightning_rl.cli.options import MODELS, read_request
+from lightning_rl.config.files import presets
+from lightning_rl.config.layers import read_request
+from lightning_rl.config.messages import members
+from lightning_rl.config.registry import ALGORITHMS, MODELS, POLICIES
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.meter import Meter
-from lightning_rl.core.ranks import Ranks
 from lightning_rl.envs import controllers, wrappers
+from lightning_rl.features.navigation.navigator import Navigator
 from lightning_rl.imports import import_object, path_of, plain
-from lightning_rl.loading import BUILT_IN
-from lightning_rl.networks.advantages import Judgement
-from lightning_rl.networks.navigator import Navigator
 from tools.combinations import verdicts
 
 #: Classes that users are handed and never name, by how they get one.
@@ -33,7 +32,7 @@ HANDED = {
     "algorithm.clock": Clock,
     "algorithm.clock.ranks": Ranks,
     "algorithm.meter": Meter,
-    "judge(…)": Judgement,
+    "judge(…)": Advantages,
     "load_navigator(…)": Navigator,
 }
 #: The public methods and attributes, besides Lightning's, torch's and the fields of a record.
@@ -153,7 +152,7 @@ def _stored_lines() -> Iterator[str]:
     for name, spec in list(gymnasium.registry.items()):  # Importing one may register more.
         if name.startswith("LightningRL/"):
             yield from _call_lines(f"environment {name}", import_object(str(spec.entry_point)))
-    yield from (f"path {path}" for path in BUILT_IN)
+    yield from (f"path {path}" for path in POLICIES)
     for module in (controllers, wrappers):
         for name, part in vars(module).items():
             if getattr(part, "__module__", "") == module.__name__ and not name.startswith("_"):

@@ -15,12 +15,13 @@ from lightning.pytorch.callbacks import LambdaCallback
 import lightning_rl
 from lightning_rl import cli
 from lightning_rl.cli.fit import fit
-from lightning_rl.cli.options import read_request
+from lightning_rl.config.layers import read_request
 from lightning_rl.imports import plain
-from lightning_rl.networks.wandering import RandomPolicy
+from lightning_rl.policies.random import RandomPolicy
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_json
+from lightning_rl.runs.folder import RunFolder, read_json, write_json
 from lightning_rl.runs.journal import read_entries
+from lightning_rl.version import FORMAT_VERSION
 
 STORED = Path(__file__).resolve().parents[1] / "tests" / "stored"
 GOALS = "--data.tasks '[{name: a, kwargs: {angle: 0}}, {name: b, kwargs: {angle: 90}}, {name: c}]'"

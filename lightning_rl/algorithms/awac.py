@@ -13,7 +13,7 @@ from lightning_rl.errors import at_least, between, positive
 from lightning_rl.functional.losses import td_target
 from lightning_rl.networks.action_values import ActionValues, actor_parameters
 from lightning_rl.networks.mlp import Activation, check_layers
-from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
 

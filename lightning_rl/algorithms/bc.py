@@ -8,7 +8,7 @@ from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
 from lightning_rl.errors import at_least, positive
 from lightning_rl.networks.mlp import Activation, check_layers
-from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
 

@@ -14,8 +14,8 @@ from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
 from lightning_rl.errors import at_least, between, idle, positive
 from lightning_rl.functional.losses import double_q_value, td_target
 from lightning_rl.functional.schedules import anneal
-from lightning_rl.networks.greedy import GreedyPolicy
 from lightning_rl.networks.mlp import Activation, check_layers, follow, frozen_copy
+from lightning_rl.policies.greedy import GreedyPolicy
 from lightning_rl.spaces import Spaces
 
 MAX_ACTIONS = 4096

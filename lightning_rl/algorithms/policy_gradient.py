@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_rl.algorithms.advantages import estimate_advantages
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, Observation, Rollout
 from lightning_rl.errors import at_least, between, positive
 from lightning_rl.functional.losses import standardize, weighted_mean
-from lightning_rl.networks.advantages import judge
 from lightning_rl.networks.mlp import MLP, Activation, check_layers
 from lightning_rl.networks.normalizers import RewardScaler
-from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
 
@@ -74,7 +74,7 @@ class PolicyGradient(Algorithm):
 
     def update(self, batch: Rollout) -> None:
         # With λ = 1 the advantage is return − V, the return being completed by V where an episode was cut.
-        judged = judge(
+        estimate = estimate_advantages(
             batch,
             self.policy,
             self.critic,
@@ -83,15 +83,17 @@ class PolicyGradient(Algorithm):
             scaler=self.reward_scaler,
             ranks=self.clock.ranks,
         )
-        obs = {name: part.flatten(0, 1) for name, part in judged.obs.items()}
-        advantage, weight = judged.advantage.flatten(), batch.valid.flatten().float()
+        obs = {name: part.flatten(0, 1) for name, part in estimate.obs.items()}
+        advantage, weight = estimate.advantage.flatten(), batch.valid.flatten().float()
         if self.normalize_advantages:
             advantage = standardize(advantage, weight)
-        if judged.importance is not None:
-            advantage = advantage * judged.importance.flatten()
+        if estimate.importance is not None:
+            advantage = advantage * estimate.importance.flatten()
         self.learn(self.policy_step, obs, batch.action.flatten(0, 1), advantage, weight)
         for _ in range(self.value_steps):
-            self.learn(self.value_step, judged.seen.features.flatten(0, 1), judged.target.flatten(), weight)
+            self.learn(
+                self.value_step, estimate.seen.features.flatten(0, 1), estimate.target.flatten(), weight
+            )
 
     def policy_step(self, obs: Observation, action: Tensor, advantage: Tensor, weight: Tensor) -> Metrics:
         pi = self.policy.distribution(self.policy.encode(obs), obs)

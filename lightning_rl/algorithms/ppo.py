@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from lightning_rl.algorithms.advantages import estimate_advantages
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, Rollout
@@ -14,10 +15,9 @@ from lightning_rl.errors import ConfigError, at_least, between, idle, notices, o
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
-from lightning_rl.networks.advantages import judge
 from lightning_rl.networks.mlp import MLP, Activation, check_layers
 from lightning_rl.networks.normalizers import RewardScaler
-from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
 Batch = dict[str, Any]
@@ -151,7 +151,7 @@ class PPO(Algorithm):
 
     def prepare(self, rollout: Rollout) -> Batch:
         """Advantages, value targets and the present policy's probabilities, as [time, environment, ...]."""
-        judged = judge(
+        estimate = estimate_advantages(
             rollout,
             self.policy,
             self.critic,
@@ -161,20 +161,22 @@ class PPO(Algorithm):
             ranks=self.clock.ranks,
         )
         data: Batch = {
-            "obs": judged.obs,
+            "obs": estimate.obs,
             "action": rollout.action,
-            "log_prob": judged.log_prob,
-            "advantage": judged.advantage,
-            "target": judged.target,
+            "log_prob": estimate.log_prob,
+            "advantage": estimate.advantage,
+            "target": estimate.target,
             "weight": rollout.valid.float(),
         }
-        if judged.importance is not None:
-            data["importance"] = judged.importance
+        if estimate.importance is not None:
+            data["importance"] = estimate.importance
         if self.kl_target is not None:
-            data["params"] = judged.distribution.params
+            data["params"] = estimate.distribution.params
         if self.memory_size:
-            data |= {"memory": judged.seen.memory, "first": rollout.first}
-        self.meter.add({"train/explained_variance": losses.explained_variance(judged.value, judged.target)})
+            data |= {"memory": estimate.seen.memory, "first": rollout.first}
+        self.meter.add(
+            {"train/explained_variance": losses.explained_variance(estimate.value, estimate.target)}
+        )
         return data
 
     def minibatches(self, data: Batch) -> Iterator[Batch]:

@@ -5,8 +5,8 @@ from typing import Any
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Needs, Rollout
 from lightning_rl.errors import at_least
-from lightning_rl.extensions.reachability import TrailLearner
-from lightning_rl.networks.wandering import RandomPolicy
+from lightning_rl.features.navigation.learners import TrajectoryLearner
+from lightning_rl.policies.random import RandomPolicy
 from lightning_rl.spaces import Spaces
 
 
@@ -28,8 +28,8 @@ class RandomPlay(Algorithm):
         for learner in self._learners():
             learner.make_network(spaces)  # Now, so that `load_from_checkpoint` gets it too.
 
-    def _learners(self) -> list[TrailLearner]:
-        return [part for part in self.extensions.values() if isinstance(part, TrailLearner)]
+    def _learners(self) -> list[TrajectoryLearner]:
+        return [part for part in self.extensions.values() if isinstance(part, TrajectoryLearner)]
 
     def configure_optimizers(self) -> Any:
         return []

@@ -14,7 +14,8 @@ from lightning_rl.errors import at_least, between, idle, positive
 from lightning_rl.functional.distributions import squashed_gaussian
 from lightning_rl.functional.losses import td_target
 from lightning_rl.networks.mlp import Activation, Critics, check_layers, follow, frozen_copy
-from lightning_rl.networks.squashed import SquashedGaussianPolicy, squashing_refusal
+from lightning_rl.policies.noisy import squashing_refusal
+from lightning_rl.policies.squashed_gaussian import SquashedGaussianPolicy
 from lightning_rl.spaces import Spaces
 
 MIN_REWARD_MAGNITUDE = 1e-3

@@ -11,7 +11,8 @@ from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
 from lightning_rl.errors import at_least, between, positive
 from lightning_rl.functional.losses import td_target
 from lightning_rl.networks.mlp import Activation, Critics, check_layers, follow, frozen_copy
-from lightning_rl.networks.squashed import DeterministicPolicy, squashing_refusal
+from lightning_rl.policies.deterministic import DeterministicPolicy
+from lightning_rl.policies.noisy import squashing_refusal
 from lightning_rl.spaces import Spaces
 
 

@@ -1,1 +1,1 @@
-"""Callbacks schedule and observe. The run folder is the trainer's `default_root_dir`."""
+"""Callbacks that every run may have. The run folder is the trainer's `default_root_dir`."""

@@ -7,11 +7,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_rl.backend.signals import Interrupted, StopSignals
 from lightning_rl.callbacks.evaluation import find_evaluation
-from lightning_rl.callbacks.signals import Interrupted, StopSignals
-from lightning_rl.core.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.core.clock import Cadence
 from lightning_rl.errors import CheckpointError, ConfigError
+from lightning_rl.runs.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 
 DEFAULT_SECONDS = 120.0

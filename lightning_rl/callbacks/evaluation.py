@@ -9,10 +9,8 @@ from torch import Tensor
 
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.clock import Cadence, Clock
-from lightning_rl.data.episodes import by_task, mean_return, summarize
-from lightning_rl.data.evaluation import CUT, MAX_EPISODE_STEPS, copies_for, record_video
-from lightning_rl.data.player import Player, Trial
-from lightning_rl.data.serialization import weights_of
+from lightning_rl.data.collect.episodes import by_task, mean_return, summarize
+from lightning_rl.data.collect.messages import weights_of
 from lightning_rl.envs.seeding import CONTEXT, EVALUATION
 from lightning_rl.errors import (
     ConfigError,
@@ -24,6 +22,8 @@ from lightning_rl.errors import (
     one_of,
     suggest,
 )
+from lightning_rl.evaluation.evaluator import CUT, MAX_EPISODE_STEPS, copies_for, record_video
+from lightning_rl.evaluation.jobs import Player, Trial
 from lightning_rl.runs.folder import RunFolder
 
 VIDEO_STEPS = 1000

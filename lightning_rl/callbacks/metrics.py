@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_rl.core.batches import Episode, Round
 from lightning_rl.core.clock import Cadence
-from lightning_rl.data.episodes import by_task, mean_return, summarize
+from lightning_rl.data.collect.episodes import by_task, mean_return, summarize
 
 SECTIONS = ("collect", "update", "evaluate", "log", "save")
 # A process's first learning rounds compile and allocate, and stay out of the steady rate.

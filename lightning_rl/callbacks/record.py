@@ -8,9 +8,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from lightning_rl.config.files import dump_yaml
 from lightning_rl.errors import CheckpointError, ConfigError
-from lightning_rl.runs.folder import FORMAT_VERSION, RunFolder, dump_yaml, read_json, write_json, write_text
+from lightning_rl.runs.folder import RunFolder, read_json, write_json, write_text
 from lightning_rl.runs.journal import Journal, read_entries
+from lightning_rl.version import FORMAT_VERSION
 
 
 class RunRecord(Callback):

@@ -9,10 +9,11 @@ import uuid
 from typing import Any
 
 from lightning_rl.callbacks.record import RunRecord
+from lightning_rl.config.files import flatten
 from lightning_rl.errors import ConfigError, notices, positive
 from lightning_rl.runs import store
-from lightning_rl.runs.courier import Courier
-from lightning_rl.runs.folder import flatten, read_json, write_json
+from lightning_rl.runs.folder import read_json, write_json
+from lightning_rl.runs.uploader import Uploader
 from lightning_rl.version import __version__
 
 LIBRARIES = ("torch", "lightning", "torchrl", "gymnasium", "mlflow", "numpy")
@@ -49,7 +50,7 @@ class MLflowTracking(RunRecord):
         self.wait_seconds, self.enabled = wait_seconds, enabled
         #: Whether MLflow holds everything that the last `fit` logged.
         self.delivered = False
-        self._courier: Courier | None = None
+        self._uploader: Uploader | None = None
 
     def on_open(self, algorithm: Any) -> None:
         request = read_json(self.folder.tracking) or {"uid": uuid.uuid4().hex, "start_time": time.time()}
@@ -75,13 +76,13 @@ class MLflowTracking(RunRecord):
         self.delivered = False
         if self.enabled:
             patience = self.wait_seconds or (300 if store.database_path(self.uri) else 20)
-            self._courier = Courier.dispatch(self.folder, self.uri, patience)
+            self._uploader = Uploader.dispatch(self.folder, self.uri, patience)
 
     def on_close(self) -> None:
-        courier, self._courier = self._courier, None
-        if courier is None:
+        uploader, self._uploader = self._uploader, None
+        if uploader is None:
             return
-        problem = courier.finish()
+        problem = uploader.finish()
         self.delivered = problem is None
         if problem:
             notices.warning(

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_rl.callbacks.tracking import MLflowTracking
 from lightning_rl.errors import CheckpointError, ConfigError, notices
-from lightning_rl.loading import load_checkpoint
+from lightning_rl.runs.loading import load_checkpoint
 from lightning_rl.spaces import Spaces
 
 

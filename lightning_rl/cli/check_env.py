@@ -11,16 +11,16 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import program
-from lightning_rl.cli.options import apply_layer, flag_value
-from lightning_rl.cli.parser import Parser, count
-from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
-from lightning_rl.cli.run_env import make_source
-from lightning_rl.cli.shared_options import ENV_HELP, add_env_options, parse_with_env
+from lightning_rl.cli.common.options import ENV_HELP, add_env_options, parse_with_env
+from lightning_rl.cli.common.parser import Parser, count
+from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.config.files import flatten
+from lightning_rl.config.layers import apply_layer, flag_value
 from lightning_rl.errors import ConfigError, at_least, positive
-from lightning_rl.runs.folder import flatten
+from lightning_rl.runs.trust import make_source
 
 if TYPE_CHECKING:
-    from lightning_rl.envs.check_contract import Finding
+    from lightning_rl.envs.check.contract import Finding
     from lightning_rl.envs.source import EnvSource
     from lightning_rl.spaces import Spaces
 
@@ -72,7 +72,7 @@ def main(args: list[str]) -> None:
 def _examine(source: "EnvSource", options: argparse.Namespace) -> dict[str, Any]:
     import gymnasium as gym
 
-    from lightning_rl.envs.check_contract import check_contract, check_rendering, finding
+    from lightning_rl.envs.check.contract import check_contract, check_rendering, finding
 
     sections = ("spaces", "algorithms", "speed", "recommended", "resume", "random", "video")
     report: dict[str, Any] = {"env": source.name} | dict.fromkeys(sections)
@@ -100,11 +100,11 @@ def _try_training_parts(
 ) -> None:
     """Fill in `report` step by step, so that a failure keeps what was learned before it."""
     import lightning_rl
-    from lightning_rl.catalog import AGENTS
-    from lightning_rl.data.evaluation import CUT, open_spaces
-    from lightning_rl.envs.check_contract import Finding
-    from lightning_rl.envs.check_resume import check_resume
-    from lightning_rl.envs.check_speed import recommend, time_layouts
+    from lightning_rl.config.registry import AGENTS
+    from lightning_rl.envs.check.contract import Finding
+    from lightning_rl.envs.check.resume import check_resume
+    from lightning_rl.envs.check.speed import recommend, time_layouts
+    from lightning_rl.evaluation.evaluator import CUT, open_spaces
 
     spaces = open_spaces(source)
     report["spaces"] = {
@@ -140,8 +140,8 @@ def _try_training_parts(
 def _play_randomly(
     source: "EnvSource", spaces: "Spaces", options: argparse.Namespace, rate: float
 ) -> dict[str, Any]:
-    from lightning_rl.data.evaluation import MAX_EPISODE_STEPS, Evaluator
-    from lightning_rl.networks.wandering import RandomPolicy
+    from lightning_rl.evaluation.evaluator import MAX_EPISODE_STEPS, Evaluator
+    from lightning_rl.policies.random import RandomPolicy
 
     seconds = PLAY_SHARE * options.seconds
     max_steps = max(1, min(MAX_EPISODE_STEPS, int(rate * seconds)))

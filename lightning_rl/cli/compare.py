@@ -3,9 +3,9 @@
 import math
 from pathlib import Path
 
-from lightning_rl.cli.config import read_yaml
-from lightning_rl.cli.parser import Parser
-from lightning_rl.cli.shared_options import add_mlflow_options, mlflow_settings
+from lightning_rl.cli.common.options import add_mlflow_options, mlflow_settings
+from lightning_rl.cli.common.parser import Parser
+from lightning_rl.config.files import read_yaml
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies import configs

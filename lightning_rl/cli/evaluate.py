@@ -13,10 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli.parser import Parser, count
-from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
-from lightning_rl.cli.run_env import recipe_code, run_source
-from lightning_rl.cli.shared_options import (
+from lightning_rl.cli.common.options import (
     ENV_HELP,
     RUN_HELP,
     add_checkpoint_options,
@@ -24,13 +21,16 @@ from lightning_rl.cli.shared_options import (
     checkpoint_name,
     parse_with_env,
 )
+from lightning_rl.cli.common.parser import Parser, count
+from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.config.files import flatten
 from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
-from lightning_rl.runs.folder import flatten
+from lightning_rl.runs.trust import recipe_code, run_source
 
 if TYPE_CHECKING:
     from lightning_rl.core.batches import Episode, Transitions
+    from lightning_rl.core.policy import Policy
     from lightning_rl.envs.source import EnvSource
-    from lightning_rl.networks.policy import Policy
 
 EPISODES, WATCHED_EPISODES = 20, 3
 # A stream of seeds apart from training's, which chose `best.ckpt` and would flatter it.
@@ -69,7 +69,7 @@ def _parse(args: list[str]) -> argparse.Namespace:
     if options.render and sys.platform == "linux" and not any(map(os.environ.get, displays)):
         raise ConfigError("--render needs a display, and there is none. Use --video FILE.")
     if options.video:
-        from lightning_rl.envs.video import check_video_path
+        from lightning_rl.evaluation.video import check_video_path
 
         options.video = check_video_path(options.video.expanduser())
     return options
@@ -98,10 +98,10 @@ def main(args: list[str]) -> None:
 
 
 def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
-    from lightning_rl.data.episodes import by_task, mean_return, summarize
-    from lightning_rl.data.evaluation import CUT, MAX_EPISODE_STEPS, record_video
+    from lightning_rl.data.collect.episodes import by_task, mean_return, summarize
     from lightning_rl.envs.seeding import derive_seed
-    from lightning_rl.loading import build_policy, load_checkpoint
+    from lightning_rl.evaluation.evaluator import CUT, MAX_EPISODE_STEPS, record_video
+    from lightning_rl.runs.loading import build_policy, load_checkpoint
 
     saved = load_checkpoint(options.run, options.checkpoint or "last", uri)
     source = run_source(saved["config"]["data"], options.overrides, options.trust_code)
@@ -154,7 +154,7 @@ def _with_context(
     policy: "Policy", source: "EnvSource", saved: dict[str, Any], options: argparse.Namespace
 ) -> tuple["EnvSource", list["Transitions"]]:
     """A meta-learner plays the unseen tasks, or the one asked for, with context from the run's data set."""
-    from lightning_rl.networks.contextual import ContextPolicy
+    from lightning_rl.algorithms.meta_awac.policy import ContextPolicy
 
     if not isinstance(policy, ContextPolicy):
         if options.context is not None:
@@ -219,7 +219,7 @@ def _play(
     how: tuple[int, bool, int],
     contexts: list["Transitions"],
 ) -> list["Episode"]:
-    from lightning_rl.data.evaluation import MAX_COPIES, Evaluator
+    from lightning_rl.evaluation.evaluator import MAX_COPIES, Evaluator
 
     # Each process takes a second to start. The number is fixed, as it decides the episodes' seeds.
     copies = 1 if alone else 4 if source.vectorization == "subprocess" else MAX_COPIES

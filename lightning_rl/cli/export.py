@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli.parser import Parser
-from lightning_rl.cli.results import Results, add_result_options, chatter_to_stderr
-from lightning_rl.cli.shared_options import RUN_HELP, add_checkpoint_options, checkpoint_name
+from lightning_rl.cli.common.options import RUN_HELP, add_checkpoint_options, checkpoint_name
+from lightning_rl.cli.common.parser import Parser
+from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
 from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import replacing
@@ -52,7 +52,7 @@ def main(args: list[str]) -> None:
     with chatter_to_stderr():
         from lightning_rl.export.formats import export
         from lightning_rl.export.graph import PolicyGraph
-        from lightning_rl.loading import build_policy, load_checkpoint
+        from lightning_rl.runs.loading import build_policy, load_checkpoint
 
         saved = load_checkpoint(options.run, options.checkpoint or "last", results.uri)
         graph = PolicyGraph(build_policy(saved, options.trust_code))

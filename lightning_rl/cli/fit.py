@@ -14,18 +14,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import program
-from lightning_rl.cli.options import Request, is_offline, model_name, read_request, split_flags
-from lightning_rl.cli.run_env import recipe_code
+from lightning_rl.config.files import dump_yaml, flatten
+from lightning_rl.config.layers import Request, is_offline, model_name, read_request, split_flags
 from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
-from lightning_rl.runs.courier import Courier
-from lightning_rl.runs.folder import RunFolder, dump_yaml, flatten, read_json
+from lightning_rl.runs.folder import RunFolder, read_json
+from lightning_rl.runs.trust import recipe_code
+from lightning_rl.runs.uploader import Uploader
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 
-    from lightning_rl.cli.lightning_cli import FitCLI
+    from lightning_rl.cli.common.lightning_cli import FitCLI
 
 # Written out, since asking the parser means importing torch and Lightning first.
 HELP = """\
@@ -80,14 +81,14 @@ def main(args: list[str]) -> None:
         return
     flags = dict(split_flags(args))
     if "model.help" in flags:
-        from lightning_rl.cli.lightning_cli import model_class, model_parser
+        from lightning_rl.cli.common.lightning_cli import model_class, model_parser
 
         name = flags["model.help"] or read_request(args).config["model"]["class_path"]
         model_parser(model_class(model_name(name))).print_help()
         return
     if "help-all" in flags:
         parse(read_request([])).parser.print_help()
-        from lightning_rl.cli.lightning_cli import offline_parser
+        from lightning_rl.cli.common.lightning_cli import offline_parser
 
         offline_parser().print_help()
         return
@@ -96,18 +97,18 @@ def main(args: list[str]) -> None:
         print(dump_yaml(parse(request).resolved()), end="")
         return
     if flatten(request.config).get("mlflow.enabled", True):
-        Courier.warm_up()
+        Uploader.warm_up()
     try:
         summary = fit(request)
     finally:
-        Courier.dismiss_spare()
+        Uploader.dismiss_spare()
     if summary.get("status") == "interrupted":
         sys.exit(1)
 
 
 def parse(request: Request) -> "FitCLI":
     with lasting_imports():
-        from lightning_rl.cli.lightning_cli import FitCLI
+        from lightning_rl.cli.common.lightning_cli import FitCLI
 
     # Hardware banners and tips; the CPU is our deliberate choice for small networks.
     for name in ("lightning.pytorch", "lightning.fabric"):
@@ -167,7 +168,7 @@ def _rank(cli: "FitCLI") -> int:
 
 def _follow(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     """Train as a rank other than 0, which holds the folder."""
-    Courier.dismiss_spare()
+    Uploader.dismiss_spare()
     if resuming := folder.last.exists():
         _check_resume(cli, folder)
     cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=folder.last if resuming else None)
@@ -193,8 +194,8 @@ def _announce(config: dict[str, Any], folder: RunFolder) -> str:
 
 
 def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
-    from lightning_rl.cli.resume import check_changes, why_over
-    from lightning_rl.core.checkpoint_io import read_checkpoint
+    from lightning_rl.runs.checkpoint_io import read_checkpoint
+    from lightning_rl.runs.resuming import check_changes, why_over
 
     saved = read_checkpoint(folder.last)
     if "optimizer_states" not in saved:
@@ -220,7 +221,7 @@ def _viewer(uri: str, folder: RunFolder) -> str:
 def _needs_trust(cli: "FitCLI") -> bool:
     """Whether evaluating the run imports code that its checkpoint names."""
     from lightning_rl.envs.making import names_code
-    from lightning_rl.loading import foreign_code
+    from lightning_rl.runs.loading import foreign_code
 
     source = cli.datamodule.source
     in_tasks = any(task.wrappers or names_code(task.env or "") for task in source.tasks)

@@ -1,8 +1,8 @@
 """`presets`: list the bundled presets, or show one."""
 
 from lightning_rl.cli import program
-from lightning_rl.cli.config import find_config, presets
-from lightning_rl.cli.parser import Parser
+from lightning_rl.cli.common.parser import Parser
+from lightning_rl.config.files import find_config, presets
 
 
 def parser() -> Parser:

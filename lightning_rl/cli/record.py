@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import program
-from lightning_rl.cli.config import parse_yaml
-from lightning_rl.cli.parser import Parser, count
-from lightning_rl.cli.run_env import run_source
-from lightning_rl.cli.shared_options import (
+from lightning_rl.cli.common.options import (
     ENV_HELP,
     add_checkpoint_options,
     add_env_options,
@@ -18,7 +15,10 @@ from lightning_rl.cli.shared_options import (
     checkpoint_name,
     parse_with_env,
 )
+from lightning_rl.cli.common.parser import Parser, count
+from lightning_rl.config.files import parse_yaml
 from lightning_rl.errors import ConfigError
+from lightning_rl.runs.trust import run_source
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -54,10 +54,10 @@ def parser() -> Parser:
 
 def main(args: list[str]) -> None:
     options = parse_with_env(parser(), args)
-    from lightning_rl.data.datasets.behaviour import RANDOM
     from lightning_rl.data.datasets.recording import record
-    from lightning_rl.data.evaluation import MAX_EPISODE_STEPS
-    from lightning_rl.loading import build_policy, load_checkpoint
+    from lightning_rl.evaluation.evaluator import MAX_EPISODE_STEPS
+    from lightning_rl.policies.behaviour import RANDOM
+    from lightning_rl.runs.loading import build_policy, load_checkpoint
 
     shared = {name: getattr(options, name) for name in ("noise", "epsilon", "sticky", "sampled")}
     behaviours, names, settings = [], [], []

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from lightning_rl.cli import program
-from lightning_rl.cli.launching import MAX_RUNS, add_engine_options, launching, make_pool
-from lightning_rl.cli.options import flag_value, read_request
-from lightning_rl.cli.parser import Parser, count
+from lightning_rl.cli.common.launching import MAX_RUNS, add_engine_options, launching, make_pool
+from lightning_rl.cli.common.parser import Parser, count
+from lightning_rl.config.layers import flag_value, read_request
 from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
 from lightning_rl.studies import configs
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lightning_rl.cli.parser import Parser
-from lightning_rl.cli.shared_options import add_store_option
+from lightning_rl.cli.common.options import add_store_option
+from lightning_rl.cli.common.parser import Parser
 from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.runs import store
 from lightning_rl.runs.delivery import deliver

@@ -5,10 +5,10 @@ import shlex
 from pathlib import Path
 
 from lightning_rl.cli import program
-from lightning_rl.cli.config import read_yaml
-from lightning_rl.cli.launching import MAX_RUNS, add_engine_options, launching, make_pool
-from lightning_rl.cli.options import read_request
-from lightning_rl.cli.parser import Parser, count
+from lightning_rl.cli.common.launching import MAX_RUNS, add_engine_options, launching, make_pool
+from lightning_rl.cli.common.parser import Parser, count
+from lightning_rl.config.files import read_yaml
+from lightning_rl.config.layers import read_request
 from lightning_rl.errors import TrainingError, at_least, between, missing_extra
 from lightning_rl.studies import configs
 from lightning_rl.studies.space import read_space

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_rl.core.compilation import tracing
-from lightning_rl.core.graph_passes import untraced
+from lightning_rl.backend.compilation import tracing
+from lightning_rl.backend.graph_passes import untraced
 from lightning_rl.core.optimizer import TraceableOptimizer
 from lightning_rl.errors import CheckpointError
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pkgutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -13,28 +14,26 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
-from lightning_rl.catalog import CALLBACKS
+from lightning_rl.backend.compilation import before_each_run, tracing
+from lightning_rl.backend.compiled_steps import CompiledSteps
+from lightning_rl.config.registry import CALLBACKS, DEFAULT_CALLBACKS
 from lightning_rl.core.batches import Needs, Rollout, Round
 from lightning_rl.core.clock import Clock
-from lightning_rl.core.compilation import before_each_run, tracing
 from lightning_rl.core.extension import Extension
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.modes import Modes, as_when_acting
 from lightning_rl.core.optimizer import TraceableOptimizer, trainable
 from lightning_rl.core.rates import follow_schedule, prefer_changed_options, settle_rates
-from lightning_rl.core.ratio import ReplayRatio
-from lightning_rl.core.steps import CompiledSteps
-from lightning_rl.core.threads import Threads
 from lightning_rl.core.trainer_checks import check_trainer
 from lightning_rl.errors import ConfigError, TrainingError, at_least, notice_once, one_of, positive
 from lightning_rl.functional.schedules import SCHEDULES, Schedule
 from lightning_rl.imports import path_of, plain
-from lightning_rl.runs.folder import FORMAT_VERSION
 from lightning_rl.spaces import Spaces
 from lightning_rl.spaces.images import Channels
+from lightning_rl.version import FORMAT_VERSION
 
 if TYPE_CHECKING:
-    from lightning_rl.networks.policy import Policy
+    from lightning_rl.core.policy import Policy
 
 Metrics = dict[str, Tensor]
 
@@ -226,8 +225,9 @@ class Algorithm(LightningModule):
             trainer.fit_loop.max_epochs = 1000  # Its own default. A run is one epoch.
 
     def configure_callbacks(self) -> list[Callback]:
-        present = self.trainer.callbacks
-        return [kind() for kind in (ReplayRatio, Threads) if not any(isinstance(x, kind) for x in present)]
+        # Lightning would replace the trainer's own callbacks of these classes.
+        kinds = map(pkgutil.resolve_name, DEFAULT_CALLBACKS)
+        return [kind() for kind in kinds if not any(isinstance(x, kind) for x in self.trainer.callbacks)]
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
@@ -390,7 +390,7 @@ class Algorithm(LightningModule):
         """The sections that are off by default, change what is learned, and have a callback in this run."""
         present = {base.__name__ for callback in self.trainer.callbacks for base in type(callback).__mro__}
         optional = {key: part for key, part in CALLBACKS.items() if part.switches and part.learning}
-        return [key for key, part in optional.items() if part.callback in present]
+        return [key for key, part in optional.items() if part.name in present]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for name, value in checkpoint["state_dict"].items():
@@ -435,7 +435,7 @@ class Algorithm(LightningModule):
             section = CALLBACKS[lost[0]]
             raise ConfigError(
                 f"A resumed run cannot turn off --{lost[0]}.{section.example} (from Python, "
-                f"{section.callback}). Give it again; or start a new run, with --init_from to keep the "
+                f"{section.name}). Give it again; or start a new run, with --init_from to keep the "
                 "weights."
             )
         saved = Spaces.from_description(checkpoint["policy"]["spaces"])

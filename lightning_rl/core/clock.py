@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_rl.core.ranks import ALONE, Ranks
+from lightning_rl.backend.ranks import ALONE, Ranks
 from lightning_rl.errors import at_least, positive
 
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from lightning_rl.core.compilation import before_each_run
-from lightning_rl.core.graph_passes import untraced
+from lightning_rl.backend.compilation import before_each_run
+from lightning_rl.backend.graph_passes import untraced
 from lightning_rl.errors import ConfigError
 
 Group = dict[str, Any]

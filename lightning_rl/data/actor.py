@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rl.backend.compilation import Compiled
 from lightning_rl.core.batches import State
-from lightning_rl.core.compilation import Compiled
+from lightning_rl.core.policy import Policy
 from lightning_rl.envs.reading import Arrays, forbidden, has_options
 from lightning_rl.errors import TrainingError
-from lightning_rl.networks.policy import Policy
 from lightning_rl.spaces import MASK
 
 

@@ -11,23 +11,23 @@ import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
+from lightning_rl.algorithms.meta_awac.policy import ContextPolicy
+from lightning_rl.backend.ranks import ALONE
 from lightning_rl.core.batches import Round, Transitions
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.modes import evaluating
-from lightning_rl.core.ranks import ALONE
+from lightning_rl.core.randomness import own_randomness
 from lightning_rl.data.datasets.sampling import Sampler, draw_contexts
 from lightning_rl.data.datasets.splitting import hold_out_episodes, hold_out_tasks, unseen_source
 from lightning_rl.data.datasets.table import Table
-from lightning_rl.data.evaluation import open_spaces
 from lightning_rl.data.pairing import check_offline, refuse_extensions
-from lightning_rl.data.randomness import own_randomness
 from lightning_rl.data.rounds import RoundDataModule, Rounds, round_sizes
 from lightning_rl.envs.seeding import DATASET, seed_globals
 from lightning_rl.envs.source import EnvSource, Vectorization
 from lightning_rl.envs.tasks import Task
 from lightning_rl.errors import ConfigError, between, notices
+from lightning_rl.evaluation.evaluator import open_spaces
 from lightning_rl.imports import plain
-from lightning_rl.networks.contextual import ContextPolicy
 from lightning_rl.spaces import Spaces
 
 HELD_OUT_BATCHES = 16

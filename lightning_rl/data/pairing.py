@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_rl.core.batches import Needs
-from lightning_rl.data.runners import Runners
+from lightning_rl.data.collect.runners import Runners
 from lightning_rl.errors import ConfigError
 
 

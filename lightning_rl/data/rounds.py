@@ -9,11 +9,11 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torchrl.checkpoint import GlobalRNGState
 
+from lightning_rl.backend.ranks import Ranks
 from lightning_rl.core.batches import Round, Transitions
 from lightning_rl.core.clock import Clock
-from lightning_rl.core.ranks import Ranks
-from lightning_rl.data.randomness import restore_globals
-from lightning_rl.data.runners import Runners
+from lightning_rl.core.randomness import restore_globals
+from lightning_rl.data.collect.runners import Runners
 from lightning_rl.envs.seeding import derive_seed, seed_globals
 from lightning_rl.envs.tasks import Task
 from lightning_rl.errors import ConfigError, at_least, between, notice_once

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from lightning_rl.core.batches import Rollout
-from lightning_rl.data.collector import RolloutCollector
-from lightning_rl.data.torchrl_envs import close_envs, open_collector, spaces_of
-from lightning_rl.envs.batch import EnvBatch
+from lightning_rl.core.policy import Policy
+from lightning_rl.data.collect.collector import RolloutCollector
+from lightning_rl.envs.adapters.gymnasium import EnvBatch
+from lightning_rl.envs.adapters.torchrl import close_envs, open_collector, spaces_of
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.networks.policy import Policy
 
 
 class Supply:

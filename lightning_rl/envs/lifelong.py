@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.envs.adapter import Adapter
 from lightning_rl.envs.reading import END_REASON, EnvironmentFault
+from lightning_rl.envs.restorable import RestorableEnv
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.tasks import Task, TaskMix
 
@@ -14,7 +14,7 @@ WINDOW = "lifelong_window"
 STEPS_PER_CHUNK = 1000
 
 
-class Stream(Adapter):
+class LifelongEnv(RestorableEnv):
     """Ignores truncation. Every `window` steps it reports an end, and takes on new parameters in place.
 
     Its whole life is recorded, as arrays, since a resume must replay it.

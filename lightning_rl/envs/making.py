@@ -12,8 +12,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import find_highest_version, parse_env_id
+from gymnasium.vector import VectorEnv
 
-from lightning_rl.envs import bits, catch, lock, point, reach  # noqa: F401  Registers the bundled environments.
+from lightning_rl.envs import builtin  # noqa: F401  Registers our own environments.
 from lightning_rl.envs.seeding import reseeded
 from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, notice_once, suggest
 from lightning_rl.imports import import_module, import_object
@@ -29,9 +30,6 @@ FAMILIES = {
 DEPENDENCIES = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari"}
 
 Factory = Callable[..., Any]
-
-# By name, since its module needs an extra.
-gym.register("LightningRL/Rooms-v0", "lightning_rl.envs.rooms:Rooms")
 
 
 def resolve(env: str | Factory) -> str | Factory:
@@ -145,3 +143,17 @@ def apply_wrappers(env: Any, wrappers: Sequence[Any]) -> Any:
         wrap = import_object(target) if isinstance(target, str) else target
         env = construct(f"the wrapper {target}", lambda: call_with_copies(wrap, env, **(kwargs or {})))  # noqa: B023
     return env
+
+
+def make_native(env_id: str, num_envs: int, /, **kwargs: Any) -> VectorEnv:
+    """A registered environment in its own vector form."""
+    spec = gym.spec(env_id)
+    if spec.vector_entry_point is None:
+        raise ConfigError(f"{env_id} has no native vector form. Use --data.vectorization in_process.")
+    if not (str(spec.vector_entry_point).startswith("ale_py.") and kwargs.get("reward_clipping", True)):
+        return gym.make_vec(env_id, num_envs, "vector_entry_point", **kwargs)
+    # Clipped as ALE would, but in a wrapper, beneath which the game's score can be read.
+    kwargs["reward_clipping"] = False
+    return gym.wrappers.vector.ClipReward(
+        gym.make_vec(env_id, num_envs, "vector_entry_point", **kwargs), -1, 1
+    )

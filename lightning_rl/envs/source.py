@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import gymnasium as gym
 
 from lightning_rl.envs import making
-from lightning_rl.envs.batch import EnvBatch
-from lightning_rl.envs.batching import open_batch
-from lightning_rl.envs.native import make_native
-from lightning_rl.envs.pool import make_pool
+from lightning_rl.envs.adapters.envpool import make_pool
+from lightning_rl.envs.adapters.gymnasium import EnvBatch
+from lightning_rl.envs.adapters.opening import open_batch
+from lightning_rl.envs.making import make_native
 from lightning_rl.envs.scores import mark_listed
 from lightning_rl.envs.tasks import Task, TaskMix, read_tasks
 from lightning_rl.envs.variants import ShowTask

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.core.policy import Policy
 from lightning_rl.errors import ConfigError
-from lightning_rl.networks.policy import Policy
-from lightning_rl.networks.wandering import RandomPolicy
+from lightning_rl.policies.random import RandomPolicy
 from lightning_rl.spaces import MASK, Leaf
 
 EPISODE_START = "episode_start"

@@ -1,1 +1,1 @@
-"""Encoders, heads and policies."""
+"""Layers: MLPs, encoders, critics and normalisers."""

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.mlp import Critics, follow, frozen_copy
-from lightning_rl.networks.stochastic import StochasticPolicy
+from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
 

@@ -74,3 +74,13 @@ class DefaultEncoder(nn.Module):
             return features
         task = inputs[TASK_KEY]
         return torch.cat([(task.unsqueeze(-1) * features.unsqueeze(1)).flatten(1), task], -1)
+
+
+class NoEncoder(nn.Module):
+    """The encoder of a policy that needs none."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        super().__init__()
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        return next(iter(inputs.values())).flatten(1)[:, :0]

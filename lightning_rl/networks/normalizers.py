@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.ranks import ALONE, Ranks
+from lightning_rl.backend.ranks import ALONE, Ranks
 from lightning_rl.functional.moments import merge_moments
 from lightning_rl.functional.returns import discounted_sum
 

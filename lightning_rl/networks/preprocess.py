@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.backend.ranks import ALONE, Ranks
 from lightning_rl.core.batches import Observation
-from lightning_rl.core.ranks import ALONE, Ranks
 from lightning_rl.networks.normalizers import Normalizer
 from lightning_rl.spaces import Leaf, Spaces, label
 from lightning_rl.spaces.images import pixel_range
@@ -140,6 +140,10 @@ class Preprocess(nn.Module):
     def read(self, obs: Observation) -> dict[str, Tensor]:
         """In `usual_shapes`."""
         return {name: part(obs[name]) for name, part in zip(self.names, self.inputs, strict=True)}
+
+    def latents(self, obs: Observation) -> dict[str, Tensor]:
+        """Of the leaves that a learned stage encodes, if this is one."""
+        return {}
 
     def observe(self, obs: Observation, ranks: Ranks = ALONE) -> None:
         """Update the running statistics from unstacked observations."""

@@ -1,1 +1,1 @@
-"""What a run leaves behind: its folder, its metrics and their copy in MLflow. Nothing here imports torch."""
+"""What a run leaves behind: its folder, loading from it, and its copy in MLflow."""

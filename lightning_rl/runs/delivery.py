@@ -140,7 +140,7 @@ def follow(folder: RunFolder, uri: str, patience: float) -> None:
 
 
 def serve() -> None:
-    """The courier's process. It imports MLflow while the trainer imports torch, then learns its job."""
+    """The uploader's process. It imports MLflow while the trainer imports torch, then learns its job."""
     if hasattr(os, "nice"):
         os.nice(5)
     with lasting_imports():

@@ -2,8 +2,7 @@
 
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -11,9 +10,9 @@ from typing import IO, Any
 import yaml
 from filelock import FileLock, Timeout
 
+from lightning_rl.config.files import RUN_CONFIG
 from lightning_rl.errors import CheckpointError, ConfigError
-
-FORMAT_VERSION = 1
+from lightning_rl.version import FORMAT_VERSION
 
 
 @contextmanager
@@ -40,23 +39,6 @@ def write_json(path: Path, data: Any) -> None:
     write_text(path, json.dumps(data, indent=2) + "\n")
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        # PyYAML would leave the text `1e3` bare, and our readers take that for a number.
-        style = "'" if re.match(r"[-+]?\.?\d", text) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def dump_yaml(config: Mapping[str, Any]) -> str:
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
 def read_json(path: Path) -> dict[str, Any]:
     """The file's content; empty if there is no file."""
     try:
@@ -80,19 +62,6 @@ def check_format(version: object, path: Path) -> None:
         )
 
 
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A nested config under the names of its flags: `model`, `model.lr`, `data.env_kwargs.g`."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if key == "class_path" and prefix:
-            flat[prefix[:-1]] = value
-        elif isinstance(value, Mapping):
-            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
 def claim(path: Path, option: str) -> FileLock:
     """Keep other processes out of a folder. The system drops the claim when ours dies, however it dies."""
     try:
@@ -113,7 +82,7 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.config = self.path / "config.yaml"
+        self.config = self.path / RUN_CONFIG
         self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.jsonl"
         self.error = self.path / "error.txt"

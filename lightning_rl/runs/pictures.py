@@ -1,20 +1,12 @@
-"""Saving the pictures that a run draws, and drawing an autoencoder's."""
+"""Saving the pictures that a run draws."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.runs.folder import replacing
-
-#: The examples that a picture shows.
-COLUMNS = 12
-ROWS = ("data", "reconstruction", "sample")
-TILE_SIDE, BORDER = 64, 2
 
 
 @contextmanager
@@ -29,35 +21,3 @@ def dispensable(what: str) -> Iterator[None]:
 def save_figure(figure: Any, path: Path, dpi: int) -> None:
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=dpi)
-
-
-@dispensable("the VAE's picture")
-def save_gallery(rows: np.ndarray, path: Path) -> None:
-    """Write [3, example, ...] as a PNG: images in rows of tiles, or vectors as lines."""
-    from PIL import Image
-
-    if rows.ndim == 3:
-        save_figure(_plot(rows), path, 80)
-    else:
-        with replacing(path) as file:
-            Image.fromarray(_tile(rows)).save(file, "png")
-
-
-def _tile(images: np.ndarray) -> np.ndarray:
-    if images.shape[2] != 3:
-        images = images.mean(2, keepdims=True).repeat(3, 2)
-    zoom = math.ceil(TILE_SIDE / max(images.shape[-2:]))
-    pixels = (255 * images.clip(0, 1)).round().astype(np.uint8).repeat(zoom, 3).repeat(zoom, 4)
-    framed = np.pad(pixels, [(0, 0)] * 3 + [(BORDER, BORDER)] * 2, constant_values=255)
-    rows, _, _, height, _ = framed.shape
-    return framed.transpose(0, 3, 1, 4, 2).reshape(rows * height, -1, 3)
-
-
-def _plot(vectors: np.ndarray) -> Any:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3), layout="constrained")
-    for axes, lines, title in zip(figure.subplots(1, 3, sharey=True), vectors, ROWS, strict=True):
-        axes.plot(lines.T, ".-", linewidth=1)
-        axes.set(title=title, xlabel="Element")
-    return figure

@@ -12,6 +12,8 @@ from gymnasium import spaces
 from lightning_rl.errors import ConfigError
 from lightning_rl.spaces.images import Channels, guess_channels, pixel_range
 
+#: The keys of a Gymnasium goal environment's observation.
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 MASK = "action_mask"
 # Authors write the largest float when they mean "no bound".
 UNBOUNDED = 1e10

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_rl.runs.folder import flatten
+from lightning_rl.config.files import flatten
 
 #: Options, or their sections, that have no bearing on what a run learns.
 INCIDENTAL = ("seed", "threads", "mlflow", "checkpoint", "log", "eval.video", "trainer.enable_progress_bar")

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.errors import ConfigError
-from lightning_rl.runs.folder import FORMAT_VERSION, check_format, claim, read_json, write_json
+from lightning_rl.runs.folder import check_format, claim, read_json, write_json
 from lightning_rl.studies.configs import differences
+from lightning_rl.version import FORMAT_VERSION
 
 MANIFEST = "study.json"
 

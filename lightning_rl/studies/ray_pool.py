@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.cluster import connected
+from lightning_rl.backend.ray_cluster import connected
 from lightning_rl.errors import LightningRLError
 from lightning_rl.studies.pool import GRACE_SECONDS, Ask, BasePool, Outcome, Pool, handling
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from lightning_rl.config.files import flatten
 from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
 from lightning_rl.runs import store
 from lightning_rl.runs.delivery import UID_TAG
-from lightning_rl.runs.folder import RunFolder, flatten
+from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import read_manifest

@@ -13,8 +13,9 @@ import optuna
 import yaml
 from optuna.trial import TrialState
 
+from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.errors import ConfigError, LightningRLError, TrainingError
-from lightning_rl.runs.folder import RunFolder, dump_yaml, flatten, write_text
+from lightning_rl.runs.folder import RunFolder, write_text
 from lightning_rl.runs.journal import read_curve
 from lightning_rl.runs.store import ROLE_TAG
 from lightning_rl.studies import configs

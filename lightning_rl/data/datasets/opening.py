@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.data.datasets import minari_files
-from lightning_rl.data.datasets.behaviour import RANDOM, read_behaviours
 from lightning_rl.data.datasets.cache import cached, digest, progress_bar
 from lightning_rl.data.datasets.d4rl_files import D4RLFile
 from lightning_rl.data.datasets.recording import id_for, record_into
 from lightning_rl.data.datasets.table import REVISION, Table
 from lightning_rl.data.datasets.writing import Steps, Unusable, write_table
-from lightning_rl.data.evaluation import MAX_EPISODE_STEPS
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
+from lightning_rl.evaluation.evaluator import MAX_EPISODE_STEPS
 from lightning_rl.imports import plain
+from lightning_rl.policies.behaviour import RANDOM, read_behaviours
 from lightning_rl.spaces import Spaces
 from lightning_rl.version import __version__
 

@@ -19,17 +19,17 @@ from minari.namespace import create_namespace, list_local_namespaces
 from minari.storage import get_dataset_path
 
 from lightning_rl.core.batches import Rollout
-from lightning_rl.data.datasets.behaviour import Behaviour, BehaviourPolicy, raw_leaves, read_behaviours
+from lightning_rl.core.policy import Policy
+from lightning_rl.core.randomness import own_randomness
 from lightning_rl.data.datasets.cache import build_once, progress_bar
 from lightning_rl.data.datasets.minari_files import ID, SCORE, TASK, download_mark
 from lightning_rl.data.datasets.storing import NOTE, note_on, stored_space, stored_value
-from lightning_rl.data.evaluation import MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, open_spaces, play
-from lightning_rl.data.randomness import own_randomness
 from lightning_rl.envs.reading import masks_as_given
 from lightning_rl.envs.seeding import RECORDING, derive_seed
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError, at_least, notice_once
-from lightning_rl.networks.policy import Policy
+from lightning_rl.evaluation.evaluator import MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, open_spaces, play
+from lightning_rl.policies.behaviour import Behaviour, BehaviourPolicy, raw_leaves, read_behaviours
 from lightning_rl.spaces import MASK, Spaces
 from lightning_rl.version import __version__
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_rl.core.batches import ReplayNeeds, Transitions, each_tensor
 from lightning_rl.data.datasets.table import Table, steps_per_chunk
-from lightning_rl.data.replay import BYTES_PER_DRAW
+from lightning_rl.data.replay.transitions import BYTES_PER_DRAW
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.preprocess import Preprocess

@@ -1,0 +1,120 @@
+"""How a meta-learner's return on unseen tasks depends on its context."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, Trainer
+
+from lightning_rl.algorithms.meta_awac.policy import ContextPolicy
+from lightning_rl.callbacks.evaluation import find_evaluation
+from lightning_rl.core.clock import Cadence
+from lightning_rl.data.collect.episodes import mean_return
+from lightning_rl.envs.seeding import CONTEXT
+from lightning_rl.errors import ConfigError, TrainingError, at_least
+from lightning_rl.evaluation.evaluator import MAX_EPISODE_STEPS, Evaluator, copies_for
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.pictures import dispensable, save_figure
+
+DEFAULT_DRAWS, DEFAULT_EPISODES = 4, 5
+
+
+class Adaptation(Callback):
+    """Plays the unseen tasks after various amounts of their own context, and of another task's.
+
+    A policy that scores the same with either has not learned to use context. It does nothing for other
+    algorithms.
+
+    Args:
+        sizes: The amounts of context, in steps. Default: 0, then powers of two up to --model.context_size.
+        draws: How many contexts of each size are tried per task. Default: 4.
+        episodes: Episodes after each context. Default: 5.
+        every: Updates between measurements. Default: only at the end.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int] | None = None,
+        draws: int | None = None,
+        episodes: int | None = None,
+        every: int | None = None,
+    ) -> None:
+        at_least(0, "meta", sizes=min(sizes or [0]))
+        at_least(1, "meta", draws=draws, episodes=episodes)
+        options = {"sizes": sizes, "draws": draws, "episodes": episodes, "every": every}
+        self._given = [name for name, value in options.items() if value]
+        self.sizes, self.draws, self.episodes = sizes, draws or DEFAULT_DRAWS, episodes or DEFAULT_EPISODES
+        self.cadence = Cadence("meta", every, None)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        meta = isinstance(pl_module.policy, ContextPolicy)
+        self._active = meta and trainer.datamodule.source is not None and self.sizes != []
+        if self._given and not self._active:
+            lacking = (
+                "a --data.env to play in"
+                if meta
+                else f"a meta-learner, and {type(pl_module).__name__} is none"
+            )
+            raise ConfigError(f"--meta.{self._given[0]} needs {lacking}.")
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.cadence.done(pl_module.clock.step)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        clock = pl_module.clock
+        if not (self._active and (self.cadence.due(clock) or clock.over)):
+            return
+        with clock.timing("evaluate"):
+            try:
+                curves = self.measure(trainer, pl_module.policy)
+            except TrainingError as error:
+                raise TrainingError(f"Adaptation failed at step {clock.step:,}: {error}.") from error
+        pl_module.report(
+            {f"meta/{kind}/{size}": x for kind, curve in curves.items() for size, x in curve.items()}
+        )
+        with dispensable("the adaptation plot"):
+            folder = RunFolder(trainer.default_root_dir).artifacts / "meta"
+            save_figure(_draw(curves), folder / "adaptation.png", 110)
+        self.cadence.done(clock.step)
+
+    def measure(self, trainer: Any, policy: ContextPolicy) -> dict[str, dict[int, float]]:
+        """Mean returns by the kind and size of context. All are from the same starts."""
+        data, evaluation = trainer.datamodule, find_evaluation(trainer)
+        how = (evaluation.deterministic, evaluation.max_steps) if evaluation else (True, MAX_EPISODE_STEPS)
+        usual, tasks = policy.context_size, len(data.tasks)
+        sizes = sorted(set(self.sizes or [0, usual, *(2**power for power in range(usual.bit_length()))]))
+        kinds = ("return", "shuffled_return") if tasks > 1 else ("return",)
+        scores: dict[str, dict[int, list[float]]] = {kind: {size: [] for size in sizes} for kind in kinds}
+        copies = copies_for(self.episodes, data.source, data.num_envs)
+        with contextlib.closing(Evaluator(policy, data.source, copies)) as evaluator:
+            for draw in range(self.draws):
+                seed = data.own_seed(CONTEXT, data.clock.step, draw + 1)
+                donors = _others(tasks, seed)
+                for size in sizes:
+                    own = data.contexts(seed, size)
+                    for kind, contexts in zip(kinds, (own, [own[donor] for donor in donors]), strict=False):
+                        played = evaluator.play(self.episodes, seed, *how, contexts=contexts)
+                        scores[kind][size].append(mean_return(played))
+        return {
+            kind: {size: float(np.mean(x)) for size, x in curve.items()} for kind, curve in scores.items()
+        }
+
+
+def _others(count: int, seed: int) -> list[int]:
+    """For each place another, at random. A plain shuffle would leave some with their own."""
+    order = np.random.default_rng(seed).permutation(count)
+    return np.roll(order, 1)[np.argsort(order)].tolist()
+
+
+def _draw(curves: dict[str, dict[int, float]]) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for curve, label in zip(curves.values(), ("its own", "another task's"), strict=False):
+        axes.plot(list(map(str, curve)), list(curve.values()), "o-", label=label)
+    axes.set(xlabel="Steps of context", ylabel="Return on unseen tasks")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    return figure

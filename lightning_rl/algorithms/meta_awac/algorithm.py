@@ -1,0 +1,121 @@
+"""Offline meta-RL: the offline phase of SMAC (Pong et al., arXiv 2107.03974)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_rl.algorithms.awac import awac_losses
+from lightning_rl.algorithms.meta_awac.policy import ContextPolicy
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Groups, Needs, ReplayNeeds, Transitions, each_tensor
+from lightning_rl.errors import ConfigError, at_least, between, positive
+from lightning_rl.functional.posteriors import kl_from_standard
+from lightning_rl.networks.action_values import ActionValues, actor_parameters
+from lightning_rl.networks.mlp import MLP, Activation, check_layers
+from lightning_rl.spaces import Spaces
+
+
+class MetaAWAC(Algorithm):
+    """AWAC given a latent z, which an encoder infers from a task's context. Tasks differ in their rewards.
+
+    Args:
+        lr: Adam's learning rate, for every network.
+        gamma: The discount.
+        tau: How far the target critics move per update.
+        beta: The advantage that makes a step weigh e times more.
+        tasks_per_batch: Tasks per update.
+        batch_size: Transitions per task and update.
+        context_size: Further transitions per task, from which z is inferred. `eval/return` has as many.
+        latents: The width of z.
+        kl_weight: The weight of the posterior's KL from N(0, I), against a task's summed squared errors.
+        hidden: Layer widths of every network.
+        activation: The layers' activation.
+    """
+
+    fixed_options = Algorithm.fixed_options | {"latents"}
+    policy: ContextPolicy
+
+    def __init__(
+        self,
+        lr: float = 3e-4,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        beta: float = 1.0,
+        tasks_per_batch: int = 4,
+        batch_size: int = 128,
+        context_size: int = 64,
+        latents: int = 5,
+        kl_weight: float = 0.1,
+        hidden: Sequence[int] = (256, 256),
+        activation: Activation = "relu",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        positive("model", lr=lr, tau=tau, beta=beta)
+        between(0, 1, "model", gamma=gamma, tau=tau)
+        at_least(0, "model", kl_weight=kl_weight)
+        at_least(1, "model", tasks_per_batch=tasks_per_batch, batch_size=batch_size)
+        at_least(1, "model", context_size=context_size, latents=latents)
+        check_layers(hidden, activation)
+        if self.frame_stack > 1:
+            raise ConfigError(
+                "MetaAWAC's context is single steps in any order, so --model.frame_stack must be 1."
+            )
+        replay = ReplayNeeds(context_size + batch_size, gamma, groups=Groups(tasks_per_batch, "task"))
+        self.needs = Needs(1, 1, replay, learns_from="dataset")
+        self.lr, self.tau, self.beta, self.kl_weight = lr, tau, beta, kl_weight
+        self.hidden, self.activation, self.sizes = hidden, activation, (latents, context_size)
+
+    def build(self, spaces: Spaces) -> None:
+        policy = ContextPolicy(spaces, self.hidden, self.activation, *self.sizes, **self.policy_options)
+        self.policy, self.critics = (
+            policy,
+            ActionValues(spaces, policy.features, self.hidden, self.activation),
+        )
+        self.decoder = MLP([policy.features + policy.action_input.size, *self.hidden, 1], self.activation)
+
+    def configure_optimizers(self) -> Any:
+        policy = self.policy
+        self.context_optimizer = Adam(
+            [*policy.context_encoder.parameters(), *self.decoder.parameters()], self.lr
+        )
+        self.critic_optimizer = Adam([*policy.encoder.parameters(), *self.critics.parameters()], self.lr)
+        self.actor_optimizer = Adam(actor_parameters(policy), self.lr)
+        return [self.context_optimizer, self.critic_optimizer, self.actor_optimizer]
+
+    def update(self, batch: Transitions) -> None:
+        self.learn(self.step, batch)
+
+    def step(self, batch: Transitions) -> Metrics:
+        terms = self.held_out(batch)
+        self.minimize(terms["reward"] + self.kl_weight * terms["kl"], self.context_optimizer)
+        self.minimize(terms["critic"], self.critic_optimizer)
+        self.minimize(terms["actor"], self.actor_optimizer)
+        self.critics.follow(self.tau)
+        losses = {f"loss/{name}": terms[name].detach() for name in ("reward", "kl", "critic", "actor")}
+        return losses | {"train/q": terms["q"], "train/effective_batch": terms["effective_batch"]}
+
+    def held_out(self, tasks: Transitions) -> Metrics:
+        """The losses of a batch shaped [task, step], in which each task's first steps are its context."""
+        policy, split, count = self.policy, self.policy.context_size, len(tasks.reward)
+        context = each_tensor(lambda part: part[:, :split].flatten(0, 1), tasks)
+        batch = each_tensor(lambda part: part[:, split:].flatten(0, 1), tasks)
+        with torch.no_grad():
+            seen, next_features = policy.encode(context.obs), policy.encode(batch.next_obs)
+        features = policy.encode(batch.obs)
+
+        mean, variance = policy.posterior(
+            *(part.unflatten(0, (count, -1)) for part in (seen, context.action, context.reward))
+        )
+        z = (mean + variance.sqrt() * torch.randn_like(mean)).repeat_interleave(len(features) // count, 0)
+        predicted = self.decoder(torch.cat([features.detach(), z, policy.action_input(batch.action)], -1))
+        inference = {
+            "reward": (predicted.squeeze(-1) - batch.reward).square().sum() / count,
+            "kl": kl_from_standard(mean, variance).mean(),
+        }
+
+        # The context encoder learns from rewards alone, and not from the critics.
+        given = [torch.cat([part, z.detach()], -1) for part in (features, next_features)]
+        return inference | awac_losses(policy, self.critics, batch, given[0], given[1], self.beta)

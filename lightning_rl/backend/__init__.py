@@ -1,0 +1,1 @@
+"""Compiling, processes and Ray; and every use of another library's private names."""

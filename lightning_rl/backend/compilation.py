@@ -1,0 +1,183 @@
+"""Running a function of tensors as one compiled graph."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from lightning_rl.backend.graph_passes import CPU_REWRITES, UndoWrites, lift_constants, lift_draws
+from lightning_rl.errors import notices
+
+OPTIONS = {
+    "fallback_random": True,  # torch's own generator, so a seed means the same compiled and eager.
+    "alignment_asserts": False,
+    "size_asserts": False,  # A graph is looked up by its inputs' shapes.
+}
+
+#: The most graphs of one function. More means that a Python value changes with every call.
+MAX_GRAPHS = 16
+
+Guard = Callable[[], Hashable]
+#: For each graph being traced, innermost last.
+_guards: list[list[Guard]] = []
+Callee = Callable[..., list[Tensor]]
+#: For each graph being traced or run, innermost last: the functions that it calls, and their inputs' forms.
+_callees: list[list[tuple[Callee, list[tuple[torch.Size, torch.dtype]]]]] = []
+# The graph holds only a function's index, so that the compiler's cache recognises it in another process.
+_library = torch.library.Library("lightning_rl", "FRAGMENT")
+_library.define("call_out(int index, Tensor[] inputs, int[] sides, int[] axes) -> Tensor[]")
+
+
+@torch.library.impl("lightning_rl::call_out", "CPU", lib=_library)
+def _run_callee(index: int, inputs: list[Tensor], sides: list[int], axes: list[int]) -> list[Tensor]:
+    with torch.no_grad():
+        return [part.contiguous() for part in _callees[-1][index][0](*inputs)]
+
+
+@torch.library.register_fake("lightning_rl::call_out", lib=_library)
+def _callee_outputs(index: int, inputs: list[Tensor], sides: list[int], axes: list[int]) -> list[Tensor]:
+    remaining = iter(sides)
+    return [inputs[0].new_empty([next(remaining) for _ in range(count)]) for count in axes]
+
+
+def tracing() -> bool:
+    return get_proxy_mode() is not None
+
+
+def before_each_run(guard: Guard) -> None:
+    """Have the graph being traced call `guard` before it runs, and be traced anew if the result changes."""
+    if _guards and guard not in _guards[-1]:
+        _guards[-1].append(guard)
+
+
+def can_call_out(like: Tensor) -> bool:
+    """Whether `Compiled` is tracing for the CPU. A CUDA graph could not return to Python."""
+    return bool(_callees) and tracing() and like.device.type == "cpu"
+
+
+def call_out(function: Callee, inputs: list[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Put a call to `function` in the trace, not its operations. It must only return new tensors."""
+    _callees[-1].append((function, [(part.shape, part.dtype) for part in inputs]))
+    sides, axes = [side for shape in shapes for side in shape], list(map(len, shapes))
+    return torch.ops.lightning_rl.call_out(len(_callees[-1]) - 1, inputs, sides, axes)
+
+
+class _Graph(NamedTuple):
+    run: Callable[[list[Tensor]], Any]
+    guards: list[Guard]
+    #: What the guards returned after the trace.
+    expected: list[Hashable]
+
+
+class Compiled:
+    """Traces a function once per set of argument shapes and constants, and compiles it with Inductor.
+
+    Gradients and in-place updates of the tensors that it closes over are part of the graph. As with JAX,
+    Python values are fixed when traced: whatever changes between calls must be a tensor or an argument.
+    `torch.compile` would guard against that, but its checks take three times as long as a small policy.
+    If a graph cannot be built, say for want of a C++ compiler, the function runs eagerly.
+    """
+
+    def __init__(self, function: Callable[..., Any], what: str, **options: Any) -> None:
+        self._function, self._what, self._options = function, what, OPTIONS | options
+        self._graphs: dict[tuple[Any, ...], _Graph] | None = {}
+
+    def __call__(self, *args: Any) -> Any:
+        if self._graphs is None:
+            return self._function(*args)
+        tensors: list[Tensor] = []
+        signature: list[Any] = []
+        _collect(args, tensors, signature)
+        graph = self._graphs.get(key := tuple(signature))
+        if graph is None or [guard() for guard in graph.guards] != graph.expected:
+            _guards.append(guards := list[Guard]())
+            try:
+                if graph is None and len(self._graphs) >= MAX_GRAPHS:
+                    raise ValueError(f"its arguments took over {MAX_GRAPHS} shapes or Python values")
+                run = self._compile(args, tensors)
+                graph = self._graphs[key] = _Graph(run, guards, [guard() for guard in guards])
+            except Exception as error:  # Tracing changes nothing, and a real fault will recur eagerly.
+                say_eager(self._what, f"{type(error).__name__}: {error}".splitlines()[0][:160])
+                graph = self._graphs = None
+            finally:
+                _guards.pop()
+        return self._function(*args) if graph is None else graph.run(tensors)
+
+    def _compile(self, args: Any, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any]:
+        leaves, structure = tree_flatten(args)
+        returned, undo = [], UndoWrites()
+
+        def flat(*inputs: Tensor) -> list[Tensor]:
+            given = iter(inputs)
+            arguments = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            with undo:
+                result = self._function(*tree_unflatten(arguments, structure))
+            returned.append(list(result) if isinstance(result, dict) else None)
+            return list(result.values() if isinstance(result, dict) else result)
+
+        cuda = tensors[0].is_cuda
+        _callees.append([])
+        try:
+            module = make_fx(flat, {} if cuda else CPU_REWRITES, "fake", _allow_non_fake_inputs=True)(
+                *tensors
+            )
+        finally:
+            undo.restore()
+            callees = _callees.pop()
+        draws = lift_draws(module)
+        (module, held), names = lift_constants(module), returned[0]
+        with torch.random.fork_rng([tensors[0].device.index] if cuda else []):
+            examples: list[Any] = [*held, *(draw() for draw in draws), *tensors]
+            for callee, forms in callees:
+                # So that it compiles now. Once called from the graph, it could not trace a gradient.
+                with torch.no_grad():
+                    callee(*(torch.zeros(shape, dtype=dtype) for shape, dtype in forms))
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It reports having no CUDA.
+        with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):  # Already traced.
+            # Unlike `torch._inductor.compile`, this finds a graph that an earlier run left in the cache.
+            kernel: Any = torch._inductor.standalone_compile(
+                module,
+                examples,
+                dynamic_shapes="from_example_inputs",
+                options={"config_patches": self._options},
+            )
+
+        def launch(*inputs: Tensor) -> Any:
+            return kernel(*held, *[draw() for draw in draws], *inputs)
+
+        def launch_with_callees(*inputs: Tensor) -> Any:
+            _callees.append(callees)
+            try:
+                return launch(*inputs)
+            finally:
+                _callees.pop()
+
+        run: Callable[..., Any] = launch_with_callees if callees else launch
+        if cuda:
+            from tensordict.nn import CudaGraphModule
+
+            run = CudaGraphModule(run, warmup=3, device=tensors[0].device)
+        if names is None:
+            return lambda inputs: run(*inputs)
+        return lambda inputs: dict(zip(names, run(*inputs), strict=True))
+
+
+def say_eager(what: str, reason: str) -> None:
+    notices.warning(f"Could not compile {what}, so it runs eagerly ({reason}).")
+
+
+def _collect(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
+    """`tree_flatten`'s order, at a fifth of its cost."""
+    signature.append(tuple(value) if isinstance(value, dict) else len(value))
+    for part in value.values() if isinstance(value, dict) else value:
+        if isinstance(part, Tensor):
+            tensors.append(part.contiguous())
+            signature.append((part.shape, part.dtype))
+        elif isinstance(part, dict | tuple | list):
+            _collect(part, tensors, signature)
+        else:
+            signature.append((type(part), part))  # 1 equals True and 1.0, but may trace otherwise.

@@ -1,0 +1,170 @@
+"""Starting the other learner ranks of a command."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+from lightning_rl.cli import guarded
+from lightning_rl.config.layers import Request
+from lightning_rl.errors import LightningRLError, TrainingError
+
+#: Names the folder in which the ranks of one machine find each other.
+MEETING = "LIGHTNING_RL_MEETING"
+EXIT_SECONDS = 30.0
+PROGRAM = """\
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+from lightning_rl.backend.processes import die_with_parent
+die_with_parent(int(sys.argv[2]))
+from lightning_rl.backend.rank_launcher import serve
+serve()
+"""
+
+
+class _RankLost(TrainingError):
+    pass
+
+
+class RankLauncher(_SubprocessScriptLauncher):
+    """Replaces the launcher of Lightning's `ddp`.
+
+    That one repeats the process's own command line, which is wrong inside a sweep or a program, and answers
+    a failed rank with SIGKILL. And its ranks meet at a port that is open to the network, where on one
+    machine a file will do.
+    """
+
+    def __init__(self, strategy: DDPStrategy, request: Request) -> None:
+        assert strategy.cluster_environment is not None
+        super().__init__(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
+        self._strategy, self.request = strategy, request
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        cluster = self.cluster_environment
+        cluster.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        with contextlib.ExitStack() as cleanup:
+            if not cluster.creates_processes_externally:
+                cleanup.enter_context(self._others(trainer.default_root_dir))
+            elif MEETING in os.environ:
+                Path(os.environ[MEETING], f"ready{cluster.local_rank()}").touch()
+            if self.num_nodes == 1 and MEETING in os.environ:
+                torch.distributed.init_process_group(
+                    self._strategy._get_process_group_backend(),
+                    Path(os.environ[MEETING], "store").as_uri(),
+                    self._strategy._timeout,
+                    self.num_processes,
+                    cluster.local_rank(),
+                )
+            cleanup.callback(_leave_group)  # Which tells a rank that is waiting for us to give up.
+            try:
+                return function(*args, **kwargs)
+            except RuntimeError as error:
+                if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
+                    raise
+                raise _RankLost("Another learner rank has died or stopped answering.") from error
+
+    @contextlib.contextmanager
+    def _others(self, run_dir: str) -> Iterator[None]:
+        cluster, threads = self.cluster_environment, torch.get_num_threads()
+        share = max(threads // self.num_processes, 1)
+        with tempfile.TemporaryDirectory(prefix="lightning_rl") as meeting:
+            shared = {
+                MEETING: meeting,
+                "MASTER_ADDR": cluster.main_address,
+                "MASTER_PORT": str(cluster.main_port),
+            }
+            if (
+                self.num_nodes == 1
+                and "GLOO_SOCKET_IFNAME" not in os.environ
+                and "lo" in psutil.net_if_addrs()
+            ):
+                shared["GLOO_SOCKET_IFNAME"] = "lo"
+            request = asdict(self.request)
+            request["config"]["run_dir"] = run_dir
+            Path(meeting, "job.json").write_text(json.dumps({"request": request, "threads": share}))
+            before = {name: os.environ.get(name) for name in shared}
+            os.environ.update(shared)
+            torch.set_num_threads(share)
+            try:
+                self.procs = []
+                for rank in range(1, self.num_processes):
+                    self.procs.append(_start(rank))
+                self._await_start(Path(meeting))
+                yield
+            except _RankLost as lost:
+                self._reap()
+                reasons = sorted(path.read_text() for path in Path(meeting).glob("error*"))
+                raise TrainingError(" ".join(reasons) or str(lost)) from lost
+            finally:
+                self._reap()
+                torch.set_num_threads(threads)
+                for name, value in before.items():
+                    del os.environ[name]
+                    if value is not None:
+                        os.environ[name] = value
+
+    def _await_start(self, meeting: Path) -> None:
+        """torch would wait half an hour for a rank that died in starting, deaf to Ctrl-C."""
+        try:
+            while len(list(meeting.glob("ready*"))) < len(self.procs):
+                for rank, process in enumerate(self.procs, 1):
+                    if process.poll() is not None:
+                        raise _RankLost(
+                            f"Learner rank {rank} ended in starting (exit code {process.returncode})."
+                        )
+                time.sleep(0.05)
+        except BaseException:
+            self._reap(0)
+            raise
+
+    def _reap(self, patience: float = EXIT_SECONDS) -> None:
+        deadline = time.monotonic() + patience
+        for process in self.procs:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+            process.kill()
+            process.wait()
+
+
+def _start(rank: int) -> subprocess.Popen:
+    return subprocess.Popen(
+        [sys.executable, "-c", PROGRAM, json.dumps(sys.path), str(os.getpid())],
+        env=os.environ | {"LOCAL_RANK": str(rank)},
+        stdin=subprocess.DEVNULL,
+        process_group=0 if os.name == "posix" else None,  # Rank 0 takes a Ctrl-C, and tells the others.
+    )
+
+
+def _leave_group() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def serve() -> None:
+    from lightning_rl.cli.fit import fit
+
+    def train() -> None:
+        job = json.loads(Path(os.environ[MEETING], "job.json").read_text())
+        torch.set_num_threads(job["threads"])
+        try:
+            fit(Request(**job["request"]))
+        except LightningRLError as error:
+            # Rank 0 usually has the same error. If not, it reports this one.
+            if not isinstance(error, _RankLost):
+                rank = os.environ["LOCAL_RANK"]
+                Path(os.environ[MEETING], f"error{rank}").write_text(f"Learner rank {rank} failed: {error}")
+            sys.exit(1)
+
+    guarded(train)

@@ -1,0 +1,275 @@
+"""The LightningCLI that checks `fit`'s options and builds the model, datamodule and trainer."""
+
+import argparse
+import inspect
+import pkgutil
+import re
+from types import NoneType
+from typing import Any, NoReturn
+
+import torch
+import yaml
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_rl.backend.rank_launcher import RankLauncher
+from lightning_rl.callbacks.progress import Progress
+from lightning_rl.callbacks.threads import Threads
+from lightning_rl.callbacks.warm_start import WarmStart
+from lightning_rl.cli import program
+from lightning_rl.config.files import dump_yaml, flatten
+from lightning_rl.config.layers import Request, is_offline
+from lightning_rl.config.messages import has_parts, members, reword, wrong_type
+from lightning_rl.config.registry import ALGORITHMS, CALLBACKS
+from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_settings, refuse
+from lightning_rl.data.collect.runners import Runners
+from lightning_rl.data.offline import OfflineDataModule
+from lightning_rl.data.online import EnvDataModule
+from lightning_rl.errors import ConfigError, LightningRLError, suggest
+from lightning_rl.imports import import_object, path_of, plain
+from lightning_rl.runs import store
+
+# Inside a `dict[str, Any]` the parser would read text as YAML again, and turn "no" into false.
+UNTYPED = {
+    "data.env_kwargs": dict | None,
+    "mlflow.tags": dict | None,
+    "data.dataset": str | dict,
+    "data.prefill": str | dict | None,
+    "data.wrappers": list,
+    "data.tasks": list,
+    "schedule.start": dict | None,
+    "schedule.end": dict | None,
+}
+TRAINER_DEFAULTS = {"logger": False, "devices": 1, "enable_model_summary": False}
+
+
+def model_class(name: str) -> type[Algorithm]:
+    if name in ALGORITHMS:
+        return pkgutil.resolve_name(ALGORITHMS[name])
+    if "." not in name and ":" not in name:
+        hint = suggest(name, ALGORITHMS) or f" Use {', '.join(ALGORITHMS)} or a class path."
+        raise ConfigError(f"There is no algorithm {name}.{hint}")
+    found = import_object(name)
+    if not (isinstance(found, type) and issubclass(found, Algorithm)):
+        raise ConfigError(f"{name} is not a subclass of lightning_rl.Algorithm.")
+    return found
+
+
+def model_parser(algorithm: type[Algorithm]) -> LightningArgumentParser:
+    """An algorithm's options, under the names that users type."""
+    usage = f"{program()} --model {algorithm.__name__} [--model.OPTION VALUE]..."
+    parser = LightningArgumentParser(usage=usage, description="", add_help=False)
+    parser.add_class_arguments(algorithm, "model", fail_untyped=False)
+    return parser
+
+
+def offline_parser() -> LightningArgumentParser:
+    """The options that only a run on a data set has."""
+    parser = LightningArgumentParser(usage=argparse.SUPPRESS, description="", add_help=False)
+    online = set(inspect.signature(EnvDataModule).parameters)
+    parser.add_class_arguments(
+        OfflineDataModule, "data", skip=online & set(inspect.signature(OfflineDataModule).parameters)
+    )
+    return parser
+
+
+def _collects_nothing(option: str) -> ConfigError:
+    return ConfigError(f"--{option} does not apply to --data.dataset, which collects nothing.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise argparse.ArgumentError(None, message) from ex
+
+
+class FitCLI(LightningCLI):
+    """Parses on construction. `build` then makes the parts, once the run folder is known."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.algorithm = model_class(request.config["model"]["class_path"])
+        self.offline = is_offline(request.config)
+        super().__init__(
+            Algorithm,
+            OfflineDataModule if self.offline else EnvDataModule,
+            subclass_mode_model=True,
+            save_config_callback=None,
+            trainer_defaults=TRAINER_DEFAULTS,
+            parser_class=Parser,
+            # Plain "omegaconf" ignores a flag that overrides an interpolated value.
+            parser_kwargs={"parser_mode": "omegaconf+", "allow_abbrev": False, "prog": f"{program()} fit"},
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--seed", type=int, default=0, help="One seed for everything.")
+        add(
+            "--steps", type=int, default=100_000, help="The budget in environment steps; offline, in updates."
+        )
+        add("--run_dir", type=str | None, help="The run's folder. The same command resumes it.")
+        add(
+            "--init_from",
+            type=str | None,
+            help="A run folder, checkpoint or MLflow run id to take weights from.",
+        )
+        add("--init_weights", type=str, default="*", help="Take only the weights whose names match.")
+        add("--threads", type=int | None, help="torch's threads. Default: by the networks' size.")
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for key, section in CALLBACKS.items():
+            parser.add_class_arguments(pkgutil.resolve_name(section.callback), key, instantiate=False)
+            if "enabled" in section.switches:
+                parser._action_groups[-1].add_argument(f"--{key}.enabled", type=bool, help="Whether to.")
+        parser.add_class_arguments(Runners, "runners")
+        if not self.offline:
+            parser.link_arguments("runners", "data.runners", apply_on="instantiate")
+        parser.link_arguments("seed", "data.seed")
+        parser.link_arguments("steps", "data.steps")
+        parser.set_defaults({"data.wrappers": [], "data.tasks": []})
+        for action in parser._actions:
+            if action.dest.startswith("trainer.") and action.dest.removeprefix("trainer.") in REFUSED_OPTIONS:
+                action.help = argparse.SUPPRESS
+            key, _, option = action.dest.partition(".")
+            if key in CALLBACKS and option in CALLBACKS[key].switches:  # Off until set.
+                action.default = None
+                action._typehint |= None  # type: ignore[attr-defined]
+            if action.dest in UNTYPED:
+                action._typehint = UNTYPED[action.dest]  # type: ignore[attr-defined]
+
+    def _set_seed(self) -> None:
+        """The datamodule seeds everything, so that Python users get the same runs."""
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        config = self.request.config
+        given = flatten(config)
+        actions = [*parser._actions, *model_parser(self.algorithm)._actions]
+        hints = {action.dest: action._typehint for action in actions if hasattr(action, "_typehint")}
+        #: Every option's default, under its flag's name.
+        self.defaults = {action.dest: plain(action.default) for action in actions if action.dest in hints}
+        for name, value in given.items():
+            self._check_option(name, value, hints)
+        if "data.env" not in given and not self.offline:
+            raise ConfigError("Name an environment with --data.env, or a preset with --config.")
+        text = dump_yaml(config | {"model": config["model"] | {"class_path": path_of(self.algorithm)}})
+        # `${model.lr}`, as the flag is spelled.
+        text = re.sub(r"\$\{model\.(?!init_args\.|class_path)", "${model.init_args.", text)
+        try:
+            self.config = parser.parse_args([f"--config={text}", *self.request.extra])
+        except (argparse.ArgumentError, OmegaConfBaseException) as error:
+            raise reword(str(error), hints, given) from error
+
+    def _check_option(self, name: str, value: Any, hints: dict[str, Any]) -> None:
+        section, _, option = name.partition(".")
+        if section == "trainer" and option in REFUSED_OPTIONS:
+            raise refuse(option)
+        if section == "data" and f"data.{(first := option.partition('.')[0])}" not in hints:
+            if self.offline and first in inspect.signature(EnvDataModule).parameters:
+                raise _collects_nothing(f"data.{first}")
+            if not self.offline and first in inspect.signature(OfflineDataModule).parameters:
+                raise ConfigError(f"--data.{first} needs a data set in --data.dataset.")
+        if name in hints:
+            if value is None and not {NoneType, Any} & set(members(hints[name])):  # The parser lets it pass.
+                raise wrong_type(name, hints[name], value)
+        elif not any(
+            name.startswith(f"{known}.") for known in hints if known != "model" and has_parts(hints[known])
+        ):
+            last = name.rpartition(".")[2]
+            moved = [f"--{known}" for known in hints if known.rpartition(".")[2] == last]
+            moved = [flag for flag in moved if not flag.startswith("--trainer.")]
+            if f"--model.{last}" in moved and section not in CALLBACKS:  # Not also an add-on's of that name.
+                moved = [flag for flag in moved if flag[2:].partition(".")[0] not in CALLBACKS]
+            close = suggest(f"--{name}", (f"--{known}" for known in hints))
+            hint = f" Did you mean {' or '.join(moved)}?" if moved else close
+            owner = self.algorithm.__name__ if section == "model" else "fit"
+            raise ConfigError(f"{owner} has no option --{name}.{hint}")
+
+    def instantiate_classes(self) -> None:
+        """Put off until `build`."""
+
+    def resolved(self) -> dict[str, Any]:
+        """Every option's value, less the folder, so that the file can start the same run elsewhere."""
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
+        config["trainer"] = {
+            key: value for key, value in config["trainer"].items() if value != self.defaults[f"trainer.{key}"]
+        }
+        config["model"]["class_path"] = self.request.config["model"]["class_path"]
+        if config["mlflow"]["tracking_uri"]:
+            config["mlflow"]["tracking_uri"] = store.public(config["mlflow"]["tracking_uri"])
+        del config["run_dir"]
+        return config
+
+    def build(self, run_dir: str) -> None:
+        config = self.config
+        if config.init_weights != "*" and not config.init_from:
+            raise ConfigError("--init_weights needs --init_from.")
+        if self.offline and (changed := self._changed("runners")):
+            raise _collects_nothing(f"runners.{changed[0]}")
+        try:
+            #: The callbacks of the sections that are on.
+            self.sections = {key: self._callback(key) for key in CALLBACKS if self._is_on(key)}
+            self.config_init = self.parser.instantiate(config)
+            self.datamodule, self.model = self.config_init.data, self.config_init.model
+            extra = [*self.sections.values(), Threads(config.threads)]
+            if config.init_from:
+                extra.append(WarmStart(config.init_from, config.init_weights))
+            given = self.config_init.trainer
+            if any(isinstance(plugin, CheckpointIO) for plugin in _listed(given.plugins)):
+                raise ConfigError(
+                    "--trainer.plugins cannot replace how checkpoints are written. Use --run_dir."
+                )
+            has_bar = any(isinstance(callback, ProgressBar) for callback in _listed(given.callbacks))
+            if given.enable_progress_bar is not False and not has_bar:
+                extra.append(Progress())
+            self.trainer_defaults = {"callbacks": extra}
+            self.trainer = self.instantiate_trainer(
+                default_root_dir=run_dir, max_epochs=-1, accelerator=self._accelerator()
+            )
+            check_settings(self.trainer)
+            if isinstance(strategy := self.trainer.strategy, DDPStrategy):
+                strategy._launcher = RankLauncher(strategy, self.request)
+        except LightningRLError:
+            raise
+        except Exception as error:
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, LightningRLError):
+                cause = cause.__cause__
+            raise cause or ConfigError(str(error).strip()) from error
+
+    def _changed(self, key: str) -> list[str]:
+        options = self.config[key].as_dict().items()
+        return [name for name, value in options if plain(value) != self.defaults[f"{key}.{name}"]]
+
+    def _is_on(self, key: str) -> bool:
+        section, changed = CALLBACKS[key], self._changed(key)
+        on = section.is_on(self.config[key].as_dict())
+        if not on and (stranded := [name for name in changed if name != section.switches[0]]):
+            raise ConfigError(f"--{key}.{stranded[0]} needs --{key}.{section.switches[0]}.")
+        if on and section.switches and self.offline:
+            switch = next(name for name in changed if name in section.switches)
+            raise _collects_nothing(f"{key}.{switch} {self.config[key][switch]}")
+        return on
+
+    def _callback(self, key: str) -> Any:
+        section, options = CALLBACKS[key], self.config[key].as_dict()
+        if "enabled" in section.switches:
+            del options["enabled"]
+        return pkgutil.resolve_name(section.callback)(**options)
+
+    def _accelerator(self) -> Any:
+        """`auto` takes a GPU only for images: small networks spend longer reaching one than they save."""
+        if (chosen := self.config_init.trainer.accelerator) != "auto":
+            return chosen
+        if not torch.cuda.is_available():
+            return "cpu"
+        return "gpu" if self.datamodule.probe_spaces().has_images else "cpu"

@@ -1,0 +1,86 @@
+"""The options that several commands have. No torch here."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.cli.common.parser import Parser, boolean
+from lightning_rl.config.layers import flag_value
+from lightning_rl.errors import ConfigError
+from lightning_rl.runs import store
+from lightning_rl.runs.folder import RunFolder, read_json
+from lightning_rl.runs.trust import ENV_OPTIONS
+
+RUN_HELP = "a run folder, a checkpoint file or an MLflow run id"
+ENV_HELP = """\
+  --data.env ID                 a Gymnasium id, module:Id, or a factory's import path
+  --data.env_kwargs.KEY VALUE   an argument of the environment
+  --data.wrappers '[PATH]'      wrappers, innermost first
+  --data.tasks '[TASK]'         variants of the environment; and .task_id
+  --data.time_limit N           as for fit; so are .action_repeat, .action_masks, .raw_returns and
+                                .vectorization"""
+
+
+class _Override(argparse.Action):
+    """Collects options of `fit` in `overrides`, under their flags' names."""
+
+    def __call__(self, parser: Any, options: Any, text: Any, option_string: str | None = None) -> None:
+        options.overrides = options.overrides | {self.dest: flag_value(self.dest, text)}
+
+
+def add_env_options(parser: Parser) -> None:
+    """`ENV_HELP` describes them, and `parse_with_env` reads them."""
+    parser.set_defaults(overrides={})
+    for name in ENV_OPTIONS:
+        parser.add_argument(f"--data.{name}", action=_Override, help=argparse.SUPPRESS)
+
+
+def parse_with_env(parser: Parser, args: list[str]) -> argparse.Namespace:
+    # An environment's arguments may have any name, so they are declared as they come.
+    for flag in {arg.partition("=")[0] for arg in args if arg.startswith("--data.env_kwargs.")}:
+        parser.add_argument(flag, dest=flag[2:], action=_Override, help=argparse.SUPPRESS)
+    return parser.parse(args)
+
+
+def add_checkpoint_options(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--checkpoint", choices=("last", "best"), help="default: last")
+    add("--trust_code", action="store_true", help="allow importing the code that a checkpoint names")
+
+
+def checkpoint_name(run: str, chosen: str | None) -> str:
+    path = Path(run).expanduser()
+    if not path.is_file():
+        return chosen or "last"
+    if chosen:
+        raise ConfigError(f"--checkpoint chooses within a run, and {path} is one checkpoint already.")
+    return path.stem
+
+
+def add_store_option(parser: Parser) -> None:
+    about = "default: MLFLOW_TRACKING_URI, else the run's own store, else ./mlflow.db"
+    parser.add_argument("--mlflow.tracking_uri", dest="tracking_uri", metavar="URI", help=about)
+
+
+def add_mlflow_options(parser: Parser) -> None:
+    """Those that `mlflow_settings` reads."""
+    add = parser.add_argument
+    add_store_option(parser)
+    add("--mlflow.experiment", dest="mlflow_experiment", metavar="NAME", help="for a result's own run")
+    add("--mlflow.enabled", dest="mlflow_enabled", type=boolean, metavar="BOOL", help="false logs nothing")
+
+
+def mlflow_settings(options: argparse.Namespace, folder: RunFolder | None) -> dict[str, Any]:
+    """Where a result about the run in `folder` is logged: as asked, else as the run was."""
+    request = read_json(folder.tracking) if folder else {}
+    enabled, experiment = options.mlflow_enabled, options.mlflow_experiment
+    if experiment is not None and not experiment.strip():
+        raise ConfigError("--mlflow.experiment needs a name.")
+    if enabled is None:  # A run that was kept out of MLflow stays out, until `sync` or an option says so.
+        kept_out = request.get("current", {}).get("mlflow.enabled") is False
+        enabled = not kept_out or bool(options.tracking_uri or (folder and folder.delivered.exists()))
+    return {
+        "enabled": enabled,
+        "tracking_uri": store.resolve_uri(options.tracking_uri, request),
+        "experiment": experiment or request.get("experiment", store.DEFAULT_EXPERIMENT),
+    }

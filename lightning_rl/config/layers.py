@@ -1,0 +1,171 @@
+"""Merging `fit`'s presets, files and flags, before LightningCLI checks their types."""
+
+import copy
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.config.files import RUN_CONFIG, find_config, parse_yaml, read_yaml
+from lightning_rl.config.registry import CALLBACKS, MODELS
+from lightning_rl.errors import ConfigError
+
+DEFAULT_PRESET = "ppo/cartpole"
+DEFAULT_MODEL, DEFAULT_OFFLINE_MODEL = "PPO", "IQL"
+#: Options whose flag is taken as typed, even if it looks like a number. So are the `…_from` options.
+TEXT = {
+    "run_dir",
+    "init_weights",
+    "model",
+    "data.env",
+    "eval.task",
+    "runners.ray_address",
+    "mlflow.experiment",
+    "mlflow.run_name",
+}
+#: Options that hold whatever the user puts in them.
+FREE_FORM = ("data.env_kwargs", "model.encoder_kwargs", "mlflow.tags")
+#: Data options that only make sense with the algorithm that they were written for.
+TIED_TO_MODEL = {
+    "num_envs",
+    "rollout_steps",
+    "rollout_episodes",
+    "warmup_steps",
+    "buffer_size",
+    "buffer_device",
+}
+#: Flags that refer to the class named by the flag before them.
+CLASS_ARGUMENTS = ("trainer.callbacks.", "trainer.logger.")
+#: The headings besides `model`, and an option of each.
+SECTIONS = {"data": "env", "runners": "count", "trainer": "accelerator"}
+SECTIONS |= {key: section.example for key, section in CALLBACKS.items()}
+
+
+@dataclass
+class Request:
+    """What the user asked for. `extra` holds the flags that only LightningCLI understands."""
+
+    config: dict[str, Any] = field(default_factory=dict)
+    extra: list[str] = field(default_factory=list)
+
+
+def split_flags(args: list[str]) -> list[tuple[str, str | None]]:
+    """`--name value` and `--name=value` as pairs. A value may begin with a minus, as in `-2e2`."""
+    pairs: list[tuple[str, str | None]] = []
+    for arg in args:
+        if arg.startswith("--") or arg == "-c":
+            name, equals, value = ("--config" if arg == "-c" else arg)[2:].partition("=")
+            pairs.append((name, value if equals else None))
+        elif pairs and pairs[-1][1] is None:
+            pairs[-1] = (pairs[-1][0], arg)
+        else:
+            raise ConfigError(f"Unexpected argument {arg}. Options are written --name value; quote a list.")
+    return pairs
+
+
+def is_offline(config: dict[str, Any]) -> bool:
+    return config.get("data", {}).get("dataset") is not None
+
+
+def model_name(name: str) -> str:
+    """A built-in algorithm's own name from any spelling of it; other class paths as they are."""
+    short = name.rpartition(".")[2] if name.startswith("lightning_rl.") else name
+    return MODELS.get(short.lower(), name)
+
+
+def _model_section(section: Any) -> dict[str, Any]:
+    """`SAC`, `{lr: 1e-3}` and `{class_path: SAC, init_args: {lr: 1e-3}}`, all in the last form."""
+    if isinstance(section, str):
+        section = {"class_path": section}
+    if not isinstance(section, dict) or not isinstance(section.get("init_args") or {}, dict):
+        raise ConfigError(f"model must be an algorithm's name or hold its options, but is {section}.")
+    section = dict(section)
+    named = {"class_path": model_name(str(section.pop("class_path")))} if "class_path" in section else {}
+    return named | {"init_args": (section.pop("init_args", None) or {}) | section}
+
+
+def _nest(name: str, value: Any) -> dict[str, Any]:
+    parts = name.split(".")
+    if free := next((free for free in FREE_FORM if name.startswith(f"{free}.")), None):
+        rest = name.removeprefix(f"{free}.")
+        parts = [*free.split("."), *([rest] if free == "mlflow.tags" else rest.split("."))]
+    for part in reversed(parts):
+        value = {part: value}
+    return value
+
+
+def _merge(base: dict[str, Any], layer: dict[str, Any]) -> None:
+    for key, value in layer.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            _merge(base[key], value)
+        else:
+            base[key] = copy.deepcopy(value)
+
+
+def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
+    """Lay options, whose keys may be dotted, over `config`. A new algorithm drops the old one's options."""
+    layer: dict[str, Any] = {}
+    for key, value in given.items():
+        if value is None and (key == "model" or key in SECTIONS):
+            continue  # A heading whose lines are all commented out.
+        if key in SECTIONS and not isinstance(value, dict):
+            raise ConfigError(f"{key} holds options, such as --{key}.{SECTIONS[key]}, but is set to {value}.")
+        part = _nest(str(key), value)
+        _merge(layer, {"model": _model_section(part["model"])} if "model" in part else part)
+    old, new = (source.get("model", {}).get("class_path") for source in (config, layer))
+    if old and new and old != new:
+        config["model"] = {}
+        config.pop("ratio", None)
+        config.pop("report", None)
+        for name in TIED_TO_MODEL:
+            config.get("data", {}).pop(name, None)
+    if isinstance(data := layer.get("data"), dict):  # The two ways to size a round exclude each other.
+        for name, other in (("rollout_steps", "rollout_episodes"), ("rollout_episodes", "rollout_steps")):
+            if data.get(name):
+                config.get("data", {}).pop(other, None)
+    if isinstance(ratio := layer.get("ratio"), dict) and any(ratio.values()):  # So do its two units.
+        config.pop("ratio", None)
+    _merge(config, layer)
+    for key, section in CALLBACKS.items():  # Turning a section off drops the options written for it.
+        if set(section.switches) & set(layer.get(key) or ()) and not section.is_on(config[key]):
+            config[key] = copy.deepcopy(layer[key])
+
+
+def flag_value(name: str, text: str) -> Any:
+    """Words, numbers, quoted text, lists and mappings are YAML. Other text, such as `#fff`, is as typed."""
+    if name in TEXT or name.endswith("_from") or name.startswith("mlflow.tags.") or "${" in text:
+        return text
+    is_yaml = re.fullmatch(r"""\s*([-+]?[\w.][\w.+-]*|["'\[{].*)\s*""", text, re.DOTALL)
+    return parse_yaml(text, f"--{name}") if is_yaml else text
+
+
+def read_request(args: list[str]) -> Request:
+    """Files in order, then flags, wherever they stand.
+
+    With no file, algorithm or environment, the base is the run folder's own config or the default preset.
+    """
+    request, flags = Request(), dict[str, Any]()
+    files = []
+    for name, text in split_flags(args):
+        if name.endswith(("+", ".help")) or name.startswith(CLASS_ARGUMENTS):
+            request.extra += [f"--{name}"] if text is None else [f"--{name}={text}"]
+        elif text is None:
+            raise ConfigError(f"--{name} needs a value, as in --{name} true.")
+        elif name == "config":
+            files.append(read_yaml(find_config(text)))
+        else:
+            flags[name] = flag_value(name, text)
+    if not files and not {"model", "data.env", "data.tasks", "data.dataset"} & flags.keys():
+        stored = Path(flags["run_dir"], RUN_CONFIG).expanduser() if "run_dir" in flags else None
+        files = [read_yaml(stored if stored and stored.is_file() else find_config(DEFAULT_PRESET))]
+    for layer in [*files, flags]:
+        apply_layer(request.config, layer)
+    if "env" not in (data := request.config.get("data", {})) and isinstance(data.get("tasks"), list):
+        first = next(iter(data["tasks"]), None)
+        if env := first.get("env") if isinstance(first, dict) else first:
+            data["env"] = env
+    if not is_offline(request.config):
+        data.pop("dataset", None)  # `--data.dataset null` takes an offline preset online.
+    model = DEFAULT_OFFLINE_MODEL if is_offline(request.config) else DEFAULT_MODEL
+    request.config.setdefault("model", {}).setdefault("class_path", model)
+    return request

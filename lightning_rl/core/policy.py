@@ -1,0 +1,236 @@
+"""The policy: everything between a raw observation and a valid action, in one standalone module."""
+
+import pkgutil
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.config.registry import PREPROCESSORS, policy_name
+from lightning_rl.core.batches import Observation, Rollout, State
+from lightning_rl.core.modes import evaluating
+from lightning_rl.envs.inputs import read_input
+from lightning_rl.envs.reading import EnvironmentFault
+from lightning_rl.errors import ConfigError
+from lightning_rl.functional.distributions import forbid, group_choices, sample_choices
+from lightning_rl.imports import import_object, path_of, plain
+from lightning_rl.networks.actions import ActionMap
+from lightning_rl.networks.encoders import DefaultEncoder
+from lightning_rl.networks.preprocess import Preprocess
+from lightning_rl.spaces import MASK, Spaces
+
+#: Rows per pass of `gather_statistics`. Each moves a batch norm's by its momentum, so there should be many.
+STATISTICS_BATCH = 64
+
+
+def rows(flag: Tensor, like: Tensor) -> Tensor:
+    """A per-row flag, shaped to broadcast against `like`."""
+    return flag.reshape(-1, *[1] * (like.dim() - 1))
+
+
+class Policy(nn.Module):
+    """Maps (raw observation, state, first-step flag) to (action, state), and never changes in doing so.
+
+    Stacked frames, recurrent memory and correlated noise all live in the state, so callers pass single
+    observations. A subclass supplies `decide`, and passes its own arguments on as `options`, from which
+    `load_policy` rebuilds it.
+    """
+
+    #: The parts of the state that a rollout keeps for every step.
+    recorded: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        normalize_observations: bool = False,
+        frame_stack: int = 1,
+        encoder: str | None = None,
+        encoder_kwargs: dict[str, Any] | None = None,
+        *,
+        default_encoder: tuple[type[nn.Module], dict[str, Any]] = (DefaultEncoder, {}),
+        vae: dict[str, Any] | None = None,
+        keep_shapes: bool = False,
+    ) -> None:
+        super().__init__()
+        self.spaces = spaces
+        self.frame_stack = frame_stack
+        self.options: dict[str, Any] = {
+            "normalize_observations": normalize_observations,
+            "frame_stack": frame_stack,
+            "encoder": encoder,
+            "encoder_kwargs": encoder_kwargs,
+        }
+        reading = (spaces, frame_stack, normalize_observations)
+        self.preprocess: Preprocess = (
+            pkgutil.resolve_name(PREPROCESSORS["vae"])(*reading, **vae) if vae else Preprocess(*reading)
+        )
+        if vae:
+            self.options["vae"] = vae
+        if keep_shapes:
+            self.options["keep_shapes"] = True
+        if encoder:
+            self.preprocess.serve_own_encoder(keep_shapes)
+        self.action_map = ActionMap(spaces)
+        self.register_buffer("_anchor", torch.zeros(0), persistent=False)
+        shapes = self.preprocess.shapes
+        encoder_class, arguments = (import_object(encoder), {}) if encoder else default_encoder
+        try:
+            self.encoder: nn.Module = encoder_class(dict(shapes), **(arguments | (encoder_kwargs or {})))
+            with torch.no_grad(), evaluating(self.encoder):
+                sample = self.encoder({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
+            _, self.features = sample.shape
+        except Exception as error:
+            raise ConfigError(
+                f"The encoder {path_of(encoder_class)} must take the input shapes {shapes} and map a dict of "
+                f"such batches to [batch, features], but: {error}"
+            ) from error
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_anchor").device
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "class": policy_name(type(self)),
+            "spaces": self.spaces.describe(),
+            "options": plain(self.options),
+        }
+
+    def initial_state(self, batch: int) -> State:
+        """What the policy carries between steps, with a row for each of `batch` environments."""
+        if self.frame_stack == 1:
+            return {}
+        return {
+            f"frames_{leaf.name}": torch.from_numpy(
+                np.zeros((batch, self.frame_stack - 1, *leaf.shape), leaf.stored_dtype)
+            ).to(self.device)
+            for leaf in self.spaces.inputs
+        }
+
+    def stack(self, obs: Observation, state: State, first: Tensor) -> tuple[Observation, State]:
+        """Add the earlier frames. An episode's first frame stands in for those before it."""
+        if self.frame_stack == 1:
+            return obs, state
+        obs, state = dict(obs), dict(state)
+        for name in self.preprocess.names:
+            frame = obs[name].unsqueeze(1)
+            earlier = torch.where(rows(first, frame), frame, state[f"frames_{name}"])
+            obs[name] = torch.cat([earlier, frame], 1)
+            state[f"frames_{name}"] = obs[name][:, 1:]
+        return obs, state
+
+    def stack_rollout(self, rollout: Rollout) -> tuple[Observation, Observation]:
+        """The observations and their successors, as `act` stacked them."""
+        if self.frame_stack == 1:
+            return rollout.obs, rollout.next_obs
+        state, seen, following = rollout.state, [], []
+        for t, first in enumerate(rollout.first):
+            obs, state = self.stack({name: part[t] for name, part in rollout.obs.items()}, state, first)
+            next_obs = {name: part[t] for name, part in rollout.next_obs.items()}
+            seen.append(obs)
+            following.append(self.stack(next_obs, state, torch.zeros_like(first))[0])
+        return (
+            {name: torch.stack([step[name] for step in seen]) for name in rollout.obs},
+            {name: torch.stack([step[name] for step in following]) for name in rollout.obs},
+        )
+
+    def encode(self, obs: Observation) -> Tensor:
+        """Features of a batch of stacked observations."""
+        return self.encoder(self.preprocess(obs))
+
+    @torch.no_grad()
+    def gather_statistics(self, rollout: Rollout) -> None:
+        """Show the encoder a rollout in shuffled batches. In train mode, that updates its batch norms."""
+        obs = {name: part.flatten(0, 1) for name, part in self.stack_rollout(rollout)[0].items()}
+        if (count := rollout.reward.numel()) > 1:
+            order = torch.randperm(count, device=self.device)
+            for chosen in order.tensor_split(max(count // STATISTICS_BATCH, 1)):
+                self.encode({name: part[chosen] for name, part in obs.items()})
+
+    def decide(
+        self, obs: Observation, state: State, first: Tensor, deterministic: bool
+    ) -> tuple[Tensor, State]:
+        """A flat action for stacked observations: numbers in units of [−1, 1], then choice indices."""
+        raise NotImplementedError
+
+    def act_randomly(self, obs: Observation, state: State, first: Tensor) -> tuple[Tensor, State]:
+        """A uniformly random valid action, for the warm-up."""
+        parts = [torch.rand(len(first), self.spaces.continuous, device=first.device) * 2 - 1]
+        if choices := self.spaces.choices:
+            logits = torch.zeros(len(first), sum(choices), device=first.device)
+            logits = forbid(logits, obs[MASK] if self.spaces.masked else None)
+            parts.append(sample_choices(group_choices(logits, choices)).float())
+        return torch.cat(parts, -1), state
+
+    def act(
+        self, obs: Observation, state: State, first: Tensor, deterministic: bool = False, random: bool = False
+    ) -> tuple[Tensor, State]:
+        """The flat action, which is what algorithms store and learn from."""
+        obs, state = self.stack(obs, state, first)
+        return (
+            self.act_randomly(obs, state, first) if random else self.decide(obs, state, first, deterministic)
+        )
+
+    def forward(
+        self, obs: Observation, state: State, first: Tensor, deterministic: bool = True
+    ) -> tuple[list[Tensor], State]:
+        """The environment's action, as one tensor per leaf of its space."""
+        flat, state = self.act(obs, state, first, deterministic)
+        return self.action_map(flat), state
+
+    @torch.no_grad()
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """Act on one raw observation or a batch, with Stable-Baselines3's signature.
+
+        Pass the returned state back in; None starts an episode. `action_masks` is for environments that
+        give their mask outside the observation, and takes every form that training does.
+        """
+        obs, batched = self._read(observation, action_masks)
+        batch = len(next(iter(obs.values())))
+        carried = self.initial_state(batch)
+        first = np.full(batch, state is None)
+        if state is not None:
+            carried = {name: self._tensor(part) for name, part in zip(carried, state, strict=True)}
+            first |= np.asarray(False if episode_start is None else episode_start, bool).reshape(-1)
+        with evaluating(self) if self.training else nullcontext():
+            parts, carried = self(obs, carried, self._tensor(first), deterministic)
+        arrays = [part.cpu().numpy() for part in parts]
+        if not batched:
+            leaves = self.spaces.action.leaves
+            # A Discrete action is a scalar, so it can index a dict; a Box's is always an array.
+            arrays = [
+                a[0] if x.kind == "discrete" else a[0, ...] for a, x in zip(arrays, leaves, strict=True)
+            ]
+        return self.spaces.action.unflatten(arrays), tuple(s.cpu().numpy() for s in carried.values()) or None
+
+    @torch.no_grad()
+    def latents(self, observation: Any) -> dict[str, np.ndarray]:
+        """What a policy's VAE makes of one raw observation or a batch, for each part that it encodes."""
+        obs, batched = self._read(observation, None, acting=False)
+        if not (found := {name: z.cpu().numpy() for name, z in self.preprocess.latents(obs).items()}):
+            raise ValueError("This policy was trained without a VAE.")
+        return found if batched else {name: z[0] for name, z in found.items()}
+
+    def adapt(self, observations: Any, actions: Any, rewards: Any) -> np.ndarray:
+        """For a meta-learner: infer the task from steps taken in it, and act on that from now on."""
+        raise ValueError("This policy is no meta-learner's, and takes no context.")
+
+    def _tensor(self, value: Any, dtype: np.dtype | None = None) -> Tensor:
+        return torch.from_numpy(np.array(value, dtype, order="C")).to(self.device)
+
+    def _read(self, observation: Any, mask: Any, acting: bool = True) -> tuple[Observation, bool]:
+        """Through training's own reader. Unless `acting`, no mask is owed."""
+        try:
+            arrays, batched = read_input(self.spaces, observation, mask, acting)
+        except EnvironmentFault as error:
+            raise ValueError(f"The policy cannot read this input: {error}.") from None
+        return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}, batched

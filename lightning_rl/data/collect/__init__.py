@@ -1,0 +1,1 @@
+"""Acting in a batch of environments, in this process or in runners."""

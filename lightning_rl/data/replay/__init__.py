@@ -1,0 +1,1 @@
+"""Keeping collected steps, and drawing batches from them."""

@@ -1,0 +1,215 @@
+"""Transition replay on a TorchRL buffer."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.data import PrioritizedSampler, RandomSampler, ReplayBuffer, TensorStorage
+
+from lightning_rl.core.batches import ReplayNeeds, Rollout, Transitions, move
+from lightning_rl.data.collect.messages import head
+from lightning_rl.data.replay.frames import FrameStore
+from lightning_rl.data.replay.memory import check_fits
+from lightning_rl.errors import ConfigError
+from lightning_rl.functional.returns import n_step_return
+from lightning_rl.functional.schedules import anneal
+from lightning_rl.spaces import Spaces
+
+# Columns of a stored row; the flat action follows. One tensor is several times cheaper than a TensorDict.
+REWARD, TERMINATED, TRUNCATED, VALID, ACTION = range(5)
+BYTES_PER_DRAW = 2**20
+# What observations may take when the user sets no capacity.
+DEFAULT_BYTES = 2 * 2**30
+MIN_PRIORITY = 1e-6
+
+
+class Replay:
+    """The latest `capacity` steps of `num_envs` streams, sampled uniformly or by priority.
+
+    TorchRL's buffer holds the rows and draws them. Observations are in a `FrameStore`, since a row that
+    held its own would keep each frame 2 × `stack` times.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        needs: ReplayNeeds,
+        capacity: int | None,
+        num_envs: int,
+        stack: int = 1,
+        seed: int = 0,
+        device: torch.device | None = None,
+        batch_device: torch.device | None = None,
+    ) -> None:
+        self.needs, self.num_envs = needs, num_envs
+        self.device = device or torch.device("cpu")
+        self.batch_device = batch_device or self.device
+        width, frame_bytes = ACTION + spaces.action_size, spaces.frame_bytes
+        capacity = capacity or min(needs.buffer_size, max(DEFAULT_BYTES // frame_bytes, 1))
+        self.rows = math.ceil(capacity / num_envs)
+        self.capacity = self.rows * num_envs
+        check_fits(self.capacity, frame_bytes + 4 * width + (72 if needs.priority else 8), self.device)
+        self.frames = FrameStore(spaces, self.rows, num_envs, stack, self.device)
+        self.table = torch.empty(self.capacity, width, device=self.device)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.sampler = self._make_sampler()
+        self.storage = TensorStorage(self.table, device=self.device)
+        self.storage._len = 0  # A storage made from a tensor would count it as full.
+        self.buffer = ReplayBuffer(storage=self.storage, sampler=self.sampler, generator=self.generator)
+        # Each draw has a fixed cost, so uniform batches are drawn many at a time. Priorities change between.
+        at_once = BYTES_PER_DRAW // (2 * stack * frame_bytes * needs.batch_size)
+        self._batches_per_draw = 1 if needs.priority else max(at_once, 1)
+        self._has_invalid = False
+        #: The rows of the batch that was yielded last, for `gather` and `locate`.
+        self.drawn = np.zeros(0, np.int64)
+
+    def _make_sampler(self) -> Any:
+        if self.needs.priority is None:
+            return RandomSampler()
+        try:
+            return PrioritizedSampler(self.capacity, *self.needs.priority, MIN_PRIORITY, device="cpu")
+        except RuntimeError as error:
+            raise ConfigError(
+                f"Prioritised replay needs TorchRL's C++ extension, which did not load with torch "
+                f"{torch.__version__}. Install the versions in constraints.txt."
+            ) from error
+
+    def __len__(self) -> int:
+        return len(self.storage)
+
+    def extend(self, rollout: Rollout) -> None:
+        columns = torch.stack([rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], -1)
+        rows = torch.cat([columns, rollout.action], -1).to(self.device)
+        self._has_invalid = self._has_invalid or not rollout.valid.numpy().all()
+        for start in range(0, len(rows), self.rows):
+            span = slice(start, start + self.rows)
+            self.frames.extend(rollout, span)
+            index = self.buffer.extend(rows[span].flatten(0, 1))
+            if self.needs.priority and (invalid := index.cpu()[~rollout.valid[span].flatten()]).numel():
+                self.sampler.update_priority(invalid, torch.zeros(len(invalid)))
+
+    def cut(self, envs: np.ndarray) -> None:
+        """Mark these environments' running episodes as truncated at their newest step."""
+        if self.frames.time:
+            running = envs[self.frames.slot[self.frames.cell(self.frames.time - 1, envs)] < 0]
+            self.table[self._row(self.frames.time - 1, running), TRUNCATED] = 1
+            self.frames.cut(running)
+
+    def _row(self, time: Any, env: np.ndarray) -> Tensor:
+        return torch.from_numpy(time % self.rows * self.num_envs + env).to(self.device)
+
+    def batches(self, count: int, progress: float) -> Iterator[Transitions]:
+        size = self.needs.batch_size
+        if self.needs.priority:
+            self.sampler.beta = anneal("linear", progress, self.needs.priority[1], 1.0)
+        for done in range(0, count, self._batches_per_draw):
+            wanted = min(self._batches_per_draw, count - done)
+            index, weight = self._draw(wanted * size)
+            rows = index.numpy()
+            batch = self.gather(rows)._replace(weight=weight)
+            if self.batch_device != self.device or weight is not None:
+                batch = Transitions(*(move(part, self.batch_device) for part in batch))
+            parts = [batch] if wanted == 1 else map(Transitions, *(_split(part, size) for part in batch[:-1]))
+            for self.drawn, part in zip(rows.reshape(wanted, size), parts, strict=True):
+                yield part
+
+    def _sample(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
+        if self.needs.priority or self.device.type == "cpu":
+            return self.sampler.sample(self.storage, count)
+        # The uniform sampler draws on the storage's device, and the index arithmetic is in numpy.
+        return torch.randint(len(self), (count,), generator=self.generator), {}
+
+    def _draw(self, count: int) -> tuple[Tensor, Tensor | None]:
+        index, info = self._sample(count)
+        index, weight = index.cpu(), info.get("priority_weight")
+        while self._has_invalid and (invalid := (self.table[index, VALID] == 0).cpu()).any():
+            if not self.table[: len(self), VALID].any():
+                raise ConfigError("--data.buffer_size is too small: the buffer holds only reset steps.")
+            again, info = self._sample(int(invalid.sum()))
+            index[invalid] = again.cpu()
+            if weight is not None:
+                weight[invalid] = info["priority_weight"]
+        # Relative to the batch's largest: the buffer's rarest row would shrink every step.
+        return index, None if weight is None else (weight / weight.max()).float()
+
+    def locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These rows' times and environments, as `frames` takes them."""
+        newest, (row, env) = self.frames.time - 1, np.divmod(index, self.num_envs)
+        return newest - (newest - row) % self.rows, env
+
+    def _ahead(self, time: np.ndarray, env: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The times that n-step sums span, as [n, batch], and the last of them that each sum reaches."""
+        times = time + np.arange(self.needs.n_step)[:, None]
+        stops = (self.frames.slot[self.frames.cell(times, env)] >= 0) | (times >= self.frames.time - 1)
+        stops[-1] = True
+        return times, time + stops.argmax(0)
+
+    def steps(self, index: np.ndarray) -> tuple[Transitions, Tensor]:
+        """The single steps that these rows' n-step sums span, n × batch of them, on the batches' device.
+
+        Also each step's weight in its sum, as [n, batch]: γᵏ, or 0 after the sum's end.
+        """
+        time, env = self.locate(index)
+        times, last = self._ahead(time, env)
+        weight = self.needs.gamma ** (times - time) * (times <= last)
+        single = self.gather((np.minimum(times, last) % self.rows * self.num_envs + env).ravel(), True)
+        moved = Transitions(*(move(part, self.batch_device) for part in single))
+        return moved, torch.from_numpy(weight).float().to(self.batch_device)
+
+    def gather(self, index: np.ndarray, single: bool = False) -> Transitions:
+        """The transitions from these rows. n-step sums stop at an episode's end or the newest step."""
+        needs, (time, env) = self.needs, self.locate(index)
+        rows = self.table.index_select(0, torch.from_numpy(index).to(self.device))
+        if needs.n_step == 1 or single:
+            last = time
+            reward, discount = rows[:, REWARD].contiguous(), needs.gamma * (1 - rows[:, TERMINATED])
+        else:
+            times, last = self._ahead(time, env)
+            ahead = self.table[self._row(np.minimum(times, last), env)]
+            length = torch.from_numpy(last - time + 1).to(self.device)
+            reward, discount = n_step_return(
+                ahead[..., REWARD], ahead[..., TERMINATED] > 0, length, needs.gamma
+            )
+        obs, next_obs = self.frames.observation(time, env), self.frames.next_observation(last, env)
+        return Transitions(obs, rows[:, ACTION:].contiguous(), reward, discount, next_obs)
+
+    def write_back(self, priorities: Tensor) -> None:
+        # A NaN would wreck the tree before the loss check can name it.
+        self.sampler.update_priority(torch.from_numpy(self.drawn), priorities.cpu().nan_to_num(1.0, 1.0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled rows only; TorchRL's own would write the whole capacity."""
+        state = {
+            "table": head(self.table, len(self)),
+            "frames": self.frames.state_dict(),
+            "generator": self.generator.get_state(),
+        }
+        if self.needs.priority and len(self):
+            state["priorities"] = torch.as_tensor(self.sampler._sum_tree[torch.arange(len(self))])
+            state["max_priority"] = float(self.sampler.default_priority)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.frames.load_state_dict(state["frames"])
+        self.generator.set_state(state["generator"])
+        if not len(table := state["table"]):
+            return
+        index = self.buffer.extend(table.to(self.device)).cpu()
+        self.buffer.writer._cursor = self.frames.time % self.rows * self.num_envs
+        self._has_invalid = bool((table[:, VALID] == 0).any())
+        if self.needs.priority:
+            # Written straight into the trees: raising them to α again would not give the same bits.
+            self.sampler._sum_tree[index] = self.sampler._min_tree[index] = state["priorities"]
+            self.sampler._max_priority = (torch.tensor(state["max_priority"]), None)
+
+
+def _split(part: Any, size: int) -> Any:
+    if isinstance(part, dict):
+        return [
+            dict(zip(part, chunk, strict=True))
+            for chunk in zip(*(v.split(size) for v in part.values()), strict=True)
+        ]
+    return part.split(size)

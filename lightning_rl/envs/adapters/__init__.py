@@ -1,0 +1,1 @@
+"""Each library's environments as an `EnvBatch`."""

@@ -1,0 +1,160 @@
+"""From whatever a factory makes to a batch that a collector can step."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from lightning_rl.envs import making
+from lightning_rl.envs.adapters.copies import AdoptedCopies, LocalCopies, SubprocessCopies
+from lightning_rl.envs.adapters.gymnasium import EnvBatch
+from lightning_rl.envs.adapters.vectors import WholeVector, remarks_within, vector_mask_method
+from lightning_rl.envs.adapters.workers import in_each, start_workers
+from lightning_rl.envs.lifelong import LifelongEnv
+from lightning_rl.envs.reading import find_spaces, mask_method, remark_on_masks
+from lightning_rl.envs.remarks import remarks_on
+from lightning_rl.envs.restorable import RestorableEnv
+from lightning_rl.envs.tasks import TaskMix
+from lightning_rl.errors import ConfigError, notice_once
+from lightning_rl.spaces import MASK, Spaces
+
+if TYPE_CHECKING:
+    from torchrl.envs import EnvBase
+
+    from lightning_rl.envs.source import EnvSource
+
+OPTIONS: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
+#: The vector environments that have been stepped, by their ids.
+_STEPPED: "weakref.WeakValueDictionary[int, VectorEnv]" = weakref.WeakValueDictionary()
+
+
+def open_batch(source: "EnvSource", num_envs: int) -> "EnvBatch | EnvBase":
+    env = source.make(num_envs)
+    if isinstance(env, gym.Env):
+        return _copies(source, env, [source.make] * num_envs, source.vectorization == "subprocess")
+    if source.tasks or source.lifelong:
+        env.close()
+        raise _not_single(source, "tasks" if source.tasks else "lifelong")
+    if type(env) in (SyncVectorEnv, AsyncVectorEnv):
+        return _users_copies(source, env)
+    if isinstance(env, VectorEnv):
+        _refuse_frame_options(source)
+        return _whole_vector(source, env)
+    # Not at the top: worker processes import this module, and need no torch.
+    from lightning_rl.envs.adapters.torchrl_scores import EnvBase, open_torchrl
+
+    if not isinstance(env, EnvBase):
+        raise ConfigError(
+            f"{source.name} made a {type(env).__name__}, not a Gymnasium or TorchRL environment."
+        )
+    _refuse_frame_options(source)
+    return open_torchrl(env, source.make, num_envs, source.vectorization == "subprocess", source.raw_returns)
+
+
+def _not_single(source: "EnvSource", option: str) -> ConfigError:
+    return ConfigError(f"--data.{option} needs single Gymnasium environments, and {source.name} is not one.")
+
+
+def _refuse_frame_options(source: "EnvSource") -> None:
+    if source.action_repeat > 1 or source.time_limit:
+        raise _not_single(source, "time_limit" if source.time_limit else "action_repeat")
+
+
+def _first_use(vector: VectorEnv) -> bool:
+    first = id(vector) not in _STEPPED
+    _STEPPED[id(vector)] = vector
+    return first
+
+
+def _probe(env: gym.Env) -> tuple[bool, list[Any], list[str]]:
+    """Whether it has a method for masks, other names that may be a mask's, and what to tell its user."""
+    result = env.reset(seed=0)
+    info = result[-1] if isinstance(result, tuple) else None
+    keys = list(info) if isinstance(info, dict) else []
+    if env.has_wrapper_attr(MASK):
+        keys.append(f"{MASK}()")
+    return mask_method(env) is not None, keys, remarks_on(env)
+
+
+def _spaces(source: "EnvSource", observation: gym.Space, action: gym.Space, found: Sequence[Any]) -> Spaces:
+    """`found` holds what `_probe` gives, for one copy or several."""
+    keys = {key for _, keys, _ in found for key in keys}
+    masked = MASK in keys or any(method for method, _, _ in found)
+    spaces = find_spaces(observation, action, masked, source.action_masks, source.like)
+    remark_on_masks(spaces, keys)
+    for _, _, remarks in found:
+        for remark in remarks:
+            notice_once(remark)
+    return spaces
+
+
+def _adapter(source: "EnvSource", spaces: Spaces, own_process: bool) -> Callable[[gym.Env], RestorableEnv]:
+    return functools.partial(
+        functools.partial(LifelongEnv, window=source.lifelong) if source.lifelong else RestorableEnv,
+        spaces=spaces,
+        action_repeat=source.action_repeat,
+        time_limit=None if source.lifelong else source.time_limit,
+        time_limit_jitter=source.time_limit_jitter,
+        raw_returns=source.raw_returns,
+        own_process=own_process,
+        mix=TaskMix(source.tasks, [1.0] * len(source.tasks)) if source.tasks else None,
+    )
+
+
+def _copies(
+    source: "EnvSource", first: gym.Env, makers: Sequence[making.Factory], subprocess: bool
+) -> EnvBatch:
+    with ExitStack() as on_failure:
+        on_failure.callback(first.close)
+        found, observation, action = making.construct(
+            source.name, lambda: (_probe(first), first.observation_space, first.action_space)
+        )
+        spaces = _spaces(source, observation, action, [found])
+        local = [first]
+        for make in () if subprocess else makers[1:]:
+            local.append(on_failure.enter_context(closing(make())))
+        on_failure.pop_all()
+    adapt = functools.partial(_adapter(source, spaces, subprocess), make_task=source.make_task)  # type: ignore[call-arg]
+    if not subprocess:
+        return LocalCopies(SyncVectorEnv([functools.partial(adapt, env) for env in local], **OPTIONS), spaces)
+    first.close()
+    copies = [functools.partial(_adapted, adapt, make) for make in makers]
+    return SubprocessCopies(start_workers(copies, **OPTIONS), spaces)
+
+
+def _adapted(adapt: Callable[[gym.Env], RestorableEnv], make: making.Factory) -> RestorableEnv:
+    return adapt(make())
+
+
+def _users_copies(source: "EnvSource", vector: SyncVectorEnv | AsyncVectorEnv) -> EnvBatch:
+    """Its copies are stepped as they are, each in an adapter, which makes them restorable."""
+    remote = isinstance(vector, AsyncVectorEnv)
+    if not _first_use(vector) or vector.closed:
+        notice_once(
+            "The factory returned one vector environment twice, so this time it is rebuilt from its env_fns, "
+            "without whatever was done to it later. Make a new one each time."
+        )
+        return _copies(source, vector.env_fns[0](), vector.env_fns, remote)
+    found = making.construct(source.name, lambda: in_each(vector, _probe))
+    spaces = _spaces(source, vector.single_observation_space, vector.single_action_space, found)
+    adapt = _adapter(source, spaces, remote)
+    if isinstance(vector, AsyncVectorEnv):
+        return AdoptedCopies(vector, spaces, adapt)
+    return LocalCopies(
+        SyncVectorEnv([functools.partial(adapt, env) for env in vector.envs], **OPTIONS), spaces
+    )
+
+
+def _whole_vector(source: "EnvSource", vector: VectorEnv) -> EnvBatch:
+    if not _first_use(vector.unwrapped) and not vector.closed:
+        raise making.returned_twice()
+    _, info = making.construct(source.name, lambda: vector.reset(seed=0))
+    if not isinstance(info, dict):
+        raise ConfigError(f"{source.name} must give its infos as one dict. Leave out DictInfoToList.")
+    found = (vector_mask_method(vector) is not None, list(info), remarks_within(vector))
+    spaces = _spaces(source, vector.single_observation_space, vector.single_action_space, [found])
+    return WholeVector(vector, spaces, source.raw_returns)

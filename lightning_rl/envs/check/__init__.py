@@ -1,0 +1,1 @@
+"""What `check-env` tries on an environment."""

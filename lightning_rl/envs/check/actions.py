@@ -1,0 +1,37 @@
+"""Random valid actions, for trying an environment out with no policy."""
+
+import numpy as np
+
+from lightning_rl.envs.adapters.gymnasium import EnvBatch
+from lightning_rl.spaces import MASK, Leaf, Spaces
+
+
+class RandomActions:
+    """Draws batches as one array per leaf of the action space. A space's own `sample` is far slower."""
+
+    def __init__(self, spaces: Spaces, seed: int) -> None:
+        self.spaces, self.rng = spaces, np.random.default_rng(seed)
+
+    def draw(self, batch: int, mask: np.ndarray | None = None) -> list[np.ndarray]:
+        scores = 1 + self.rng.random((batch, sum(self.spaces.choices)))
+        options = iter(np.split(scores if mask is None else scores * mask, np.cumsum(self.spaces.choices), 1))
+        parts = []
+        for leaf in self.spaces.action.leaves:
+            if leaf.kind == "discrete":
+                index = np.stack([next(options).argmax(1) for _ in range(leaf.size)], 1)
+                values = index.reshape(batch, *leaf.shape) + leaf.low
+            else:
+                values = self._numbers(leaf, batch)
+            parts.append(values.astype(leaf.dtype))
+        return parts
+
+    def suit(self, envs: EnvBatch) -> list[np.ndarray]:
+        """Actions for what `envs` shows now."""
+        return self.draw(envs.num_envs, envs.obs[MASK] if self.spaces.masked else None)
+
+    def _numbers(self, leaf: Leaf, batch: int) -> np.ndarray:
+        low, high = leaf.low.astype(float), leaf.high.astype(float)
+        near = np.clip(0, low, high)
+        ends = np.where(leaf.bounded, low, near - 1), np.where(leaf.bounded, high, near + 1)
+        values = self.rng.uniform(*ends, (batch, *leaf.shape)).clip(low, high)
+        return values if leaf.dtype.kind == "f" else values.round()

@@ -1,0 +1,1 @@
+"""Playing and filming episodes, for callbacks and commands alike."""

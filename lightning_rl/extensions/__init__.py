@@ -1,1 +1,0 @@
-"""Whatever has weights but is not the algorithm."""

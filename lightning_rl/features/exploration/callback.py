@@ -1,0 +1,66 @@
+"""Adding an exploration bonus to an algorithm."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lightning_rl.config.registry import BONUSES
+from lightning_rl.core.bonus import Bonus
+from lightning_rl.errors import ConfigError, suggest
+from lightning_rl.features.navigation.bonuses import PlaceBonus
+from lightning_rl.features.navigation.learners import DistanceLearner
+from lightning_rl.imports import import_object
+
+
+def _options(bonus: type[Bonus]) -> set[str]:
+    bases = (base for base in bonus.__mro__ if issubclass(base, Bonus))
+    return {name for base in bases for name in inspect.signature(base).parameters}
+
+
+def _bonus_class(name: str) -> type[Bonus]:
+    found = import_object(path) if {".", ":"} & set(path := BONUSES.get(name.lower(), name)) else None
+    if not (isinstance(found, type) and issubclass(found, Bonus)):
+        hint = suggest(name, BONUSES) or f" Use {', '.join(BONUSES)} or the path of a subclass of Bonus."
+        raise ConfigError(f"There is no bonus {name}.{hint}")
+    return found
+
+
+class Exploration(Callback):
+    """Adds a bonus to the reward that the algorithm learns from. Unset options take the bonus's defaults.
+
+    Args:
+        bonus: icm, rnd, episodic, landmarks, or the class path of your own.
+        scale: Multiplies the bonus.
+        reward_coef: Multiplies the environment's reward; 0 leaves only the bonus. Default: 1.
+        cap: For icm: the largest bonus.
+        lr: For icm and rnd: the learning rate of their networks.
+        hidden: For icm and rnd: layer widths.
+        features: For icm and rnd: the size of an observation's embedding.
+        memory_size: For episodic and landmarks: the most observations that an episode's memory holds.
+    """
+
+    fixed_options = frozenset({"bonus", "hidden", "features", "memory_size"})
+
+    def __init__(
+        self,
+        bonus: str = "rnd",
+        scale: float | None = None,
+        reward_coef: float | None = None,
+        cap: float | None = None,
+        lr: float | None = None,
+        hidden: Sequence[int] | None = None,
+        features: int | None = None,
+        memory_size: int | None = None,
+    ) -> None:
+        given = {k: v for k, v in locals().items() if v is not None and k not in ("self", "bonus")}
+        kind = _bonus_class(bonus)
+        if foreign := [name for name in given if name not in _options(kind)]:
+            raise ConfigError(f"--explore.{foreign[0]} does not apply to the {bonus} bonus.")
+        self.bonus = kind(**given)
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        pl_module.extensions["bonus"] = self.bonus
+        if isinstance(self.bonus, PlaceBonus) and "distance" not in pl_module.extensions:
+            pl_module.extensions["distance"] = DistanceLearner()

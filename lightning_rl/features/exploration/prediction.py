@@ -1,0 +1,131 @@
+"""Bonuses that pay for a learned model's error."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rl.backend.compilation import Compiled
+from lightning_rl.core.adam import Adam
+from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.batches import Observation, Rollout, Transitions
+from lightning_rl.core.bonus import Bonus, forgone
+from lightning_rl.errors import at_least, positive
+from lightning_rl.features.goals.relabelling import Relabelling
+from lightning_rl.functional.losses import weighted_mean
+from lightning_rl.networks.encoders import ENCODED_AT_ONCE
+
+#: Fresh steps per update of a bonus's own networks.
+MINIBATCH = 256
+
+
+class PredictionBonus(Bonus):
+    """A bonus from a model's error on single steps. The model learns from each step after paying for it.
+
+    Args:
+        lr: Adam's learning rate.
+        hidden: Layer widths.
+        features: The size of an observation's embedding.
+    """
+
+    def __init__(
+        self, lr: float = 1e-3, hidden: Sequence[int] = (128,), features: int = 32, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        positive("explore", lr=lr)
+        at_least(1, "explore", hidden=min(hidden, default=1), features=features)
+        self.lr, self.hidden, self.features = lr, hidden, features
+
+    # What a subclass supplies, besides `build`.
+
+    def assess(
+        self, obs: Observation, action: Tensor, next_obs: Observation
+    ) -> tuple[Tensor, Tensor, Metrics]:
+        """Each step's error, its loss, and the loss's parts by their metrics' names."""
+        raise NotImplementedError
+
+    def pay(self, algorithm: Algorithm, error: Tensor) -> Tensor:
+        """The bonuses for a batch's errors."""
+        raise NotImplementedError
+
+    def watch(self, algorithm: Algorithm, obs: Observation) -> None:
+        """Update the inputs' statistics from fresh observations."""
+        raise NotImplementedError
+
+    @classmethod
+    def refusal(cls, algorithm: Algorithm) -> str | None:
+        if (replay := algorithm.needs.replay) is None:
+            return super().refusal(algorithm)
+        if replay.length:
+            return "it rewrites transitions, not sequences. Use PPO, DQN, SAC or TD3."
+        if replay.n_step > 1 and any(isinstance(part, Relabelling) for part in algorithm.extensions.values()):
+            return "with relabelled goals, --model.n_step must be 1."
+        return None
+
+    def configure_optimizers(self) -> Sequence[Adam]:
+        self._step: Callable[..., Metrics] | None = None
+        return [Adam(self.parameters(), self.lr)]
+
+    def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
+        if algorithm.needs.replay is not None:  # `of_rollout` cannot wait for this hook.
+            self.watch(algorithm, {name: part.flatten(0, 1) for name, part in rollout.next_obs.items()})
+
+    def _update(self, algorithm: Algorithm, weight: Tensor, *steps: Any) -> Metrics:
+        error, loss, parts = self.assess(*steps)
+        algorithm.minimize(weighted_mean(loss, weight), self.optimizers[0])
+        means = {name: weighted_mean(part.detach(), weight) for name, part in parts.items()}
+        return means | {"error": error.detach()}
+
+    def _learn(self, algorithm: Algorithm, weight: Tensor, *steps: Any) -> Tensor:
+        """One update. Returns the errors from before it."""
+        if self._step is None:
+            step = functools.partial(self._update, algorithm)
+            self._step = Compiled(step, "the bonus") if algorithm.compile_update else step
+        results = self._step(weight, *steps)
+        error = results.pop("error")
+        algorithm.meter.add(results)
+        return error
+
+    def of_rollout(self, algorithm: Algorithm, rollout: Rollout) -> Tensor:
+        obs, next_obs = (
+            {k: v.flatten(0, 1) for k, v in part.items()} for part in (rollout.obs, rollout.next_obs)
+        )
+        action, weight = rollout.action.flatten(0, 1), rollout.valid.flatten().float()
+
+        def take(rows: Tensor) -> tuple[Observation, Tensor, Observation]:
+            return (
+                {k: v[rows] for k, v in obs.items()},
+                action[rows],
+                {k: v[rows] for k, v in next_obs.items()},
+            )
+
+        self.watch(algorithm, next_obs)
+        order = torch.arange(len(weight), device=weight.device)
+        with torch.no_grad():
+            error = torch.cat([self.assess(*take(rows))[0] for rows in order.split(ENCODED_AT_ONCE)])
+        for rows in torch.randperm(len(weight), device=weight.device).split(MINIBATCH):
+            self._learn(algorithm, weight[rows], *take(rows))
+        return self.pay(algorithm, error).view_as(rollout.reward)
+
+    def rewrite(self, algorithm: Algorithm, batch: Any) -> Any:
+        if not isinstance(batch, Transitions):
+            return super().rewrite(algorithm, batch)
+        steps, discounts = batch, torch.ones_like(batch.reward).unsqueeze(0)
+        needs: Any = algorithm.needs.replay
+        if needs.n_step > 1:
+            # The batch has only a sum's two ends, and each step between them earns a bonus.
+            replay = algorithm.trainer.datamodule.replay
+            steps, discounts = replay.steps(replay.drawn)
+        obs, next_obs = steps.obs, steps.next_obs
+        if algorithm.frame_stack > 1:
+            stacked = algorithm.policy.preprocess.names
+            obs, next_obs = (
+                {k: v[:, -1] if k in stacked else v for k, v in o.items()} for o in (obs, next_obs)
+            )
+        error = self._learn(algorithm, (discounts > 0).flatten().float(), obs, steps.action, next_obs)
+        bonus = self.pay(algorithm, error).view_as(discounts)
+        algorithm.meter.add({"explore/bonus": (mean := bonus[0].mean())})
+        bonus = bonus + (steps.discount == 0).view_as(bonus) * forgone(mean, needs.gamma)
+        return batch._replace(reward=self.reward_coef * batch.reward + (discounts * bonus).sum(0))

@@ -1,0 +1,110 @@
+"""Learning from goals that were reached in place of those that were set."""
+
+from typing import Any
+
+import gymnasium as gym
+from lightning.pytorch import Callback, Trainer
+
+from lightning_rl.core.randomness import own_randomness
+from lightning_rl.envs.making import construct
+from lightning_rl.errors import ConfigError, between, one_of
+from lightning_rl.features.goals.functions import find_leaf, goal_function
+from lightning_rl.features.goals.relabelling import GoalSpace, Relabelling, Strategy
+from lightning_rl.features.goals.spaces import EnvGoals, LatentGoals
+from lightning_rl.features.vae.callback import NAME as VAE
+from lightning_rl.features.vae.callback import OnlineVAE, install, require_transitions
+from lightning_rl.features.vae.preprocess import choose_keys
+from lightning_rl.networks.preprocess import Preprocess
+from lightning_rl.spaces import Leaf, label
+from lightning_rl.spaces.layout import ACHIEVED, DESIRED
+
+LATENT_PRIOR = 0.5
+
+
+class Goals(Callback):
+    """Relabels the goals of sampled transitions, for SAC, TD3 and DQN. The replay stays as it was collected.
+
+    A Gymnasium goal environment's `compute_reward` and `compute_terminated` judge the new goals. If an
+    `OnlineVAE` encodes the goal, the reward is instead minus the distance between latents.
+
+    Args:
+        relabel: Take a goal that the episode reached at a random `future` step, or at its `final` one.
+        kept: The share of transitions that keep their goal.
+        prior: The share whose goal is drawn from the VAE's prior. Default: 0.5 for latent goals.
+    """
+
+    def __init__(self, relabel: Strategy = "future", kept: float = 0.2, prior: float | None = None) -> None:
+        one_of(("future", "final"), "goals", relabel=relabel)
+        between(0, 1, "goals", kept=kept, prior=prior)
+        if kept + (prior or 0) > 1 + 1e-9:
+            raise ConfigError(
+                f"--goals.kept and --goals.prior are shares, but add up to {kept + (prior or 0):g}."
+            )
+        self.relabel, self.kept, self.prior = relabel, kept, prior
+        self._env: Any = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        data = trainer.datamodule
+        require_transitions("--goals.relabel", pl_module, data)
+        vae = next((c for c in trainer.callbacks if isinstance(c, OnlineVAE)), None)
+        encoded = []
+        if vae is not None:
+            vae.setup(trainer, pl_module, stage)  # So that the order of the callbacks does not matter.
+            encoded = choose_keys(Preprocess(data.spaces, 1, False).shapes, vae.options["keys"])
+        achieved, desired = self._leaves(data, encoded)
+        goals: GoalSpace
+        if desired.name in encoded:
+            goals = LatentGoals(pl_module.extensions[VAE], achieved, desired)
+            prior = min(LATENT_PRIOR, 1 - self.kept) if self.prior is None else self.prior
+        elif self.prior:
+            raise ConfigError(f"--goals.prior needs latent goals: a {DESIRED} that --vae.latents encodes.")
+        else:
+            goals, prior = self._env_goals(data, achieved, desired), 0.0
+        install(pl_module, "goals", Relabelling(goals, self.relabel, self.kept, prior), after=VAE)
+
+    def _leaves(self, data: Any, encoded: list[str]) -> tuple[Leaf, Leaf]:
+        achieved, desired = find_leaf(data.spaces, ACHIEVED), find_leaf(data.spaces, DESIRED)
+        if desired is not None and desired.name in encoded:
+            achieved = achieved or find_leaf(data.spaces, "observation")
+        if achieved is None or desired is None:
+            raise ConfigError(
+                f"--goals.relabel needs an observation with the arrays {ACHIEVED} and {DESIRED}; or, with "
+                f"--vae.latents, the images observation and {DESIRED}. {data.source.name} has "
+                f"{data.spaces.observation.space}."
+            )
+        pair = f"{label(achieved.path)} and {label(desired.path)}"
+        if achieved.signature[1:] != desired.signature[1:]:
+            raise ConfigError(f"--goals.relabel needs {pair} to have the same space.")
+        if (achieved.name in encoded) != (desired.name in encoded):
+            raise ConfigError(f"--goals.relabel needs --vae.keys to name both of {pair}, or neither.")
+        return achieved, desired
+
+    def _env_goals(self, data: Any, achieved: Leaf, desired: Leaf) -> EnvGoals:
+        source = data.source
+        if source.action_repeat > 1:
+            raise ConfigError(
+                "--goals.relabel cannot serve --data.action_repeat: a step's reward sums frames that replay "
+                "does not keep."
+            )
+        with own_randomness(0):
+            env = self._env = source.make()
+            if not isinstance(env, gym.Env):
+                raise ConfigError(
+                    f"--goals.relabel needs single Gymnasium environments, and {source.name} is not one."
+                )
+            construct(source.name, lambda: env.reset(seed=0))
+            if (reward := goal_function(env, "compute_reward", desired)) is None:
+                raise ConfigError(
+                    f"--goals.relabel needs compute_reward, and {source.name} has none. For goals that are "
+                    "images, set --vae.latents."
+                )
+            terminated = goal_function(env, "compute_terminated", desired)
+        return EnvGoals(achieved, desired, reward, terminated, data.reward_clip)
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            env.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")

@@ -1,0 +1,37 @@
+"""The distance and locomotion networks, each trained alone."""
+
+from typing import Any
+
+from lightning_rl.algorithms.random import RandomPlay
+from lightning_rl.errors import as_section
+from lightning_rl.features.navigation.learners import DistanceLearner, LocomotionLearner
+
+
+class Distance(RandomPlay):
+    """Trains a distance network on random play.
+
+    Args:
+        repeat: Hold each action for up to this many steps, drawn evenly.
+    """
+
+    fixed_options = RandomPlay.fixed_options | DistanceLearner.fixed_options
+
+    def __init__(self, repeat: int = 1, **kwargs: Any) -> None:
+        super().__init__(repeat, kwargs)
+        with as_section("distance", "model"):
+            self.extensions["distance"] = DistanceLearner(**kwargs)
+
+
+class Locomotion(RandomPlay):
+    """Trains a locomotion network on random play.
+
+    Args:
+        repeat: Hold each action for up to this many steps, drawn evenly.
+    """
+
+    fixed_options = RandomPlay.fixed_options | LocomotionLearner.fixed_options
+
+    def __init__(self, repeat: int = 1, **kwargs: Any) -> None:
+        super().__init__(repeat, kwargs)
+        with as_section("locomotion", "model"):
+            self.extensions["locomotion"] = LocomotionLearner(**kwargs)

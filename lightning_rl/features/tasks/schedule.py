@@ -1,0 +1,66 @@
+"""Changing the environment's parameters over a run."""
+
+import math
+import numbers
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from lightning_rl.config.files import flatten
+from lightning_rl.errors import ConfigError, between
+from lightning_rl.functional.schedules import anneal
+
+Ranges = dict[str, tuple[float, float]]
+
+
+def _ranges(option: str, given: dict[str, Any] | None) -> Ranges:
+    ranges = {}
+    for path, value in flatten(given or {}).items():  # A flag splits `model.body_mass` at its dot.
+        ends = list(value) if isinstance(value, list | tuple) else [value, value]
+        numeric = all(isinstance(end, numbers.Real) and math.isfinite(end) for end in ends)
+        if not (numeric and len(ends) == 2 and ends[0] <= ends[1]):
+            raise ConfigError(f"--schedule.{option}.{path} must be a factor or [low, high], but is {value}.")
+        ranges[path] = (float(ends[0]), float(ends[1]))
+    return ranges
+
+
+class ParameterSchedule(Callback):
+    """Multiplies attributes of the training environments by factors that move to 1. Evaluation is nominal.
+
+    Args:
+        start: Each attribute's first factor, as in `{force: 3}`; or `[low, high]`, from which every episode
+            draws uniformly.
+        fraction: The share of the budget over which the factors move. With null they stay, which for ranges
+            is domain randomisation.
+        end: Last factors other than 1, for parameters that drift away.
+    """
+
+    def __init__(
+        self,
+        start: dict[str, Any] | None = None,
+        fraction: float | None = 0.5,
+        end: dict[str, Any] | None = None,
+    ) -> None:
+        between(0, 1, "schedule", fraction=fraction)
+        self.start, self.end, self.fraction = _ranges("start", start), _ranges("end", end), fraction
+        if not (self.start or self.end):
+            raise ConfigError("A schedule needs a --schedule.start or a --schedule.end.")
+        if self.end and fraction is None:
+            raise ConfigError("--schedule.end is never reached with --schedule.fraction null.")
+
+    def factors(self, progress: float) -> Ranges:
+        """c · end + (1 − c) · start for both ends of each range, with c = min(1, progress / fraction)."""
+        moved = 0.0 if self.fraction is None else progress / self.fraction if self.fraction else 1.0
+        factors = {}
+        for path in self.start | self.end:
+            first, last = (ranges.get(path, (1.0, 1.0)) for ranges in (self.start, self.end))
+            low, high = (anneal("linear", moved, a, b) for a, b in zip(first, last, strict=True))
+            factors[path] = last if moved >= 1 else (low, high)  # Exactly.
+        return factors
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        trainer.datamodule.set_tasks(factors=self.factors(pl_module.clock.progress))
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        trainer.datamodule.set_tasks(factors=(factors := self.factors(pl_module.clock.progress)))
+        pl_module.meter.add({f"task/factor/{path}": sum(ends) / 2 for path, ends in factors.items()})

@@ -1,0 +1,80 @@
+"""The policy of value-based algorithms."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.core.batches import Observation, State
+from lightning_rl.core.policy import Policy
+from lightning_rl.errors import ConfigError
+from lightning_rl.functional.distributions import forbid
+from lightning_rl.functional.losses import dueling_q
+from lightning_rl.networks.mlp import MLP
+from lightning_rl.spaces import MASK, Spaces
+
+
+class QHead(nn.Module):
+    def __init__(self, sizes: Sequence[int], actions: int, activation: str, dueling: bool) -> None:
+        super().__init__()
+        self.dueling = dueling
+        self.mlp = MLP([*sizes, actions + dueling], activation)
+
+    def forward(self, features: Tensor) -> Tensor:
+        out = self.mlp(features)
+        return dueling_q(out[:, :1], out[:, 1:]) if self.dueling else out
+
+
+class GreedyPolicy(Policy):
+    """ε-greedy over one value per combination of the action's choices. `head` maps features to those
+    values. `epsilon` is a tensor, which starts at 1: set it with `fill_`.
+
+    Args:
+        spaces: With discrete actions.
+        hidden: Layer widths.
+        activation: As for `MLP`.
+        dueling: Split the values into a state's and the actions' advantages.
+        options: The algorithm's `policy_options`.
+    """
+
+    epsilon: Tensor
+    combinations: Tensor
+    mask_columns: Tensor
+    strides: Tensor
+
+    def __init__(
+        self, spaces: Spaces, hidden: Sequence[int], activation: str, dueling: bool, **options: Any
+    ) -> None:
+        if spaces.continuous:
+            raise ConfigError(f"GreedyPolicy cannot serve {spaces.action.space}: it needs discrete actions.")
+        super().__init__(spaces, **options)
+        self.options |= {"hidden": hidden, "activation": activation, "dueling": dueling}
+        choices = spaces.choices
+        table = torch.tensor(list(itertools.product(*map(range, choices))))
+        offsets = torch.tensor([0, *itertools.accumulate(choices[:-1])])
+        strides = torch.tensor([math.prod(choices[i + 1 :]) for i in range(len(choices))])
+        self.register_buffer("epsilon", torch.tensor(1.0))
+        self.register_buffer("combinations", table.float(), persistent=False)
+        self.register_buffer("mask_columns", table + offsets, persistent=False)
+        self.register_buffer("strides", strides, persistent=False)
+        self.head = QHead([self.features, *hidden], len(table), activation, dueling)
+
+    def index(self, action: Tensor) -> Tensor:
+        """The column of the values that belongs to a flat action, as [batch, 1]."""
+        return (action.long() * self.strides).sum(-1, keepdim=True)
+
+    def allowed(self, values: Tensor, obs: Observation) -> Tensor:
+        """`values`, with masked actions made the worst."""
+        return forbid(values, obs[MASK][:, self.mask_columns].all(-1) if self.spaces.masked else None)
+
+    def decide(
+        self, obs: Observation, state: State, first: Tensor, deterministic: bool
+    ) -> tuple[Tensor, State]:
+        values = self.head(self.encode(obs))
+        if not deterministic:
+            explore = torch.rand_like(values[:, :1]) < self.epsilon
+            values = torch.where(explore, torch.rand_like(values), values)
+        return self.combinations[self.allowed(values, obs).argmax(-1)], state

@@ -1,0 +1,128 @@
+"""The policy of on-policy algorithms: a distribution over any action space, optionally with memory."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.core.batches import Observation, Rollout, State
+from lightning_rl.core.policy import Policy
+from lightning_rl.functional.distributions import MixedDistribution, forbid
+from lightning_rl.networks.encoders import chunks
+from lightning_rl.networks.mlp import MLP
+from lightning_rl.spaces import MASK, Spaces
+
+
+class Encoded(NamedTuple):
+    """A rollout as the policy saw it, as [time, environment, ...]."""
+
+    obs: Observation
+    features: Tensor
+    next_features: Tensor
+    #: The recurrent state before each step.
+    memory: Tensor | None
+
+
+class StochasticPolicy(Policy):
+    """Gaussians with a learned, state-independent spread for numbers, and categoricals for choices.
+
+    Args:
+        spaces: Any.
+        hidden: Layer widths.
+        activation: As for `MLP`.
+        log_std_init: The Gaussians' first log standard deviation.
+        memory_size: The width of a GRU, whose state follows the features; 0 for none.
+        options: The algorithm's `policy_options`.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        hidden: Sequence[int],
+        activation: str,
+        log_std_init: float = 0.0,
+        memory_size: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(spaces, **options)
+        self.options |= {
+            "hidden": hidden,
+            "activation": activation,
+            "log_std_init": log_std_init,
+            "memory_size": memory_size,
+        }
+        self.continuous, self.choices = spaces.continuous, spaces.choices
+        self.memory_size = memory_size
+        self.gru = nn.GRUCell(self.features, memory_size) if memory_size else None
+        # The heads read the present beside the memory, so the memory need only hold the past.
+        self.features += memory_size
+        outputs = self.continuous + sum(self.choices)
+        self.head = MLP([self.features, *hidden, outputs], activation, output_gain=0.01)
+        if self.continuous:
+            self.log_std = nn.Parameter(torch.full((self.continuous,), float(log_std_init)))
+
+    def initial_state(self, batch: int) -> State:
+        state = super().initial_state(batch)
+        if self.memory_size:
+            state["memory"] = torch.zeros(batch, self.memory_size, device=self.device)
+        return state
+
+    def remember(self, features: Tensor, memory: Tensor, first: Tensor) -> Tensor:
+        assert self.gru is not None
+        return self.gru(features, memory * ~first.unsqueeze(-1)).float()
+
+    def unroll(self, features: Tensor, memory: Tensor, first: Tensor) -> Tensor:
+        """The memory after each step of [time, batch, ...] sequences."""
+        memories = []
+        for step, starts in zip(features.unbind(), first.unbind(), strict=True):
+            memory = self.remember(step, memory, starts)
+            memories.append(memory)
+        return torch.stack(memories)
+
+    def distribution(self, features: Tensor, obs: Observation) -> MixedDistribution:
+        """Over the flat actions that `obs` allows. It has `sample`, `log_prob` and `entropy`."""
+        params = self.head(features)
+        mean, logits = (
+            params.split([self.continuous, sum(self.choices)], -1) if self.continuous else (None, params)
+        )
+        logits = forbid(logits, obs[MASK] if self.spaces.masked else None)
+        params = logits if mean is None else torch.cat([mean, self.log_std.expand_as(mean), logits], -1)
+        return MixedDistribution(params, self.continuous, self.choices)
+
+    def action_distribution(self, obs: Observation) -> MixedDistribution:
+        """For stacked observations, with no memory."""
+        return self.distribution(self.encode(obs), obs)
+
+    def decide(
+        self, obs: Observation, state: State, first: Tensor, deterministic: bool
+    ) -> tuple[Tensor, State]:
+        features = self.encode(obs)
+        if self.memory_size:
+            state = state | {"memory": self.remember(features, state["memory"], first)}
+            features = torch.cat([features, state["memory"]], -1)
+        return self.distribution(features, obs).sample(deterministic), state
+
+    @torch.no_grad()
+    def encode_rollout(self, rollout: Rollout) -> Encoded:
+        """Recompute what acting saw. Doing so in one batch is cheaper than storing it step by step."""
+        obs, next_obs = self.stack_rollout(rollout)
+        features, next_features = self._features(obs), self._features(next_obs)
+        if not self.memory_size:
+            return Encoded(obs, features, next_features, None)
+        after = self.unroll(features, rollout.state["memory"], rollout.first)
+        ongoing = torch.zeros_like(rollout.first).flatten()
+        ahead = self.remember(next_features.flatten(0, 1), after.flatten(0, 1), ongoing).view_as(after)
+        before = torch.cat([rollout.state["memory"].unsqueeze(0), after[:-1]])
+        return Encoded(obs, torch.cat([features, after], -1), torch.cat([next_features, ahead], -1), before)
+
+    @torch.no_grad()
+    def log_prob(self, rollout: Rollout) -> Tensor:
+        """Of each action in a rollout. Runners that work ahead of the learner send it along."""
+        seen = self.encode_rollout(rollout)
+        return self.distribution(seen.features, seen.obs).log_prob(rollout.action)
+
+    def _features(self, obs: Observation) -> Tensor:
+        shape = next(iter(obs.values())).shape[:2]
+        flat = {name: part.flatten(0, 1) for name, part in obs.items()}
+        return torch.cat([self.encode(chunk) for chunk in chunks(flat)]).unflatten(0, shape)
