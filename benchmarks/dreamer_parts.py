@@ -83,7 +83,7 @@ def slicing(rows: int = 250_000, envs: int = 4) -> Pair:
     replay.time[:] = rows
     storage = TensorStorage(TensorDict({"stream": torch.arange(envs).repeat(rows, 1)}, [rows, envs]), ndim=2)
     sampler = SliceSampler(slice_len=SIZE.length + 1, traj_key="stream", truncated_key=None, init_key=None)
-    return lambda: replay._draw(BATCH, replay.generator), lambda: sampler.sample(
+    return lambda: replay._uniform(BATCH, replay.generator), lambda: sampler.sample(
         storage, BATCH * (SIZE.length + 1)
     )
 

@@ -34,7 +34,7 @@ from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
 from .errors import LightningRLError as LightningRLError
 from .errors import TrainingError as TrainingError
-from .evaluation.evaluator import evaluate_policy as evaluate_policy
+from .evaluation.playing import evaluate_policy as evaluate_policy
 from .features.exploration.callback import Exploration as Exploration
 from .features.exploration.coverage import Coverage as Coverage
 from .features.goals.callback import Goals as Goals

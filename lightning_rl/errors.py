@@ -2,11 +2,8 @@
 
 import difflib
 import functools
-import inspect
 import logging
-import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 notices = logging.getLogger("lightning_rl")
 
@@ -55,47 +52,3 @@ def missing_extra(what: str, extra: str) -> ConfigError:
     packages = [package.strip() for package, _, marker in listed if f'"{extra}"' in marker]
     wanted = " ".join(f'"{package}"' for package in packages or [f".[{extra}]"])
     return ConfigError(f'{what} needs the "{extra}" extra. Run: pip install {wanted}')
-
-
-def idle(owner: type, section: str, reason: str, **options: object) -> None:
-    """Name the options that were changed to no effect. Only a notice, as a grid may cross both cases."""
-    parameters = inspect.signature(owner).parameters
-    for name, value in options.items():
-        if value != parameters[name].default:
-            notices.warning(f"--{section}.{name} has no effect {reason}.")
-
-
-@contextmanager
-def as_section(usual: str, here: str) -> Iterator[None]:
-    """For a part whose options are given under another heading than its messages name."""
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(str(error).replace(f"--{usual}.", f"--{here}.")) from None
-
-
-def at_least(low: float, section: str, **options: float | None) -> None:
-    """Refuse options that are below `low`. As in the other range checks, None means unset and passes."""
-    for name, value in options.items():
-        _require(value is None or low <= value < math.inf, section, name, value, f"at least {low}")
-
-
-def positive(section: str, **options: float | None) -> None:
-    for name, value in options.items():
-        _require(value is None or 0 < value < math.inf, section, name, value, "above 0")
-
-
-def between(low: float, high: float, section: str, **options: float | None) -> None:
-    for name, value in options.items():
-        _require(value is None or low <= value <= high, section, name, value, f"between {low} and {high}")
-
-
-def one_of(choices: Iterable[str], section: str, **options: str) -> None:
-    for name, value in options.items():
-        _require(value in choices, section, name, value, f"one of {', '.join(choices)}")
-
-
-def _require(holds: bool, section: str, name: str, value: object, rule: str) -> None:
-    if not holds:
-        option = f"{section}.{name}" if section else name
-        raise ConfigError(f"--{option} must be {rule}, but is {value}.")

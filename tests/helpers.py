@@ -78,3 +78,7 @@ def assert_replay_is_true(replay):
     stored = replay.gather(torch.arange(len(replay)).numpy())
     (before,), (after,) = stored.obs.values(), stored.next_obs.values()
     assert torch.equal(after, before + torch.tensor([0, 1]))
+
+
+def batches(replay, count, progress=0.0):
+    return (drawn.batch for drawn in replay.draw(count, progress))

@@ -14,7 +14,7 @@ import pytest
 
 import lightning_rl
 from lightning_rl.cli import COMMANDS
-from lightning_rl.cli.common.launching import launching
+from lightning_rl.cli.common import launching
 from lightning_rl.cli.fit import parse
 from lightning_rl.config.files import flatten, read_yaml
 from lightning_rl.config.layers import is_offline, read_request

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lightning_rl as rl
+from lightning_rl.core.run import run_of
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.envs import Match, Tagged
@@ -30,7 +31,7 @@ class Gated(Match):
 
 def open_gate(trainer):
     Path("gate").touch()
-    while trainer.callbacks[1]._player.busy:
+    while trainer.callbacks[1]._evaluator.busy:
         time.sleep(0.01)
 
 
@@ -83,7 +84,7 @@ def test_solving_is_confirmed_with_the_weights_that_are_kept():
 
 def test_a_dead_evaluation_process_costs_no_result(caplog):
     def kill(trainer):
-        evaluation.evaluate(model)
+        evaluation.evaluate(run_of(trainer))
         os.kill(int(model.clock.latest["eval/log/pid_max"]), signal.SIGKILL)
 
     model, evaluation = rl.PPO(epochs=1), rl.Evaluation(every=64, episodes=2, background=True)

@@ -13,7 +13,7 @@ from lightning_rl import PPO, Checkpoints, Evaluation, Progress, RunRecord, Solv
 from lightning_rl.callbacks import progress
 from lightning_rl.core import clock
 from lightning_rl.errors import ConfigError
-from lightning_rl.evaluation import jobs as player
+from lightning_rl.evaluation import jobs
 from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
@@ -44,14 +44,14 @@ def saved_step(path):
 @pytest.fixture
 def scores(monkeypatch):
     """The returns that the next evaluations will find."""
-    queue, play = [], player.play
+    queue, play = [], jobs.play_tasks
 
     def scripted(*args, **kwargs):
         with monkeypatch.context() as patch:
             patch.setattr(Scripted, "pay", queue.pop(0))
             return play(*args, **kwargs)
 
-    monkeypatch.setattr(player, "play", scripted)
+    monkeypatch.setattr(jobs, "play_tasks", scripted)
     return queue
 
 

@@ -125,7 +125,7 @@ def test_a_sound_environment_passes(check, fault):
     ],
 )
 def test_each_fault_is_named_once(check, fault, level, message, monkeypatch):
-    monkeypatch.setattr("lightning_rl.evaluation.evaluator.MAX_EPISODE_STEPS", 100)
+    monkeypatch.setattr("lightning_rl.evaluation.environment.MAX_EPISODE_STEPS", 100)
     report = check(fault)
     (found,) = report["findings"]
     assert found["level"] == level and message in found["message"]

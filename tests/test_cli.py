@@ -63,7 +63,7 @@ def resolved(line):
         ("--config dqn/cartpole --data.buffer_size 1e13", "GiB"),
         ("--trainer.max_epochs 3", "Set the budget with --steps"),
         ("--trainer.num_nodes 2", "started apart need a --run_dir"),
-        ("--runners.max_lag 1", "--runners.max_lag needs a --runners.count"),
+        ("--runners.max_lag 1", "--runners.max_lag needs --runners.count"),
         ("--runners.count 9", "too few for 9 runners"),
         ("--runners.count 1 --runners.ray_address auto", "needs --runners.engine ray"),
         ("--runners.count 1 --data.rollout_episodes 2", "--runners.count needs rollouts of one size"),

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lightning_rl import cluster
+from lightning_rl.backend import ray_cluster as cluster
 from lightning_rl.backend.ray_cluster import connected
 from lightning_rl.errors import ConfigError, LightningRLError
 

@@ -28,9 +28,9 @@ from lightning_rl.data.datasets.opening import open_table
 from lightning_rl.data.datasets.recording import record
 from lightning_rl.data.datasets.sampling import Sampler
 from lightning_rl.data.datasets.splitting import hold_out_episodes
+from lightning_rl.envs.adapters.opening import open_spaces
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError
-from lightning_rl.evaluation.evaluator import open_spaces
 from tests import processes
 from tests.envs import Counter, Cue, Tagged
 from tests.helpers import command, fit

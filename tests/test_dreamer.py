@@ -16,6 +16,7 @@ from lightning_rl import DreamerV3, Evaluation, ReplayRatio, Report, evaluate_po
 from lightning_rl.algorithms.dreamer.predictions import BORDER, IMAGINED, SEEN, UNKNOWN, film
 from lightning_rl.cli import fit as fit_command
 from lightning_rl.config.layers import read_request
+from lightning_rl.core.extension import Extension
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder
@@ -107,17 +108,24 @@ def test_the_actor_never_dreams_of_a_choice_that_the_model_holds_forbidden():
     assert choices.flatten(0, 1).unique(dim=0).tolist() == [[1, 0], [1, 2]]
 
 
+class Spy(Extension):
+    def rewrite_drawn(self, algorithm, drawn):
+        self.rows = drawn.rows
+        return drawn.batch
+
+
 def test_updates_write_their_latents_back_and_the_ratio_can_count_replayed_steps():
     model, states = DreamerV3(**SMALL), []
-    update = model.update
+    update, spy = model.update, Spy()
     model.update = lambda batch: states.append(update(batch)) or states[-1]
+    model.extensions["spy"] = spy
     data = {"num_envs": 1, "rollout_steps": 2, "warmup_steps": 0, "buffer_size": 10}
     replay = train(model, "CartPole-v1", 28, [ReplayRatio(replayed_per_step=4)], **data).datamodule.replay
     # The warm-up is stretched to one sequence, and a batch holds 2 × 4 steps.
     assert model.clock.updates == (28 - 4) * 4 // 8
-    start, env = replay._drawn
+    start, env = spy.rows
     assert start[0] > replay.rows
-    stored = replay.latent[(start[0] + np.arange(1, 5)) % replay.rows, env[0]]
+    stored = replay.steps.read(start[0] + np.arange(1, 5), env[0])["latent"]
     assert torch.equal(stored, states[-1][:, 0].half())
 
 

@@ -14,9 +14,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from torchrl.envs import GymWrapper, PendulumEnv, StepCounter, TransformedEnv
 
 from lightning_rl import DQN, PPO, SAC, Checkpoints, Evaluation, TrainingMetrics, evaluate_policy
+from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.collect.episodes import summarize
 from lightning_rl.envs import restorable as adapter
-from lightning_rl.envs.adapters.torchrl import open_collector, spaces_of
+from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.policies.stochastic import StochasticPolicy
@@ -48,8 +49,8 @@ KINDS = VECTORS | {
 
 def collector_for(env, num_envs=3, **options):
     torch.manual_seed(0)
-    envs = EnvSource(env, **options).open(num_envs)
-    collector = open_collector(envs, StochasticPolicy(spaces_of(envs, True), [4], "tanh"))
+    envs = open_batch(EnvSource(env, **options), num_envs)
+    collector = Collector(envs, StochasticPolicy(envs.spaces, [4], "tanh"))
     collector.begin(0)
     return collector
 
@@ -71,14 +72,6 @@ def test_final_observations_and_end_flags_are_the_true_ones(kind):
     assert len(rollout.episodes) >= 4 and rollout.done[-1].any()
 
 
-def test_the_collector_iterates_as_any_torchrl_collector():
-    collector = collector_for(Counter)
-    collector.frames_per_batch = 5
-    batch = next(iter(collector))
-    assert batch.shape == (3, 5)
-    close(batch["next_obs", "observation"][..., 1], batch["reward"])
-
-
 class Reporting(Counter):
     def step(self, action):
         *result, _ = super().step(action)
@@ -98,15 +91,15 @@ def test_subprocesses_give_the_same_experience_and_restore_too(request):
         collector.collect(5)
         saved = collector.snapshot()
         collector.begin(9)
-        assert not collector.restore(saved).any()
+        assert collector.start(0, None, saved) == 0
         rollouts.append(vars(collector.collect(30)))
     assert rollouts[0].pop("episodes") == rollouts[1].pop("episodes")
     close(*rollouts)
-    workers = collectors[1].env.envs.vector.processes
+    workers = collectors[1].envs.vector.processes
     workers[0].kill()
     with pytest.raises(TrainingError, match="died"):
         collectors[1].collect(2)
-    collectors[1].shutdown()
+    collectors[1].close()
     assert not any(worker.is_alive() for worker in workers)
 
 
@@ -151,7 +144,7 @@ def test_an_endless_environment_trains_and_is_evaluated_with_bounded_memory(monk
     assert [(episode.length, episode.end_reason) for episode in played] == [(25, "cut")] * 3
     collector = collector_for(endless)
     collector.collect(11)
-    assert collector.restore(collector.snapshot()).all()
+    assert collector.start(0, None, collector.snapshot()) == 3
 
 
 class Unequal(Constant):
@@ -166,7 +159,7 @@ class Unequal(Constant):
 
 
 def test_evaluation_does_not_favour_short_episodes():
-    policy = collector_for(Unequal).agent
+    policy = collector_for(Unequal).policy
     played = [episode for seed in range(6) for episode in evaluate_policy(policy, Unequal, 25, seed)]
     assert len(played) == 150
     assert np.mean([episode.total_reward for episode in played]) == pytest.approx(30.5, abs=6)
@@ -199,7 +192,7 @@ def test_an_environment_in_the_working_directory(name, monkeypatch):
     with open(f"{name[:5]}.py", "w") as file:
         file.write("import gymnasium\nfrom tests.envs import Match as Arm\nmake = lambda **k: Arm(**k)\n")
         file.write("gymnasium.register('Arm-v0', Arm)" * name.endswith("v0"))
-    assert EnvSource(name, {"continuous": True}).open(1).spaces.continuous == 1
+    assert open_batch(EnvSource(name, {"continuous": True}), 1).spaces.continuous == 1
     assert os.getcwd() in sys.path
 
 
@@ -218,7 +211,7 @@ def test_an_environment_in_the_working_directory(name, monkeypatch):
 )
 def test_a_bad_recipe_gets_a_clear_message(options, message):
     with pytest.raises(ConfigError, match=message):
-        EnvSource(**options).open(1)
+        open_batch(EnvSource(**options), 1)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +228,7 @@ def test_a_missing_extra_gives_its_command(env, package, extra, monkeypatch):
     for name in [name for name in sys.modules if name.startswith(f"gymnasium.envs.{extra}")]:
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ConfigError, match=f'"{extra}" extra. Run: pip install "'):
-        EnvSource(env).open(1)
+        open_batch(EnvSource(env), 1)
 
 
 class Faulty(gym.Env):
@@ -296,7 +289,7 @@ def test_a_file_that_another_module_would_shadow_is_refused(monkeypatch, tmp_pat
     for name in ("shadowed.py", "v2/shadowed.py"):
         (tmp_path / name).write_text("from tests.envs import Match")
     with pytest.raises(ConfigError, match="another module named shadowed"):
-        EnvSource("v2/shadowed.py:Match").open(1)
+        open_batch(EnvSource("v2/shadowed.py:Match"), 1)
 
 
 @pytest.mark.parametrize("num_envs", [1, 2])

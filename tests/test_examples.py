@@ -1,8 +1,8 @@
 import pytest
 
 from lightning_rl import ConfigError, kit
+from lightning_rl.envs.adapters.opening import open_spaces
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.evaluation.evaluator import open_spaces
 from tests.helpers import fit, same_weights
 
 

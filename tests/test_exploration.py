@@ -63,18 +63,17 @@ class StepNumber(PredictionBonus):
 def test_a_sampled_batch_gets_the_bonus_of_every_step_that_it_spans_and_replay_stays_raw(options):
     model = extended(rl.DQN(gamma=0.9, batch_size=16, **options), bonus=StepNumber(reward_coef=0.5))
     pairs = []
-    model.update = lambda batch: pairs.append((batch, replay().gather(replay().drawn)))
-
-    def replay():
-        return model.trainer.datamodule.replay
-
+    spy = model.extensions["spy"] = rl.Extension()
+    spy.rewrite_drawn = lambda _, drawn: (drawn.batch, drawn.source.gather(drawn.rows))
+    model.update = pairs.append
     train(model, Counter, 160, num_envs=2, warmup_steps=32, buffer_size=64)
+    replay = model.trainer.datamodule.replay
     assert len(pairs) == 32
     for rewritten, raw in pairs:
         goes_on = raw.discount > 0
         torch.testing.assert_close(rewritten.reward[goes_on], 10.5 * raw.reward[goes_on])
         assert (rewritten.reward > 10.5 * raw.reward)[~goes_on].all()
-    stored = replay().gather(np.arange(len(replay())), single=True)
+    stored = replay.gather(np.arange(len(replay)), single=True)
     assert torch.equal(stored.reward, next(iter(stored.next_obs.values())).flatten(1)[:, -1])
 
 

@@ -59,12 +59,12 @@ class Spy(Extension):
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.rows = [], []
 
-    def rewrite(self, algorithm, batch):
-        replay = algorithm.trainer.datamodule.replay
-        time, _ = replay.locate(replay.drawn)
-        self.seen.append((batch, replay.gather(replay.drawn), replay.frames.time - time))
+    def rewrite_drawn(self, algorithm, drawn):
+        batch, replay, rows = drawn
+        self.seen.append((batch, replay.gather(rows), replay.frames.time - replay.locate(rows)[0]))
+        self.rows.append(rows)
         return batch
 
 
@@ -129,7 +129,7 @@ def test_the_index_of_ends_follows_a_ring_that_wraps_and_is_cut():
         replay = trainer.datamodule.replay
         index.append(index[-1] if index else EpisodeEnds(replay.frames))
         time, env = replay.locate(np.arange(len(replay)))
-        ended = replay.frames.slot[replay.frames.cell(time, env)] >= 0
+        ended = replay.frames.ended(time, env)
         stops = set(zip(time[ended], env[ended], strict=True))
         wanted = [
             next(t for t in itertools.count(start) if (t, e) in stops or t == replay.frames.time - 1)

@@ -8,7 +8,7 @@ import pytest
 
 from lightning_rl import RunRecord
 from lightning_rl.errors import ConfigError
-from lightning_rl.evaluation.jobs import Player
+from lightning_rl.evaluation.jobs import Evaluator
 from lightning_rl.runs import store
 from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.delivery import delivery_lock
@@ -113,13 +113,13 @@ def test_a_killed_run_goes_on_in_the_same_mlflow_run_with_no_repeated_points(tra
 
 @pytest.mark.parametrize("number", [SIGTERM, SIGUSR1], ids=lambda number: number.name)
 def test_a_signal_during_the_first_evaluation_is_not_lost(number):
-    outcome = Process(f"{SHORT} {LOCAL}", signal_before, Player, "finish", 1, number).wait()
+    outcome = Process(f"{SHORT} {LOCAL}", signal_before, Evaluator, "finish", 1, number).wait()
     assert_stopped(outcome, number)
     assert saved_step() == 0
 
 
 def test_a_second_ctrl_c_stops_at_once_and_keeps_the_last_checkpoint():
-    outcome = Process(f"{SHORT} {LOCAL}", signal_before, Player, "finish", 2, SIGINT, SIGINT).wait()
+    outcome = Process(f"{SHORT} {LOCAL}", signal_before, Evaluator, "finish", 2, SIGINT, SIGINT).wait()
     assert outcome.code > 0
     assert "Traceback" not in outcome.output
     assert (RUN.read_summary()["status"], saved_step()) == ("interrupted", 64)

@@ -7,7 +7,8 @@ import torch
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
 import lightning_rl as rl
-from lightning_rl.envs.adapters.torchrl import open_collector
+from lightning_rl.data.collect.collector import Collector
+from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.functional.returns import gae
 from tests.envs import BOX
@@ -56,7 +57,7 @@ def test_the_corrected_gradient_is_the_present_policys_and_the_uncorrected_one_i
             model.critic.layers[0].bias.zero_()
 
     prefer_first(0.3)
-    collector = open_collector(EnvSource(Arms).open(20), model.policy)
+    collector = Collector(open_batch(EnvSource(Arms), 20), model.policy)
     collector.begin(0)
     rollout = collector.collect(200)
     behaviour = model.policy.log_prob(rollout)

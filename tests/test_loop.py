@@ -70,7 +70,7 @@ def test_ppo_starts_each_round_from_the_policy_that_acted(options):
     class Check(Callback):
         def on_train_batch_start(self, trainer, model, batch, batch_idx):
             rollout, state, policy = batch.rollout, batch.rollout.state, model.policy
-            seen = policy.review(rollout)
+            seen = policy.encode_rollout(rollout)
             for t in range(12):
                 obs = {"observation": rollout.obs["observation"][t]}
                 action, state = policy.act(obs, state, rollout.first[t], deterministic=True)
@@ -144,7 +144,7 @@ def test_bf16_computes_in_half_precision_and_keeps_full_weights(kind):
 def test_schedules_fall_with_the_budget_spent_before_each_round():
     class Note(Callback):
         def on_train_batch_end(self, trainer, model, *args):
-            seen.append((model.optimizer.lr.item(), model.clip_now.item()))
+            seen.append((model.optimizer.settings(0)[0].item(), model.clip_now.item()))
 
     seen = []
     model = PPO(lr=0.4, clip=0.2, lr_schedule="linear", clip_schedule="linear", epochs=1)

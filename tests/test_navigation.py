@@ -46,7 +46,7 @@ def trails():
 
 
 def examples(learner, trails, held_out=False):
-    learner.trails, rng = trails, np.random.default_rng(0)
+    learner.buffer, rng = trails, np.random.default_rng(0)
     parts = learner.examples(learner.usable(trails.spans(held_out)).draw(4000, rng), rng)
     return [next(iter(part.values())) for part in parts[:-1]], parts[-1]
 
@@ -78,7 +78,7 @@ def test_whole_episodes_are_held_out(trails):
 def test_a_lifelong_run_holds_out_windows():
     model = rl.Locomotion()
     train(model, "Pendulum-v1", 1024, lifelong=50, rollout_steps=64)
-    assert len(model.extensions["locomotion"].trails.spans(held_out=True).time) == 100
+    assert len(model.extensions["locomotion"].buffer.spans(held_out=True).time) == 100
     assert "explore/locomotion_test_error" in model.clock.latest
 
 

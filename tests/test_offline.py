@@ -236,7 +236,7 @@ def test_an_update_that_is_not_counted_is_an_error_and_no_endless_run(data):
 
 
 def test_python_users_get_the_same_refusals(data):
-    with pytest.raises(ConfigError, match=r"--curriculum\.teacher chooses what is collected"):
+    with pytest.raises(ConfigError, match=r"--curriculum\.teacher does not apply to --data.dataset"):
         train_offline(BC(), "data", 1, [Curriculum("uniform")])
     with pytest.raises(ConfigError, match="cannot be combined with several ranks"):
         check_offline(BC(), ranks=2)

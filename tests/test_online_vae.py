@@ -50,22 +50,22 @@ def test_the_encoder_changes_on_its_schedule_and_never_by_the_agent(algorithm, e
     moved = [any(not torch.equal(a[k], b[k]) for k in a) for a, b in itertools.pairwise(seen)]
     assert moved == [True, False, True, False, False]  # At steps 40 and 80.
     assert model.extensions["vae"].optimizers[0].count == 5 and model.clock.updates in (20, 80)
-    assert {frames.dtype for frames in trainer.datamodule.replay.frames.frames.values()} == {torch.uint8}
+    assert {frames.dtype for frames in trainer.datamodule.replay.frames.ring.columns.values()} == {
+        torch.uint8
+    }
 
 
 @pytest.mark.parametrize(("stack", "n_step"), [(1, 1), (2, 2)])
 def test_latent_goals_are_kept_imagined_or_reached_and_pay_minus_the_distance(stack, n_step):
     model = TD3(hidden=[4], batch_size=200, gamma=0.5, frame_stack=stack, n_step=n_step)
     spy = model.extensions["spy"] = Spy()
-    rewrite = spy.rewrite
-    spy.rewrite = lambda *args: (rows.append(model.trainer.datamodule.replay.drawn), rewrite(*args))[1]
-    rows, data = [], {"num_envs": 1, "rollout_steps": 60, "warmup_steps": 55}
+    data = {"num_envs": 1, "rollout_steps": 60, "warmup_steps": 55}
     trainer = train(model, PICTURES, 60, [Goals(), small_vae()], **data)
     stage, replay = model.policy.preprocess, trainer.datamodule.replay
     everything = replay.gather(np.arange(60), single=True).next_obs["observation"]
     path = stage.embed("observation", everything).view(60, stack, 3)[:, -1]
     kinds, imagined = [], []
-    for (batch, raw, _), times in zip(spy.seen, rows, strict=True):
+    for (batch, raw, _), times in zip(spy.seen, spy.rows, strict=True):
         # What the networks are given is what the policy makes of the raw images when it acts.
         for mine, theirs in ((batch.obs, raw.obs), (batch.next_obs, raw.next_obs)):
             torch.testing.assert_close(stage(mine)["observation"], stage(theirs)["observation"])

@@ -7,8 +7,8 @@ import torch
 
 import lightning_rl as rl
 from lightning_rl.cli.common.lightning_cli import model_parser
-from lightning_rl.config.messages import members
 from lightning_rl.config.registry import ALGORITHMS
+from lightning_rl.config.schema import members
 from tests.helpers import fit, train
 from tests.offline import train_offline
 from tests.user_code import CARTPOLE, REPLAY

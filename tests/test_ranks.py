@@ -147,7 +147,11 @@ def solve(trainer, compiled):
     model = rl.PPO(lr=1e-2, hidden=[8], compile=compiled)
     callbacks = [rl.Evaluation(every=0, episodes=1), rl.SolvedAt(0.95, window=40)]
     train(model, Match, 5000, callbacks, trainer=trainer, num_envs=2, rollout_steps=16)
-    graphs = sum(len(step._graphs or ()) for step in model._compiled_steps.values())
+    graphs = sum(
+        len(step._graphs or ())
+        for body in model._compiled_steps._bodies.values()
+        for step, _ in body.values()
+    )
     return learned(model), model.clock.solved_at_step, graphs
 
 

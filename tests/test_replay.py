@@ -5,12 +5,14 @@ import pytest
 import torch
 
 from lightning_rl.core.batches import ReplayNeeds
+from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.replay.transitions import TRUNCATED, Replay
-from lightning_rl.envs.adapters.torchrl import open_collector
+from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError
 from lightning_rl.policies.stochastic import StochasticPolicy
 from tests.envs import Counter
+from tests.helpers import batches
 from tests.test_envs import VECTORS
 
 GAMMA = 0.5
@@ -18,8 +20,8 @@ GAMMA = 0.5
 
 def start(env=Counter, capacity=60, stack=1, **needs):
     torch.manual_seed(0)
-    envs = EnvSource(env).open(3)
-    collector = open_collector(envs, StochasticPolicy(envs.spaces, [4], "tanh"))
+    envs = open_batch(EnvSource(env), 3)
+    collector = Collector(envs, StochasticPolicy(envs.spaces, [4], "tanh"))
     collector.begin(0)
     return collector, Replay(envs.spaces, ReplayNeeds(32, GAMMA, **needs), capacity, 3, stack)
 
@@ -61,20 +63,20 @@ def test_steps_spent_on_resets_are_never_drawn(priority):
     rollout = collector.collect(50)
     assert not rollout.valid.all()
     replay.extend(rollout)
-    for batch in replay.batches(20, 0.0):
+    for batch in batches(replay, 20, 0.0):
         assert len(check(batch, 2, 2)) == 32
 
 
 def test_each_frame_is_held_once_in_its_own_type():
-    envs = EnvSource("tests.test_replay:Screen").open(2)
-    collector = open_collector(envs, StochasticPolicy(envs.spaces, [4], "tanh", frame_stack=4))
+    envs = open_batch(EnvSource("tests.test_replay:Screen"), 2)
+    collector = Collector(envs, StochasticPolicy(envs.spaces, [4], "tanh", frame_stack=4))
     collector.begin(0)
     replay = Replay(envs.spaces, ReplayNeeds(8, GAMMA), 400, 2, stack=4)
     for _ in range(10):
         replay.extend(collector.collect(100, random_steps=100))
-    held = [*replay.frames.frames.values(), *replay.frames.finals.values()]
+    held = [*replay.frames.ring.columns.values(), *replay.frames.finals.values()]
     assert sum(part.nbytes for part in held) < 1.1 * 400 * 12 * 12 * 3
-    assert next(replay.batches(1, 0.0)).obs["observation"].shape == (8, 4, 12, 12, 3)
+    assert next(batches(replay, 1, 0.0)).obs["observation"].shape == (8, 4, 12, 12, 3)
 
 
 class Screen(Counter):
@@ -93,13 +95,13 @@ def test_priorities_set_how_often_rows_are_drawn_and_weights_undo_it():
     collector, replay = start(capacity=6, priority=(0.5, 1.0))
     replay.extend(collector.collect(2))
     wanted = torch.tensor([1.0, 1.0, 4.0, 4.0, 16.0, 16.0])
-    next(replay.batches(1, 0.0))
-    assert set(replay.drawn.tolist()) == set(range(6))
-    replay.write_back(wanted[replay.drawn])
+    rows = next(replay.draw(1, 0.0)).rows
+    assert set(rows.tolist()) == set(range(6))
+    replay.write_back(rows, wanted[rows])
     counts = torch.zeros(6)
-    for batch in replay.batches(300, 0.0):
-        counts += torch.from_numpy(replay.drawn).bincount(minlength=6)
-        undone = batch.weight * wanted[replay.drawn].sqrt()
+    for batch, _, rows in replay.draw(300, 0.0):
+        counts += torch.from_numpy(rows).bincount(minlength=6)
+        undone = batch.weight * wanted[rows].sqrt()
         torch.testing.assert_close(undone, undone[:1].expand(32))
     torch.testing.assert_close(counts / counts.sum(), wanted.sqrt() / 14, atol=0.015, rtol=0)
 
@@ -111,10 +113,10 @@ def test_a_restored_buffer_goes_on_exactly(steps, priority):
 
     def go_on(buffer, rollout):
         buffer.extend(rollout)
-        for batch in buffer.batches(3, 0.5):
+        for batch, _, rows in buffer.draw(3, 0.5):
             yield batch
             if priority:
-                buffer.write_back(batch.reward)
+                buffer.write_back(rows, batch.reward)
 
     if steps:
         list(go_on(replay, collector.collect(steps)))

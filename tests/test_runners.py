@@ -32,7 +32,7 @@ def gone(pid):
 
 
 def await_runners(trainer):
-    jobs = [job for _, jobs in trainer.datamodule.supply._ahead for job in jobs]
+    jobs = [job for _, jobs in trainer.datamodule.collector._ahead for job in jobs]
     while not all(job.done() for job in jobs):
         time.sleep(0.01)
 

@@ -187,7 +187,7 @@ def test_a_data_sets_return_counts_every_episodes_last_reward(rows_at_once, monk
     }
     np.savez("steps.npz", observations=np.zeros((9, 1)), actions=np.arange(9) % 2, **columns)
     trainer = train_offline(rl.BC(hidden=[2], batch_size=2), "steps.npz", 1, holdout=0)
-    assert trainer.datamodule.metrics["dataset/return"] == 511 / 5
+    assert trainer.datamodule.table.metrics["dataset/return"] == 511 / 5
 
 
 class LookAhead(gym.Wrapper):
@@ -218,11 +218,11 @@ def test_listening_for_the_score_changes_nothing_and_counts_each_step_once(env, 
 def test_a_recorded_sets_return_is_the_score_and_its_rewards_are_the_wrappers():
     assert rl.record("data", clipped, episodes=2)[0].rewards.sum() == 4
     trainer = train_offline(rl.BC(hidden=[2], batch_size=2), "data", 1, holdout=0)
-    assert trainer.datamodule.metrics["dataset/return"] == 200
+    assert trainer.datamodule.table.metrics["dataset/return"] == 200
 
 
 def test_a_recipe_is_cached_apart_for_each_way_of_counting_returns():
     for raw_returns, score in ((None, 200), (False, 4)):
         data = {"env": "tests.envs:clipped", "raw_returns": raw_returns}
         trainer = train_offline(rl.BC(hidden=[2], batch_size=2), {"episodes": 2}, 1, **data)
-        assert trainer.datamodule.metrics["dataset/return"] == score
+        assert trainer.datamodule.table.metrics["dataset/return"] == score

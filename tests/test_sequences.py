@@ -11,6 +11,7 @@ from lightning_rl.core.batches import ReplayNeeds, Rollout
 from lightning_rl.data.replay.sequences import SequenceReplay
 from lightning_rl.errors import ConfigError
 from lightning_rl.spaces import Layout, Spaces
+from tests.helpers import batches
 
 SPACES = Spaces(Layout(gym.spaces.Box(0, np.inf, (2,))), Layout(gym.spaces.Box(-1, 1, (1,))))
 LENGTH, ENVS = 4, 3
@@ -77,7 +78,7 @@ def test_sequences_are_one_environments_consecutive_steps_with_final_observation
     replay.extend(streams.rollout(LENGTH))
     for _ in range(60 // round_steps + 1):
         replay.extend(streams.rollout(round_steps))
-        for batch in replay.batches(2, 0):
+        for batch in batches(replay, 2, 0):
             env, count = places(batch)
             assert (env == env[0]).all() and (count.diff(dim=0) == 1).all()
             assert (count[0] > torch.tensor(replay.oldest)[env[0]]).all()
@@ -93,13 +94,13 @@ def test_sequences_are_one_environments_consecutive_steps_with_final_observation
 def test_fresh_steps_come_first_and_once_then_draws_are_uniform():
     streams, replay = Streams(end_chance=0), make(capacity=300, batch_size=2)
     replay.extend(streams.rollout(9))
-    fresh = [start for batch in replay.batches(3, 0) for start in starts(batch)]
+    fresh = [start for batch in batches(replay, 3, 0) for start in starts(batch)]
     assert fresh == [(env, count) for count in (1, 5) for env in range(ENVS)]
-    drawn = [start for batch in replay.batches(450, 0) for start in starts(batch)]
+    drawn = [start for batch in batches(replay, 450, 0) for start in starts(batch)]
     shares = [drawn.count((env, count)) for env in range(ENVS) for count in range(1, 7)]
     assert sum(shares) == 900 and min(shares) > 30 and max(shares) < 70
     replay.extend(streams.rollout(3))
-    assert [start for batch in replay.batches(2, 0) for start in starts(batch)][:3] == [
+    assert [start for batch in batches(replay, 2, 0) for start in starts(batch)][:3] == [
         (0, 9),
         (1, 9),
         (2, 9),
@@ -111,14 +112,14 @@ def test_latents_are_written_back_to_their_own_steps_after_the_buffer_wraps():
     replay.extend(streams.rollout(LENGTH))
     for _ in range(30):
         replay.extend(streams.rollout(2))
-        for batch in replay.batches(2, 0):
+        for batch, _, rows in replay.draw(2, 0):
             env, count = places(batch)
             rewritten = among(written, env[0], count[0] - 1)
             expected = torch.where(rewritten, -(count[0] - 1) - 500 * env[0], count[0] - 1).float()
             goes_on = ~batch.first[0]
             assert torch.equal(batch.latent[goes_on, 0], expected[goes_on])
             checked += int((rewritten & goes_on & (count[0] > replay.rows)).sum())
-            replay.write_back((-count - 500 * env).float().unsqueeze(-1))
+            replay.write_back(rows, (-count - 500 * env).float().unsqueeze(-1))
             # The newest step has yet to be acted on, and then takes the policy's own latent.
             pairs = zip(env.flatten().tolist(), count.flatten().tolist(), strict=True)
             written |= {(e, c) for e, c in pairs if c < replay.time[e] - 1}
@@ -128,10 +129,10 @@ def test_latents_are_written_back_to_their_own_steps_after_the_buffer_wraps():
 def test_a_late_write_back_spares_the_steps_that_took_its_cells():
     streams, replay = Streams(end_chance=0), make(batch_size=3)
     replay.extend(streams.rollout(LENGTH))
-    next(replay.batches(1, 0))
+    rows = next(replay.draw(1, 0)).rows
     replay.extend(streams.rollout(8))
-    replay.write_back(torch.full((LENGTH, 3, 1), -1.0))
-    assert replay.latent[:5, 0, 0].tolist() == [10, 11, 2, -1, -1]
+    replay.write_back(rows, torch.full((LENGTH, 3, 1), -1.0))
+    assert replay.steps.first_rows(5)["latent"][:, 0, 0].tolist() == [10, 11, 2, -1, -1]
 
 
 def test_a_cut_episode_does_not_run_into_the_next():
@@ -148,14 +149,14 @@ def test_a_saved_replay_goes_on_as_the_original_and_peeking_changes_nothing(step
     streams, original, restored, file = Streams(), make(), make(seed=1), io.BytesIO()
     if steps:
         original.extend(streams.rollout(steps))
-        next(original.batches(1, 0))
+        next(batches(original, 1, 0))
     torch.save(original.state_dict(), file)
     restored.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     rollout = streams.rollout(5)
     for replay in (original, restored):
         replay.extend(rollout)
     restored.peek(torch.Generator())
-    torch.testing.assert_close(list(original.batches(3, 0)), list(restored.batches(3, 0)), rtol=0, atol=0)
+    torch.testing.assert_close(list(batches(original, 3, 0)), list(batches(restored, 3, 0)), rtol=0, atol=0)
 
 
 def test_a_buffer_too_small_or_too_large_is_refused():

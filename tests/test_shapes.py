@@ -104,7 +104,7 @@ def test_the_options_work_from_the_command_line_and_last_through_a_resume(capsys
         ({"images": "middle"}, "one of first, last, none"),
         ({"images": {"observaton": "first"}}, "observaton is not one"),
         ({"images": "first"}, "the observation has none"),
-        ({"keep_shapes": True}, "needs a --model.encoder"),
+        ({"keep_shapes": True}, "needs --model.encoder"),
     ],
 )
 def test_an_override_that_cannot_act_is_refused(options, message):

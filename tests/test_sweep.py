@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 from lightning_rl.cli import sweep as sweep_command
-from lightning_rl.cli.common.launching import launching
+from lightning_rl.cli.common import launching
 from lightning_rl.config.layers import read_request
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.runs import store

@@ -50,7 +50,7 @@ EXTENSIONS: dict[str, tuple[str, Callable[[], Extension]]] = {
     "ewc": ("continual", lambda: Consolidation("ewc", 1.0, 1)),
     "dm": ("continual", lambda: Consolidation("dm", 1.0, 1)),
     "goals": ("goals", lambda: Relabelling(GoalSpace(), "future", 0.0, 0.0)),
-    "vae": ("vae", lambda: Latents(Cadence("vae", 0, None), 0, 0, 1, 1.0, 1.0)),
+    "vae": ("vae", lambda: Latents(None, Cadence(0), 0, 0, 1, 1.0, 1.0)),
     "distance": ("distance", DistanceLearner),
     "locomotion": ("locomotion", LocomotionLearner),
 }

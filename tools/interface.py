@@ -18,8 +18,8 @@ from lightning_rl.cli.common.lightning_cli import model_parser
 from lightning_rl.cli.fit import parse
 from lightning_rl.config.files import presets
 from lightning_rl.config.layers import read_request
-from lightning_rl.config.messages import members
 from lightning_rl.config.registry import ALGORITHMS, MODELS, POLICIES
+from lightning_rl.config.schema import members
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.meter import Meter
 from lightning_rl.envs import controllers, wrappers

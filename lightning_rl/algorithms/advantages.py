@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.backend.ranks import ALONE, Ranks
-from lightning_rl.core.batches import Observation, Rollout
+from lightning_rl.core.batches import Rollout
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.returns import gae
+from lightning_rl.functional.tensors import Observation
 from lightning_rl.networks.normalizers import RewardScaler
 from lightning_rl.policies.stochastic import Encoded, StochasticPolicy
 

@@ -1,18 +1,18 @@
 """Advantage-weighted actor-critic (Nair et al., arXiv 2006.09359)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
+from lightning_rl.config.schema import Count, Positive, Proportion, between, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import at_least, between, positive
 from lightning_rl.functional.losses import td_target
-from lightning_rl.networks.action_values import ActionValues, actor_parameters
-from lightning_rl.networks.mlp import Activation, check_layers
+from lightning_rl.networks.action_values import ActionValues
+from lightning_rl.networks.mlp import Activation
 from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
@@ -63,21 +63,18 @@ class AWAC(Algorithm):
 
     def __init__(
         self,
-        lr: float = 3e-4,
-        gamma: float = 0.99,
-        tau: float = 0.005,
-        beta: float = 1.0,
-        batch_size: int = 256,
-        n_step: int = 1,
-        hidden: Sequence[int] = (256, 256),
+        lr: Positive = 3e-4,
+        gamma: Proportion = 0.99,
+        tau: Annotated[Positive, between(0, 1)] = 0.005,
+        beta: Positive = 1.0,
+        batch_size: Count = 256,
+        n_step: Count = 1,
+        hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        positive("model", lr=lr, tau=tau, beta=beta)
-        between(0, 1, "model", gamma=gamma, tau=tau)
-        at_least(1, "model", batch_size=batch_size, n_step=n_step)
-        check_layers(hidden, activation)
+        check_options(AWAC, "model", locals())
         self.needs = Needs(1, 1, ReplayNeeds(batch_size, gamma, n_step), learns_from="either")
         self.lr, self.tau, self.beta = lr, tau, beta
         self.layers = (hidden, activation)
@@ -88,7 +85,7 @@ class AWAC(Algorithm):
 
     def configure_optimizers(self) -> Any:
         self.critic_optimizer = Adam([*self.policy.encoder.parameters(), *self.critics.parameters()], self.lr)
-        self.actor_optimizer = Adam(actor_parameters(self.policy), self.lr)
+        self.actor_optimizer = Adam(self.policy.actor_parameters(), self.lr)
         return [self.critic_optimizer, self.actor_optimizer]
 
     def update(self, batch: Transitions) -> None:

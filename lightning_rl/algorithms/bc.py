@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_rl.config.schema import Count, Positive, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import at_least, positive
-from lightning_rl.networks.mlp import Activation, check_layers
+from lightning_rl.networks.mlp import Activation
 from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
@@ -26,16 +26,14 @@ class BC(Algorithm):
 
     def __init__(
         self,
-        lr: float = 1e-3,
-        batch_size: int = 256,
-        hidden: Sequence[int] = (256, 256),
+        lr: Positive = 1e-3,
+        batch_size: Count = 256,
+        hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        positive("model", lr=lr)
-        at_least(1, "model", batch_size=batch_size)
-        check_layers(hidden, activation)
+        check_options(BC, "model", locals())
         self.needs = Needs(1, 1, ReplayNeeds(batch_size, gamma=1.0), learns_from="dataset")
         self.lr, self.hidden, self.activation = lr, hidden, activation
 

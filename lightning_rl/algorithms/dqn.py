@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_rl.config.schema import Count, Positive, Proportion, UsedWith, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import at_least, between, idle, positive
 from lightning_rl.functional.losses import double_q_value, td_target
 from lightning_rl.functional.schedules import anneal
-from lightning_rl.networks.mlp import Activation, check_layers, follow, frozen_copy
+from lightning_rl.networks.mlp import Activation, follow, frozen_copy
 from lightning_rl.policies.greedy import GreedyPolicy
 from lightning_rl.spaces import Spaces
 
@@ -48,33 +48,26 @@ class DQN(Algorithm):
 
     def __init__(
         self,
-        lr: float = 5e-4,
-        gamma: float = 0.99,
-        batch_size: int = 64,
-        n_step: int = 3,
+        lr: Positive = 5e-4,
+        gamma: Proportion = 0.99,
+        batch_size: Count = 64,
+        n_step: Count = 3,
         double: bool = True,
         dueling: bool = True,
         prioritized: bool = False,
-        priority_alpha: float = 0.6,
-        priority_beta: float = 0.4,
-        target_every: int = 100,
-        epsilon_start: float = 1.0,
-        epsilon_end: float = 0.05,
-        epsilon_fraction: float = 0.1,
-        hidden: Sequence[int] = (128, 128),
+        priority_alpha: Annotated[Proportion, UsedWith("prioritized", True)] = 0.6,
+        priority_beta: Annotated[Proportion, UsedWith("prioritized", True)] = 0.4,
+        target_every: Count = 100,
+        epsilon_start: Proportion = 1.0,
+        epsilon_end: Proportion = 0.05,
+        epsilon_fraction: Positive = 0.1,
+        hidden: Sequence[Count] = (128, 128),
         activation: Activation = "relu",
         max_grad_norm: float | None = 10.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(max_grad_norm=max_grad_norm, **kwargs)
-        positive("model", lr=lr, epsilon_fraction=epsilon_fraction)
-        at_least(1, "model", batch_size=batch_size, n_step=n_step, target_every=target_every)
-        between(0, 1, "model", gamma=gamma, epsilon_start=epsilon_start, epsilon_end=epsilon_end)
-        between(0, 1, "model", priority_alpha=priority_alpha, priority_beta=priority_beta)
-        check_layers(hidden, activation)
-        if not prioritized:
-            exponents = {"priority_alpha": priority_alpha, "priority_beta": priority_beta}
-            idle(DQN, "model", "without --model.prioritized true", **exponents)
+        check_options(DQN, "model", locals())
         priority = (priority_alpha, priority_beta) if prioritized else None
         replay = ReplayNeeds(batch_size, gamma, n_step, priority, warmup_steps=1000, updates_per_step=0.25)
         self.needs = Needs(num_envs=1, round_steps=16, replay=replay)

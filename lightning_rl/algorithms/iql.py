@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
+from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, between, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import at_least, between, positive
 from lightning_rl.functional.losses import expectile_loss, td_target
-from lightning_rl.networks.action_values import ActionValues, actor_parameters
-from lightning_rl.networks.mlp import MLP, Activation, check_layers
+from lightning_rl.networks.action_values import ActionValues
+from lightning_rl.networks.mlp import MLP, Activation
 from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
@@ -38,23 +38,19 @@ class IQL(Algorithm):
 
     def __init__(
         self,
-        lr: float = 3e-4,
-        gamma: float = 0.99,
-        tau: float = 0.005,
-        expectile: float = 0.7,
-        inverse_temperature: float = 3.0,
-        batch_size: int = 256,
-        n_step: int = 1,
-        hidden: Sequence[int] = (256, 256),
+        lr: Positive = 3e-4,
+        gamma: Proportion = 0.99,
+        tau: Annotated[Positive, between(0, 1)] = 0.005,
+        expectile: Proportion = 0.7,
+        inverse_temperature: NonNegative = 3.0,
+        batch_size: Count = 256,
+        n_step: Count = 1,
+        hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        positive("model", lr=lr, tau=tau)
-        between(0, 1, "model", gamma=gamma, tau=tau, expectile=expectile)
-        at_least(0, "model", inverse_temperature=inverse_temperature)
-        at_least(1, "model", batch_size=batch_size, n_step=n_step)
-        check_layers(hidden, activation)
+        check_options(IQL, "model", locals())
         self.needs = Needs(1, 1, ReplayNeeds(batch_size, gamma, n_step), learns_from="either")
         self.lr, self.tau, self.expectile, self.inverse_temperature = lr, tau, expectile, inverse_temperature
         self.hidden, self.activation = hidden, activation
@@ -67,7 +63,7 @@ class IQL(Algorithm):
     def configure_optimizers(self) -> Any:
         valuing = (self.policy.encoder, self.critics, self.value)
         self.critic_optimizer = Adam([param for part in valuing for param in part.parameters()], self.lr)
-        self.actor_optimizer = Adam(actor_parameters(self.policy), self.lr)
+        self.actor_optimizer = Adam(self.policy.actor_parameters(), self.lr)
         return [self.critic_optimizer, self.actor_optimizer]
 
     def update(self, batch: Transitions) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from lightning_rl.algorithms.advantages import estimate_advantages
+from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
-from lightning_rl.core.batches import Needs, Observation, Rollout
-from lightning_rl.errors import at_least, between, positive
+from lightning_rl.core.batches import Needs, Rollout
 from lightning_rl.functional.losses import standardize, weighted_mean
-from lightning_rl.networks.mlp import MLP, Activation, check_layers
+from lightning_rl.functional.tensors import Observation, merge_steps
+from lightning_rl.networks.mlp import MLP, Activation
 from lightning_rl.networks.normalizers import RewardScaler
 from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
@@ -38,24 +39,20 @@ class PolicyGradient(Algorithm):
 
     def __init__(
         self,
-        lr: float = 3e-3,
-        value_lr: float = 3e-3,
-        value_steps: int = 10,
-        gamma: float = 0.99,
-        entropy_coef: float = 0.0,
+        lr: Positive = 3e-3,
+        value_lr: Positive = 3e-3,
+        value_steps: Count = 10,
+        gamma: Proportion = 0.99,
+        entropy_coef: NonNegative = 0.0,
         normalize_advantages: bool = True,
         normalize_rewards: bool = True,
-        hidden: Sequence[int] = (64, 64),
+        hidden: Sequence[Count] = (64, 64),
         activation: Activation = "tanh",
         normalize_observations: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(normalize_observations=normalize_observations, **kwargs)
-        positive("model", lr=lr, value_lr=value_lr)
-        at_least(1, "model", value_steps=value_steps)
-        at_least(0, "model", entropy_coef=entropy_coef)
-        between(0, 1, "model", gamma=gamma)
-        check_layers(hidden, activation)
+        check_options(PolicyGradient, "model", locals())
         self.needs = Needs(num_envs=8, round_steps=1024, corrects_lag=True)
         self.lr, self.value_lr, self.value_steps = lr, value_lr, value_steps
         self.gamma, self.entropy_coef = gamma, entropy_coef
@@ -83,7 +80,7 @@ class PolicyGradient(Algorithm):
             scaler=self.reward_scaler,
             ranks=self.clock.ranks,
         )
-        obs = {name: part.flatten(0, 1) for name, part in estimate.obs.items()}
+        obs = merge_steps(estimate.obs)
         advantage, weight = estimate.advantage.flatten(), batch.valid.flatten().float()
         if self.normalize_advantages:
             advantage = standardize(advantage, weight)

@@ -1,21 +1,32 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from lightning_rl.algorithms.advantages import estimate_advantages
+from lightning_rl.config.schema import (
+    Count,
+    NonNegative,
+    Positive,
+    Proportion,
+    Requires,
+    UsedWith,
+    between,
+    check_options,
+)
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, Rollout
-from lightning_rl.errors import ConfigError, at_least, between, idle, notices, one_of, positive
+from lightning_rl.errors import notices
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
-from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
-from lightning_rl.networks.mlp import MLP, Activation, check_layers
+from lightning_rl.functional.schedules import Schedule, anneal
+from lightning_rl.functional.tensors import each, merge_steps, split_rows
+from lightning_rl.networks.mlp import MLP, Activation
 from lightning_rl.networks.normalizers import RewardScaler
 from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
@@ -63,43 +74,31 @@ class PPO(Algorithm):
 
     def __init__(
         self,
-        lr: float = 3e-4,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
-        epochs: int = 10,
-        batch_size: int = 64,
-        clip: float | None = 0.2,
-        clip_schedule: Schedule = "constant",
-        entropy_coef: float = 0.0,
-        value_coef: float = 0.5,
-        kl_target: float | None = None,
-        kl_stop: float | None = None,
+        lr: Positive = 3e-4,
+        gamma: Proportion = 0.99,
+        gae_lambda: Proportion = 0.95,
+        epochs: Count = 10,
+        batch_size: Count = 64,
+        clip: Positive | None = 0.2,
+        clip_schedule: Annotated[Schedule, Requires("clip")] = "constant",
+        entropy_coef: NonNegative = 0.0,
+        value_coef: NonNegative = 0.5,
+        kl_target: Positive | None = None,
+        kl_stop: Positive | None = None,
         normalize_advantages: bool = True,
         normalize_rewards: bool = True,
-        hidden: Sequence[int] = (64, 64),
+        hidden: Sequence[Count] = (64, 64),
         activation: Activation = "tanh",
-        log_std_init: float = 0.0,
+        log_std_init: Annotated[float, between(-20, 5)] = 0.0,
         recurrent: bool = False,
-        memory_size: int = 64,
-        sequence_length: int = 16,
+        memory_size: Annotated[Count, UsedWith("recurrent", True)] = 64,
+        sequence_length: Annotated[Count, UsedWith("recurrent", True)] = 16,
         max_grad_norm: float | None = 0.5,
         normalize_observations: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(max_grad_norm=max_grad_norm, normalize_observations=normalize_observations, **kwargs)
-        positive("model", lr=lr, clip=clip, kl_target=kl_target, kl_stop=kl_stop)
-        between(0, 1, "model", gamma=gamma, gae_lambda=gae_lambda)
-        between(-20, 5, "model", log_std_init=log_std_init)
-        at_least(0, "model", entropy_coef=entropy_coef, value_coef=value_coef)
-        at_least(1, "model", epochs=epochs, batch_size=batch_size)
-        at_least(1, "model", memory_size=memory_size, sequence_length=sequence_length)
-        one_of(SCHEDULES, "model", clip_schedule=clip_schedule)
-        check_layers(hidden, activation)
-        if clip is None and clip_schedule != "constant":
-            raise ConfigError("--model.clip_schedule needs a --model.clip.")
-        if not recurrent:
-            memory = {"memory_size": memory_size, "sequence_length": sequence_length}
-            idle(PPO, "model", "without --model.recurrent true", **memory)
+        check_options(PPO, "model", locals())
         self.needs = Needs(num_envs=8, round_steps=1024, corrects_lag=True)
         self.lr, self.gamma, self.gae_lambda = lr, gamma, gae_lambda
         self.epochs, self.batch_size = epochs, batch_size
@@ -186,15 +185,13 @@ class PPO(Algorithm):
             length = min(self.sequence_length, len(data["weight"]))
             data, size = _cut_sequences(data, length), max(size // length, 1)
         else:
-            data = tree_map(lambda part: part.flatten(0, 1), data)
-        parts, structure = tree_flatten(data)
+            data = merge_steps(data)
         total = len(data["weight"])
         size = min(size, total)
         for _ in range(self.epochs):
             order = torch.randperm(total, device=self.device)
             order = torch.cat([order, order[: -total % size]])
-            for chunk in zip(*(part.index_select(0, order).split(size) for part in parts), strict=True):
-                yield tree_unflatten(chunk, structure)
+            yield from split_rows(each(partial(torch.index_select, dim=0, index=order), data), size)
 
     def step(self, batch: Batch) -> Metrics:
         if self.memory_size:
@@ -234,7 +231,7 @@ class PPO(Algorithm):
 
     def _unroll(self, batch: Batch) -> tuple[Tensor, Batch]:
         """Features through the memory of [sequence, time, ...] data, and that data as single steps."""
-        steps = tree_map(lambda part: part.flatten(0, 1), batch)
+        steps = merge_steps(batch)
         features = self.policy.encode(steps["obs"])
         by_time = features.unflatten(0, batch["first"].shape).transpose(0, 1)
         memory = self.policy.unroll(by_time, batch["memory"][:, 0], batch["first"].T)
@@ -245,6 +242,6 @@ def _cut_sequences(data: Batch, length: int) -> Batch:
     """[time, environment, ...] as [sequence, length, ...]; the padding at the end has weight 0."""
     steps = len(data["weight"])
     time = torch.arange(steps + -steps % length, device=data["weight"].device)
-    data = tree_map(lambda part: part[time.clamp(max=steps - 1)], data)
+    data = each(lambda part: part[time.clamp(max=steps - 1)], data)
     data["weight"][steps:] = 0
-    return tree_map(lambda part: part.unflatten(0, (-1, length)).transpose(1, 2).flatten(0, 1), data)
+    return each(lambda part: part.unflatten(0, (-1, length)).transpose(1, 2).flatten(0, 1), data)

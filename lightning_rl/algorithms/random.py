@@ -2,10 +2,9 @@
 
 from typing import Any
 
+from lightning_rl.config.schema import Count, check_options
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Needs, Rollout
-from lightning_rl.errors import at_least
-from lightning_rl.features.navigation.learners import TrajectoryLearner
 from lightning_rl.policies.random import RandomPolicy
 from lightning_rl.spaces import Spaces
 
@@ -15,9 +14,9 @@ class RandomPlay(Algorithm):
 
     fixed_options = frozenset({"repeat"})
 
-    def __init__(self, repeat: int, options: dict[str, Any]) -> None:
+    def __init__(self, repeat: Count, options: dict[str, Any]) -> None:
         super().__init__()
-        at_least(1, "model", repeat=repeat)
+        check_options(RandomPlay, "model", locals())
         self.needs, self.repeat = Needs(num_envs=8, round_steps=1024, corrects_lag=True), repeat
         # The base's options are about networks that this has none of.
         self.hparams.clear()
@@ -25,21 +24,12 @@ class RandomPlay(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.policy = RandomPolicy(spaces, self.repeat)
-        for learner in self._learners():
-            learner.make_network(spaces)  # Now, so that `load_from_checkpoint` gets it too.
-
-    def _learners(self) -> list[TrajectoryLearner]:
-        return [part for part in self.extensions.values() if isinstance(part, TrajectoryLearner)]
 
     def configure_optimizers(self) -> Any:
         return []
 
     def update(self, batch: Rollout) -> None:
         """Extensions learn in their own hooks."""
-
-    def _observe(self, rollout: Rollout) -> None:
-        super()._observe(rollout)
-        self.clock.updates = sum(learner.updates for learner in self._learners())
 
 
 class RandomAgent(RandomPlay):

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.config.schema import Count, Positive, Proportion, UsedWith, between, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import at_least, between, idle, positive
 from lightning_rl.functional.distributions import squashed_gaussian
 from lightning_rl.functional.losses import td_target
-from lightning_rl.networks.mlp import Activation, Critics, check_layers, follow, frozen_copy
+from lightning_rl.networks.mlp import Activation, Critics, follow, frozen_copy
 from lightning_rl.policies.noisy import squashing_refusal
 from lightning_rl.policies.squashed_gaussian import SquashedGaussianPolicy
 from lightning_rl.spaces import Spaces
@@ -46,28 +46,23 @@ class SAC(Algorithm):
 
     def __init__(
         self,
-        lr: float = 3e-4,
-        gamma: float = 0.99,
-        tau: float = 0.005,
-        batch_size: int = 256,
-        n_step: int = 1,
-        temperature: float = 1.0,
+        lr: Positive = 3e-4,
+        gamma: Proportion = 0.99,
+        tau: Annotated[Positive, between(0, 1)] = 0.005,
+        batch_size: Count = 256,
+        n_step: Count = 1,
+        temperature: Positive = 1.0,
         auto_temperature: bool = True,
-        target_entropy: float | None = None,
-        reward_scale: float = 1.0,
+        target_entropy: Annotated[float | None, UsedWith("auto_temperature", True)] = None,
+        reward_scale: Positive = 1.0,
         auto_reward_scale: bool = False,
-        noise_correlation: float = 0.0,
-        hidden: Sequence[int] = (256, 256),
+        noise_correlation: Proportion = 0.0,
+        hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        positive("model", lr=lr, tau=tau, temperature=temperature, reward_scale=reward_scale)
-        between(0, 1, "model", gamma=gamma, tau=tau, noise_correlation=noise_correlation)
-        at_least(1, "model", batch_size=batch_size, n_step=n_step)
-        check_layers(hidden, activation)
-        if not auto_temperature:
-            idle(SAC, "model", "with --model.auto_temperature false", target_entropy=target_entropy)
+        check_options(SAC, "model", locals())
         self.needs = Needs(num_envs=1, round_steps=1, replay=ReplayNeeds(batch_size, gamma, n_step))
         self.lr, self.tau, self.target_entropy = lr, tau, target_entropy
         self.reward_scale, self.auto_reward_scale = reward_scale, auto_reward_scale

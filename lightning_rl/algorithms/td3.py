@@ -1,16 +1,16 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., arXiv 1802.09477)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
+from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, between, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import at_least, between, positive
 from lightning_rl.functional.losses import td_target
-from lightning_rl.networks.mlp import Activation, Critics, check_layers, follow, frozen_copy
+from lightning_rl.networks.mlp import Activation, Critics, follow, frozen_copy
 from lightning_rl.policies.deterministic import DeterministicPolicy
 from lightning_rl.policies.noisy import squashing_refusal
 from lightning_rl.spaces import Spaces
@@ -39,27 +39,22 @@ class TD3(Algorithm):
 
     def __init__(
         self,
-        lr: float = 1e-3,
-        gamma: float = 0.99,
-        tau: float = 0.005,
-        batch_size: int = 256,
-        n_step: int = 1,
-        policy_delay: int = 2,
-        exploration_noise: float = 0.1,
-        noise_correlation: float = 0.0,
-        target_noise: float = 0.2,
-        target_noise_clip: float = 0.5,
-        hidden: Sequence[int] = (256, 256),
+        lr: Positive = 1e-3,
+        gamma: Proportion = 0.99,
+        tau: Annotated[Positive, between(0, 1)] = 0.005,
+        batch_size: Count = 256,
+        n_step: Count = 1,
+        policy_delay: Count = 2,
+        exploration_noise: NonNegative = 0.1,
+        noise_correlation: Proportion = 0.0,
+        target_noise: NonNegative = 0.2,
+        target_noise_clip: NonNegative = 0.5,
+        hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        positive("model", lr=lr, tau=tau)
-        between(0, 1, "model", gamma=gamma, tau=tau, noise_correlation=noise_correlation)
-        at_least(1, "model", batch_size=batch_size, n_step=n_step, policy_delay=policy_delay)
-        at_least(0, "model", exploration_noise=exploration_noise)
-        at_least(0, "model", target_noise=target_noise, target_noise_clip=target_noise_clip)
-        check_layers(hidden, activation)
+        check_options(TD3, "model", locals())
         replay = ReplayNeeds(batch_size, gamma, n_step, warmup_steps=1000)
         self.needs = Needs(num_envs=1, round_steps=1, replay=replay)
         self.lr, self.tau, self.policy_delay = lr, tau, policy_delay

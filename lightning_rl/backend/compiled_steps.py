@@ -32,9 +32,6 @@ class CompiledSteps:
             versions[key] = Compiled(step, "the update"), held
         return versions[key][0]
 
-    def values(self) -> list[Compiled]:
-        return [step for versions in self._bodies.values() for step, _ in (versions or {}).values()]
-
 
 def _body(step: Any) -> Any:
     while isinstance(step, functools.partial):

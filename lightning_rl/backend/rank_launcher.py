@@ -1,14 +1,12 @@
 """Starting the other learner ranks of a command."""
 
 import contextlib
-import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +15,12 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
-from lightning_rl.cli import guarded
-from lightning_rl.config.layers import Request
+from lightning_rl.backend.processes import Child, end_all, variables
 from lightning_rl.errors import LightningRLError, TrainingError
 
 #: Names the folder in which the ranks of one machine find each other.
 MEETING = "LIGHTNING_RL_MEETING"
 EXIT_SECONDS = 30.0
-PROGRAM = """\
-import json, sys
-sys.path[:] = json.loads(sys.argv[1])
-from lightning_rl.backend.processes import die_with_parent
-die_with_parent(int(sys.argv[2]))
-from lightning_rl.backend.rank_launcher import serve
-serve()
-"""
 
 
 class _RankLost(TrainingError):
@@ -46,10 +35,18 @@ class RankLauncher(_SubprocessScriptLauncher):
     machine a file will do.
     """
 
-    def __init__(self, strategy: DDPStrategy, request: Request) -> None:
+    def __init__(self, strategy: DDPStrategy, train: Callable[[str], None]) -> None:
+        """`train` is what the other ranks run, given the run's folder."""
         assert strategy.cluster_environment is not None
         super().__init__(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
-        self._strategy, self.request = strategy, request
+        self._strategy, self._train, self._children = strategy, train, list[Child]()
+
+    def install(self) -> None:
+        self._strategy._launcher = self
+
+    def kill(self, signum: int) -> None:
+        for child in self._children:
+            child.send_signal(signum)
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         cluster = self.cluster_environment
@@ -91,60 +88,36 @@ class RankLauncher(_SubprocessScriptLauncher):
                 and "lo" in psutil.net_if_addrs()
             ):
                 shared["GLOO_SOCKET_IFNAME"] = "lo"
-            request = asdict(self.request)
-            request["config"]["run_dir"] = run_dir
-            Path(meeting, "job.json").write_text(json.dumps({"request": request, "threads": share}))
-            before = {name: os.environ.get(name) for name in shared}
-            os.environ.update(shared)
             torch.set_num_threads(share)
+            self._children = []
             try:
-                self.procs = []
-                for rank in range(1, self.num_processes):
-                    self.procs.append(_start(rank))
-                self._await_start(Path(meeting))
-                yield
+                with variables(**shared):
+                    for rank in range(1, self.num_processes):
+                        environment = os.environ | {"LOCAL_RANK": str(rank)}
+                        self._children.append(
+                            Child("rank", _serve, self._train, run_dir, share, environment=environment)
+                        )
+                    self._await_start(Path(meeting))
+                    yield
             except _RankLost as lost:
-                self._reap()
+                end_all(self._children, EXIT_SECONDS)
                 reasons = sorted(path.read_text() for path in Path(meeting).glob("error*"))
                 raise TrainingError(" ".join(reasons) or str(lost)) from lost
             finally:
-                self._reap()
+                end_all(self._children, EXIT_SECONDS)
                 torch.set_num_threads(threads)
-                for name, value in before.items():
-                    del os.environ[name]
-                    if value is not None:
-                        os.environ[name] = value
 
     def _await_start(self, meeting: Path) -> None:
         """torch would wait half an hour for a rank that died in starting, deaf to Ctrl-C."""
         try:
-            while len(list(meeting.glob("ready*"))) < len(self.procs):
-                for rank, process in enumerate(self.procs, 1):
-                    if process.poll() is not None:
-                        raise _RankLost(
-                            f"Learner rank {rank} ended in starting (exit code {process.returncode})."
-                        )
+            while len(list(meeting.glob("ready*"))) < len(self._children):
+                for rank, child in enumerate(self._children, 1):
+                    if (code := child.wait(0)) is not None:
+                        raise _RankLost(f"Learner rank {rank} ended in starting (exit code {code}).")
                 time.sleep(0.05)
         except BaseException:
-            self._reap(0)
+            end_all(self._children, 0)
             raise
-
-    def _reap(self, patience: float = EXIT_SECONDS) -> None:
-        deadline = time.monotonic() + patience
-        for process in self.procs:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
-            process.kill()
-            process.wait()
-
-
-def _start(rank: int) -> subprocess.Popen:
-    return subprocess.Popen(
-        [sys.executable, "-c", PROGRAM, json.dumps(sys.path), str(os.getpid())],
-        env=os.environ | {"LOCAL_RANK": str(rank)},
-        stdin=subprocess.DEVNULL,
-        process_group=0 if os.name == "posix" else None,  # Rank 0 takes a Ctrl-C, and tells the others.
-    )
 
 
 def _leave_group() -> None:
@@ -152,19 +125,13 @@ def _leave_group() -> None:
         torch.distributed.destroy_process_group()
 
 
-def serve() -> None:
-    from lightning_rl.cli.fit import fit
-
-    def train() -> None:
-        job = json.loads(Path(os.environ[MEETING], "job.json").read_text())
-        torch.set_num_threads(job["threads"])
-        try:
-            fit(Request(**job["request"]))
-        except LightningRLError as error:
-            # Rank 0 usually has the same error. If not, it reports this one.
-            if not isinstance(error, _RankLost):
-                rank = os.environ["LOCAL_RANK"]
-                Path(os.environ[MEETING], f"error{rank}").write_text(f"Learner rank {rank} failed: {error}")
-            sys.exit(1)
-
-    guarded(train)
+def _serve(pipe: Connection, train: Callable[[str], None], run_dir: str, threads: int) -> None:
+    torch.set_num_threads(threads)
+    try:
+        train(run_dir)
+    except LightningRLError as error:
+        # Rank 0 usually has the same error. If not, it reports this one.
+        if not isinstance(error, _RankLost):
+            rank = os.environ["LOCAL_RANK"]
+            Path(os.environ[MEETING], f"error{rank}").write_text(f"Learner rank {rank} failed: {error}")
+        sys.exit(1)

@@ -1,24 +1,22 @@
 """Connecting to Ray: a cluster by its address, or a private instance on loopback.
 
-A private instance belongs to a keeper, which is this module run as a program in a process group of its own.
+A private instance belongs to a keeper, which is a process in a group of its own.
 So signals to our group miss the instance, and the keeper is there to end it if we are killed.
 """
 
 import contextlib
-import json
 import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
-from pathlib import Path
+from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any
 
+from lightning_rl.backend.processes import ROOT, Child, await_parent
 from lightning_rl.errors import ConfigError, LightningRLError, missing_extra
 
 CONNECT_SECONDS = 5.0
@@ -159,7 +157,7 @@ def _private_instance(dashboard: bool, cpus: int | None) -> Iterator[str]:
 
         if get_dashboard_dependency_error():
             raise ConfigError('Ray\'s dashboard needs more packages. Run: pip install "ray[default]"')
-    paths = dict.fromkeys(map(os.path.abspath, [*sys.path, os.curdir, str(Path(__file__).parents[2])]))
+    paths = dict.fromkeys(map(os.path.abspath, [*sys.path, os.curdir, ROOT]))
     environment = {
         "RAY_USAGE_STATS_ENABLED": "0",
         **os.environ,
@@ -168,39 +166,21 @@ def _private_instance(dashboard: bool, cpus: int | None) -> Iterator[str]:
     }
     for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
         environment.pop(name, None)
-    with (
-        tempfile.TemporaryFile() as errors,
-        subprocess.Popen(  # Leaving closes its input and waits.
-            [sys.executable, "-P", "-m", __name__, json.dumps([dashboard, cpus])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            env=environment,
-            process_group=0,
-        ) as keeper,
-    ):
-        assert keeper.stdin is not None and keeper.stdout is not None
+    keeper = Child("service", _keep, dashboard, cpus, environment=environment)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(keeper.finish)
         try:
-            if not (line := keeper.stdout.readline()):
-                keeper.wait()
-                errors.seek(0)
-                lines = errors.read().decode(errors="replace").strip().splitlines()
-                raise LightningRLError(f"Ray did not start: {lines[-1] if lines else 'it was killed.'}")
-            address, url = json.loads(line)
-            if dashboard:
-                print(f"Ray's dashboard: http://{url}", flush=True)
-            yield address
-        finally:
-            # A byte as well as closing, since a forked child of ours may hold the pipe open.
-            with contextlib.suppress(BrokenPipeError):
-                os.write(keeper.stdin.fileno(), b"\n")
+            address, url = keeper.receive()
+        except EOFError:
+            cleanup.pop_all()
+            raise LightningRLError(f"Ray did not start: {keeper.finish()}") from None
+        if dashboard:
+            print(f"Ray's dashboard: http://{url}", flush=True)
+        yield address
 
 
-def _keep(dashboard: bool, cpus: int | None) -> None:
-    """The keeper: start an instance, print its address, and end it when our input ends."""
-    reply = os.dup(1)  # Not inherited, so neither Ray's output nor its processes get into the pipe.
-    os.dup2(2, 1)
-
+def _keep(pipe: Connection, dashboard: bool, cpus: int | None) -> None:
+    """The keeper: start an instance, send its address, and end it when the parent is done or dead."""
     import ray
     from ray._common.usage import usage_lib
     from ray._private import node, ray_constants, services
@@ -232,11 +212,5 @@ def _keep(dashboard: bool, cpus: int | None) -> None:
             include_dashboard=dashboard,
             log_to_driver=False,
         )
-        os.write(
-            reply, json.dumps([context.address_info["gcs_address"], context.dashboard_url]).encode() + b"\n"
-        )
-        os.read(0, 1)
-
-
-if __name__ == "__main__":
-    _keep(*json.loads(sys.argv[1]))
+        pipe.send((context.address_info["gcs_address"], context.dashboard_url))
+        await_parent(pipe)

@@ -1,47 +1,45 @@
-"""Holding back a request to stop until the round is over."""
+"""The signals that ask a run to stop, and who hears them."""
 
-import os
+import contextlib
 import signal
 import threading
-from types import FrameType
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from typing import Any
 
-from lightning.pytorch import Trainer
-
-from lightning_rl.backend.processes import STOP_SIGNALS
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
-class Interrupted(SystemExit):
-    """Raised by `fit` after a signal, once the run is saved. Its code is the shell's, 128 + the signal."""
+@contextlib.contextmanager
+def handling(number: int, handler: Any) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
 
 
-class StopSignals:
-    """Between `hold` and `release`, a stop signal is only noted in `received`."""
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Processes started in here inherit the mask, so no signal kills them before they can ignore it."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it later would clear the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def __init__(self) -> None:
-        self.received: int | None = None
-        self._previous: dict[int, Any] = {}
 
-    def hold(self, announce: bool) -> None:
-        self.received, self._announce = None, announce
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == self.received == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.received = number
-        if number == signal.SIGINT and self._announce:  # Not `print`, which the signal may have interrupted.
-            os.write(2, b"\nSaving at the end of this round. Press Ctrl-C again to stop at once.\n")
-
-    def override_lightning(self, trainer: Trainer) -> None:
-        """Remove the handler that Lightning adds after `setup`: it exits with 0, and before our save."""
-        if self._previous:
-            trainer._signal_connector.teardown()
-            trainer._signal_connector.received_sigterm = False
-
-    def release(self, trainer: Trainer) -> None:
-        self.override_lightning(trainer)
-        previous, self._previous = self._previous, {}
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+def ignore_signals() -> None:
+    """In a process that was started under `signals_held`."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -4,12 +4,13 @@ import contextlib
 import math
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from lightning_rl.backend.signals import Interrupted, StopSignals
-from lightning_rl.callbacks.evaluation import find_evaluation
+from lightning_rl.backend.stopping import Interrupted, StopSignals
+from lightning_rl.config.schema import Positive, Whole, check_options
 from lightning_rl.core.clock import Cadence
+from lightning_rl.core.run import EvaluationResult, run_of
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.runs.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.runs.folder import RunFolder
@@ -28,17 +29,20 @@ class Checkpoints(Checkpoint):
         every_seconds: Seconds between saves. Default, if neither is given: 120.
     """
 
-    def __init__(self, every: int | None = None, every_seconds: float | None = None) -> None:
+    def __init__(self, every: Whole | None = None, every_seconds: Positive | None = None) -> None:
+        check_options(Checkpoints, "checkpoint", locals())
         unset = every is None and every_seconds is None
-        self.cadence = Cadence("checkpoint", every, DEFAULT_SECONDS if unset else every_seconds)
+        self.cadence = Cadence(every, DEFAULT_SECONDS if unset else every_seconds)
         self._signals = StopSignals()
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.folder = RunFolder(trainer.default_root_dir)
+        self._results: list[EvaluationResult] = []
+        run_of(trainer).evaluated.subscribe(self._results.append)
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         self._signals.hold(announce=trainer.is_global_zero)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._best = -math.inf
         if trainer.ckpt_path is not None:
             # From the file itself, which after a kill can be newer than `last.ckpt`.
@@ -50,62 +54,69 @@ class Checkpoints(Checkpoint):
                 "or choose another default_root_dir."
             )
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signals.override_lightning(trainer)
-        self.cadence.done(pl_module.clock.step)
+        self.cadence.done(run_of(trainer).clock.step)
         if trainer.ckpt_path is None:
-            self._keep_best(trainer, pl_module)
-            self._save(trainer, pl_module)
-        self._heed_signals(trainer, pl_module)
+            self._keep_best(trainer)
+            self._save(trainer)
+        self._heed_signals(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        self._keep_best(trainer, pl_module)
-        if self.cadence.due(pl_module.clock) and not pl_module.clock.over:
-            self._save(trainer, pl_module)
-        self._heed_signals(trainer, pl_module)
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
+        run = run_of(trainer)
+        self._keep_best(trainer)
+        if self.cadence.due(run.clock) and not run.clock.over:
+            self._save(trainer)
+        self._heed_signals(trainer)
 
-    def _heed_signals(self, trainer: Trainer, algorithm: Any) -> None:
+    def _heed_signals(self, trainer: Trainer) -> None:
         """A signal to one rank stops all."""
-        if number := next(filter(None, algorithm.clock.ranks.gather(self._signals.received)), None):
+        if number := next(filter(None, run_of(trainer).clock.ranks.gather(self._signals.received)), None):
             self._signals.received, trainer.should_stop = number, True
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._save(trainer, pl_module)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
 
-    def _keep_best(self, trainer: Any, algorithm: Any) -> None:
-        evaluation, clock = find_evaluation(trainer), algorithm.clock
-        for result in evaluation.results if evaluation else ():
+    def _keep_best(self, trainer: Trainer) -> None:
+        """At the round's end, since only then is it known whether an evaluation solved the task."""
+        run = run_of(trainer)
+        clock = run.clock
+        while self._results:
+            result = self._results.pop(0)
             if result.score >= self._best or clock.solved_at_step == result.step:
                 self._best = result.score
                 entries: dict[str, Any] = {"score": result.score, "step": result.step}
-                if evaluation and evaluation.plays:
+                if run.data.source is not None:
                     entries["eval_return"] = result.score
                 if not clock.offline:
                     entries["env_steps"] = result.step
                 if result.state is not None:
                     entries["state_dict"] = result.state
-                with clock.timing("save"), trainer.datamodule.left_out():
+                with clock.timing("save"), run.data.left_out():
                     trainer.save_checkpoint(self.folder.best, weights_only=True, storage_options=entries)
 
-    def _save(self, trainer: Any, algorithm: Any) -> None:
-        with algorithm.clock.timing("save"):
+    def _save(self, trainer: Trainer) -> None:
+        run = run_of(trainer)
+        with run.clock.timing("save"):
             # A copy for MLflow, without the replay. It goes first: a run is over once `last.ckpt` says so.
-            with trainer.datamodule.left_out():
+            with run.data.left_out():
                 trainer.save_checkpoint(self.folder.policy, weights_only=True)
             trainer.save_checkpoint(self.folder.last, weights_only=False)
-        self.cadence.done(algorithm.clock.step)
+        self.cadence.done(run.clock.step)
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         # So that `max_time` limits each process; restored, it would stop every resumed run at once.
         checkpoint["callbacks"].pop("Timer", None)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signals.release(trainer)
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._signals.release(trainer)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if self._signals.received is not None and not pl_module.clock.over:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._signals.received is not None and not run_of(trainer).clock.over:
             # Lightning's launcher would answer another rank's exit code by killing rank 0.
             raise Interrupted(128 + self._signals.received if trainer.is_global_zero else 0)

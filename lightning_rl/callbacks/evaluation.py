@@ -1,43 +1,26 @@
 """Periodic evaluation."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from lightning_rl.core.batches import Rollout
+from lightning_rl.config.schema import Count, Positive, Whole, check_options, note_unused
 from lightning_rl.core.clock import Cadence, Clock
+from lightning_rl.core.run import EvaluationResult, Run, run_of
 from lightning_rl.data.collect.episodes import by_task, mean_return, summarize
 from lightning_rl.data.collect.messages import weights_of
+from lightning_rl.data.collect.whole_episodes import CUT, MAX_EPISODE_STEPS, Play
 from lightning_rl.envs.seeding import CONTEXT, EVALUATION
-from lightning_rl.errors import (
-    ConfigError,
-    LightningRLError,
-    TrainingError,
-    at_least,
-    idle,
-    notices,
-    one_of,
-    suggest,
-)
-from lightning_rl.evaluation.evaluator import CUT, MAX_EPISODE_STEPS, copies_for, record_video
-from lightning_rl.evaluation.jobs import Player, Trial
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigError, LightningRLError, TrainingError, notices, suggest
+from lightning_rl.evaluation.jobs import Evaluator, Job
+from lightning_rl.evaluation.playing import copies_for, record_video
 from lightning_rl.runs.folder import RunFolder
 
 VIDEO_STEPS = 1000
 HELD_OUT_LOSS = "holdout/loss"
-
-
-class Result(NamedTuple):
-    step: int
-    #: The mean return; or with no environment, minus the held-out loss.
-    score: float
-    #: The mean return on each of the datamodule's tasks.
-    scores: list[float]
-    #: The algorithm's state at that step, if it may have moved on since.
-    state: dict[str, Tensor] | None
 
 
 class Evaluation(Callback):
@@ -59,184 +42,173 @@ class Evaluation(Callback):
 
     def __init__(
         self,
-        every: int | None = None,
-        every_seconds: float | None = None,
-        episodes: int = 10,
+        every: Whole | None = None,
+        every_seconds: Positive | None = None,
+        episodes: Count = 10,
         deterministic: bool = True,
-        max_steps: int = MAX_EPISODE_STEPS,
+        max_steps: Count = MAX_EPISODE_STEPS,
         video: Literal["never", "end", "always"] = "never",
         background: bool = False,
         task: str | int | None = None,
     ) -> None:
-        at_least(1, "eval", episodes=episodes, max_steps=max_steps)
-        one_of(("never", "end", "always"), "eval", video=video)
-        self.cadence = Cadence("eval", every, every_seconds)
+        check_options(Evaluation, "eval", locals())
+        self.cadence = Cadence(every, every_seconds)
         self.episodes, self.deterministic = episodes, deterministic
         self.max_steps, self.video, self.background = max_steps, video, background
         self.task = None if task is None else str(task)
-        #: The place of `task` in the datamodule's list.
         self.target: int | None = None
-        #: The latest evaluation's mean return on each task.
-        self.scores: list[float] = []
-        #: The step and mean return of the latest evaluation.
+        self.keep_rollouts = False
+        #: The latest evaluation's step, mean return, and mean return on each task.
         self.step: int | None = None
-        self.score = 0.0
-        #: Called with the experience of each evaluation, in rollouts that begin and end with episodes.
-        self.recorders: list[Callable[[Rollout], None]] = []
-        #: The evaluations that ended in this round.
-        self.results: list[Result] = []
-        self._player: Player | None = None
+        self.score, self.scores = 0.0, list[float]()
+        self._evaluator: Evaluator | None = None
         #: The step, policy's weights and algorithm's state of the evaluation under way.
         self._pending: tuple[int, list[Tensor], dict[str, Tensor] | None] | None = None
         self._told_of_cut = self._trained = False
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.cadence.default_to(trainer.datamodule.clock.budget // 10)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        run.evaluation, names = self, [task.name for task in run.tasks]
+        self.cadence.default_to(run.clock.budget // 10)
         self.cadence.done(0)
-        self._names = names = [task.name for task in trainer.datamodule.tasks]
         if self.task is not None and self.task not in names:
             raise ConfigError(
                 f"--eval.task {self.task} is not among --data.tasks.{suggest(self.task, names)}"
             )
-        #: Whether there is an environment to play in.
-        self.plays = trainer.datamodule.source is not None
-        if not self.plays and (self.background or self.video != "never"):
-            option = "background" if self.background else "video"
-            raise ConfigError(f"--eval.{option} needs a policy that is evaluated in a --data.env.")
-        if not self.plays:
-            playing = {name: getattr(self, name) for name in ("episodes", "deterministic", "max_steps")}
-            idle(Evaluation, "eval", "without a policy that is evaluated in a --data.env", **playing)
+        if run.data.source is None:
+            lacking = "a policy that is evaluated in a --data.env"
+            if self.background or self.video != "never":
+                raise ConfigError(f"--eval.{'background' if self.background else 'video'} needs {lacking}.")
+            playing = {
+                "episodes": self.episodes,
+                "deterministic": self.deterministic,
+                "max_steps": self.max_steps,
+            }
+            note_unused(Evaluation, "eval", f"without {lacking}", **playing)
         self.target = None if self.task is None else names.index(self.task)
-        self.step, self._trained, self._pending, self.results = None, False, None, []
+        self.step, self._trained, self._pending, self.keep_rollouts = None, False, None, False
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if not self._trained:
-            self._open(trainer.datamodule, pl_module)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(run_of(trainer))
 
-    def _open(self, data: Any, pl_module: Any) -> None:
-        self._trained, clock = True, pl_module.clock
-        if self.plays:
-            copies = copies_for(self._share(pl_module), data.source, data.num_envs)
-            self._player = Player(pl_module.policy, data.source, copies)
-            if self.background and self.cadence.enabled:
-                self._player.move_to_worker(data.stock, data.runners.timeout)
+    def _open(self, run: Run) -> None:
+        if self._trained:
+            return
+        self._trained = True
+        if source := run.data.source:
+            copies = copies_for(self._share(run), source, run.data.num_envs)
+            timeout = run.data.timeout if self.background and self.cadence.enabled else None
+            self._evaluator = Evaluator(run.algorithm.policy, source, copies, timeout)
             if self._pending is not None:
-                self._player.begin(self._trial(pl_module, *self._pending[:2]))
-        if self._pending is None and self.cadence.enabled and self._at_start(clock):
-            self._begin(pl_module)
-            self._finish(pl_module, wait=not self.background)
+                self._evaluator.begin(self._job(run, source, *self._pending[:2]))
+        if self._pending is None and self.cadence.enabled and self._at_start(run.clock):
+            self._begin(run)
+            self._finish(run, wait=not self.background)
 
     def _at_start(self, clock: Clock) -> bool:
         """Step 0 is evaluated with the weights that take the first step, so after any pretraining."""
         return clock.step == 0 and not clock.pretraining
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        self.results = []
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
+        self.poll(run_of(trainer))
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        self.poll(pl_module)
-
-    def poll(self, algorithm: Any) -> None:
-        """Take in an evaluation that has ended, and begin one if it is time. Other callbacks may ask too."""
-        clock = algorithm.clock
-        self._finish(algorithm, wait=clock.over)
+    def poll(self, run: Run) -> None:
+        clock = run.clock
+        self._finish(run, wait=clock.over)
         unconditional = clock.over or self._at_start(clock)
         if self.cadence.enabled and self._pending is None and (self.cadence.due(clock) or unconditional):
-            self._begin(algorithm)
-            self._finish(algorithm, wait=clock.over or not self.background)
+            self._begin(run)
+            self._finish(run, wait=clock.over or not self.background)
             self.cadence.done(clock.step)
 
-    def evaluate(self, algorithm: Any) -> float:
-        """The mean return of the present policy; played at most once per step."""
-        if not self._trained:  # An earlier callback's `on_train_start` asks.
-            self._open(algorithm.trainer.datamodule, algorithm)
-        self._finish(algorithm, wait=True)
-        self._begin(algorithm)
-        self._finish(algorithm, wait=True)
-        return self.score
+    def evaluate(self, run: Run) -> EvaluationResult:
+        self._open(run)  # An earlier callback's `on_train_start` may ask.
+        self._finish(run, wait=True)
+        self._begin(run)
+        self._finish(run, wait=True)
+        return EvaluationResult(run.clock.step, self.score, self.scores)
 
-    def _share(self, algorithm: Any) -> int:
-        ranks = algorithm.clock.ranks
-        return len(range(ranks.rank, self.episodes, ranks.size))
+    def _share(self, run: Run) -> int:
+        return len(range(run.clock.ranks.rank, self.episodes, run.clock.ranks.size))
 
-    def _trial(self, algorithm: Any, step: int, weights: list[Tensor]) -> Trial:
-        data = algorithm.trainer.datamodule
-        how = (self._share(algorithm), data.own_seed(EVALUATION, step), self.deterministic, self.max_steps)
-        contexts = data.contexts(data.own_seed(CONTEXT, step))
-        return Trial(weights, *how, bool(self.recorders), data.source.each_task(), contexts)
+    def _job(self, run: Run, source: EnvSource, step: int, weights: list[Tensor]) -> Job:
+        play = Play(self._share(run), run.data.own_seed(EVALUATION, step), self.deterministic, self.max_steps)
+        contexts = run.algorithm.task_contexts(run.data.own_seed(CONTEXT, step))
+        return Job(weights, play, source.each_task(), contexts, self.keep_rollouts)
 
-    def _begin(self, algorithm: Any) -> None:
-        clock = algorithm.clock
+    def _begin(self, run: Run) -> None:
+        algorithm, clock, source = run.algorithm, run.clock, run.data.source
         if self.step == clock.step:
             return
         with clock.timing("evaluate"):
-            if losses := algorithm.trainer.datamodule.held_out_metrics(algorithm):
+            if losses := run.data.validate():
                 algorithm.report(losses)
-            if self._player is None:
+            if self._evaluator is None or source is None:
                 self.step = clock.step
                 if HELD_OUT_LOSS in losses:
-                    self.results.append(Result(clock.step, -losses[HELD_OUT_LOSS], [], None))
+                    run.evaluated.emit(EvaluationResult(clock.step, -losses[HELD_OUT_LOSS], []))
                 return
-            trial = self._trial(algorithm, clock.step, weights_of(algorithm.policy))
-            state = copy.deepcopy(algorithm.state_dict()) if self.background else None
-            self._pending = (clock.step, trial.weights, state)
-            self._player.begin(trial)
+            job = self._job(run, source, clock.step, weights_of(algorithm.policy))
+            self._pending = (
+                clock.step,
+                job.weights,
+                copy.deepcopy(algorithm.state_dict()) if self.background else None,
+            )
+            self._evaluator.begin(job)
             if self.video == "always":
-                self._record(algorithm)
+                self._record(run)
 
-    def _finish(self, algorithm: Any, wait: bool) -> None:
-        clock = algorithm.clock
-        if self._player is None or self._pending is None or (not wait and clock.ranks.any(self._player.busy)):
+    def _finish(self, run: Run, wait: bool) -> None:
+        clock, evaluator = run.clock, self._evaluator
+        if evaluator is None or self._pending is None or (not wait and clock.ranks.any(evaluator.busy)):
             return
         (step, _, state), self._pending = self._pending, None
         with clock.timing("evaluate"):
             try:
-                mine, experience = self._player.finish()
+                mine, rollouts = evaluator.finish()
             except TrainingError as error:
-                where = f"Evaluation in {algorithm.trainer.datamodule.source.name} failed at step {step:,}"
-                raise TrainingError(f"{where}: {error}.") from error
+                raise TrainingError(
+                    f"Evaluation in {evaluator.source.name} failed at step {step:,}: {error}."
+                ) from error
             played = [episode for share in clock.ranks.gather(mine) for episode in share]
-            for rollout in experience:
-                for record in self.recorders:
-                    record(rollout)
         if not self._told_of_cut and any(episode.end_reason == CUT for episode in played):
             notices.warning(f"Evaluation episodes are cut at {self.max_steps:,} steps (--eval.max_steps).")
             self._told_of_cut = True
-        groups = by_task(played, len(self._names))
+        groups = by_task(played, len(run.tasks))
         self.scores = list(map(mean_return, groups))
         metrics = summarize(played if self.target is None else groups[self.target], "eval")
         metrics |= {
-            f"task/{name}/eval_return": score for name, score in zip(self._names, self.scores, strict=True)
+            f"task/{task.name}/eval_return": x for task, x in zip(run.tasks, self.scores, strict=True)
         }
         self.step, self.score = step, metrics["eval/return"]
-        self.results.append(Result(step, self.score, self.scores, state))
-        algorithm.report(metrics, step)
+        run.algorithm.report(metrics, step)
+        run.evaluated.emit(EvaluationResult(step, self.score, self.scores, state, rollouts))
 
-    def _record(self, algorithm: Any) -> None:
-        if algorithm.clock.ranks.rank:
+    def _record(self, run: Run) -> None:
+        if run.clock.ranks.rank or run.data.source is None:
             return
-        folder, data = RunFolder(algorithm.trainer.default_root_dir), algorithm.trainer.datamodule
-        path = folder.artifacts / "videos" / f"step_{algorithm.clock.step:09d}.gif"
-        seed, steps = data.own_seed(EVALUATION, algorithm.clock.step), min(self.max_steps, VIDEO_STEPS)
-        contexts = data.contexts(data.own_seed(CONTEXT, algorithm.clock.step))
+        path = RunFolder(run.path).artifacts / "videos" / f"step_{run.clock.step:09d}.gif"
+        job = self._job(run, run.data.source, run.clock.step, [])
+        play = job.play._replace(episodes=1, max_steps=min(self.max_steps, VIDEO_STEPS))
         try:
-            record_video(algorithm.policy, data.source, path, 1, seed, self.deterministic, steps, contexts)
+            record_video(path, run.data.source, run.algorithm.policy, play, job.contexts)
         except Exception as error:  # A renderer's trouble should not cost the run.
             reason = error if isinstance(error, LightningRLError) else repr(error)
             notices.warning(f"No videos will be recorded. {reason}")
             self.video = "never"
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = run_of(trainer)
         # After the last checkpoint, in case a renderer takes the process down.
-        if self.video == "end" and self._trained and pl_module.clock.over:
-            self._record(pl_module)
+        if self.video == "end" and self._trained and run.clock.over:
+            self._record(run)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        player, self._player = self._player, None
-        if player is not None:
-            player.close()
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        evaluator, self._evaluator = self._evaluator, None
+        if evaluator is not None:
+            evaluator.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
     def state_dict(self) -> dict[str, Any]:
@@ -253,7 +225,3 @@ class Evaluation(Callback):
         self.cadence.done(state_dict["last_step"])
         # Copied, since a checkpoint's tensors are mapped from its file.
         self._pending = copy.deepcopy(state_dict["pending"])
-
-
-def find_evaluation(trainer: Any) -> Evaluation | None:
-    return next((callback for callback in trainer.callbacks if isinstance(callback, Evaluation)), None)

@@ -5,11 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 import psutil
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_rl.config.schema import Positive, Whole, check_options
 from lightning_rl.core.batches import Episode, Round
 from lightning_rl.core.clock import Cadence
+from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.collect.episodes import by_task, mean_return, summarize
+from lightning_rl.data.online import EnvDataModule
 
 SECTIONS = ("collect", "update", "evaluate", "log", "save")
 # A process's first learning rounds compile and allocate, and stay out of the steady rate.
@@ -31,28 +34,30 @@ class TrainingMetrics(Callback):
         every_seconds: Seconds between reports.
     """
 
-    def __init__(self, every: int | None = None, every_seconds: float | None = None) -> None:
-        self.cadence = Cadence("log", every, every_seconds)
+    def __init__(self, every: Whole | None = None, every_seconds: Positive | None = None) -> None:
+        check_options(TrainingMetrics, "log", locals())
+        self.cadence = Cadence(every, every_seconds)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.cadence.default_to(max(trainer.datamodule.clock.budget // 200, 50))
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.cadence.default_to(max(run_of(trainer).clock.budget // 200, 50))
         self.cadence.done(0)
         self._episodes: list[Episode] = []
         self._totals = dict.fromkeys(
             ["episodes", "reward", "earning_steps", "steady_steps", "steady_seconds"], 0.0
         )
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        clock = pl_module.clock
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        clock = run_of(trainer).clock
         self._learning_rounds, self._process = 0, psutil.Process()
         self._mark = (clock.seconds, clock.step, clock.updates)
         self._round_end = self._mark[:2]
         self._startup: float | None = process_age()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Round, *args: object
     ) -> None:
-        clock, totals = pl_module.clock, self._totals
+        run = run_of(trainer)
+        clock, totals = run.clock, self._totals
         self._episodes += batch.episodes
         totals["reward"] += batch.total_reward
         totals["earning_steps"] += batch.earning_steps
@@ -64,24 +69,27 @@ class TrainingMetrics(Callback):
         self._learning_rounds += batch.replay is None or batch.updates > 0
         self._round_end = (now, clock.step)
         if not clock.pretraining and (pretrains or self.cadence.due(clock)):
-            self._report(pl_module)
+            self._report(run)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = run_of(trainer)
         # An interrupted run keeps its part-filled window, so that its curve is the uninterrupted one.
-        if pl_module.clock.over and pl_module.clock.step > self.cadence.last_step:
-            self._report(pl_module)
+        if run.clock.over and run.clock.step > self.cadence.last_step:
+            self._report(run)
         if self._totals["steady_seconds"]:
             steady = self._totals["steady_steps"] / self._totals["steady_seconds"]
-            pl_module.clock.latest["perf/steps_per_second"] = steady
+            run.clock.latest["perf/steps_per_second"] = steady
 
-    def _report(self, algorithm: Any) -> None:
-        clock, data, totals = algorithm.clock, algorithm.trainer.datamodule, self._totals
+    def _report(self, run: Run) -> None:
+        algorithm, clock, data, totals = run.algorithm, run.clock, run.data, self._totals
         with clock.timing("log"):
             mark = (clock.seconds, clock.step, clock.updates)
             seconds, steps, updates = (now - then for now, then in zip(mark, self._mark, strict=True))
             totals["episodes"] += len(self._episodes)
             metrics = summarize(self._episodes, "train") | algorithm.meter.drain()
-            if not clock.offline:
+            if isinstance(data, EnvDataModule):
+                mixed = data.task_mix.tasks if data.task_mix else ()
+                metrics |= self._by_task([task.name for task in mixed]) if len(mixed) > 1 else {}
                 metrics |= {
                     "train/reward": totals["reward"] / max(clock.step - self.cadence.last_step, 1),
                     "train/episodes": totals["episodes"],
@@ -96,20 +104,11 @@ class TrainingMetrics(Callback):
             metrics |= {
                 f"time/{section}": clock.sections[section] for section in (*SECTIONS, *clock.sections)
             }
-            if data.task_mix is not None and len(data.task_mix.tasks) > 1:
-                metrics |= self._by_task([task.name for task in data.task_mix.tasks])
             if self._startup is not None:
                 metrics["time/startup"], self._startup = self._startup, None
-            metrics |= {name: value for name, value in data.metrics.items() if name not in clock.latest}
-            if data.replay is not None:
-                metrics |= {
-                    "replay/size": len(data.replay),
-                    "replay/fill": len(data.replay) / data.replay.capacity,
-                }
-                if totals["earning_steps"]:
-                    metrics["replay/ratio"] = (clock.updates - clock.pretrain_updates) / totals[
-                        "earning_steps"
-                    ]
+            metrics |= data.metrics()
+            if algorithm.needs.replay and totals["earning_steps"]:
+                metrics["replay/ratio"] = (clock.updates - clock.pretrain_updates) / totals["earning_steps"]
             self._episodes, self._mark, totals["reward"] = [], mark, 0.0
             self.cadence.done(clock.step)
             algorithm.report(metrics)

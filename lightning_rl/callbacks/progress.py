@@ -5,9 +5,8 @@ import sys
 import time
 from collections import deque
 from datetime import timedelta
-from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 from rich.console import Console
@@ -15,6 +14,8 @@ from rich.table import Column
 
 from lightning_rl.callbacks.evaluation import HELD_OUT_LOSS
 from lightning_rl.core.batches import Round
+from lightning_rl.core.clock import Clock
+from lightning_rl.core.run import run_of
 
 REDRAW_SECONDS = 0.2
 LINE_SECONDS = 10.0
@@ -34,8 +35,8 @@ class Progress(ProgressBar):
     def disable(self) -> None:
         self._enabled = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        clock = pl_module.clock
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        clock = run_of(trainer).clock
         self._returns: deque[float] = deque(maxlen=25)
         self._marks = deque([(time.monotonic(), clock.step)], maxlen=50)
         if self._enabled and sys.stdout.isatty():
@@ -47,13 +48,13 @@ class Progress(ProgressBar):
             self._bar.start()
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Round, *args: object
     ) -> None:
         self._returns.extend(episode.total_reward for episode in batch.episodes)
         if time.monotonic() - self._marks[-1][0] >= (REDRAW_SECONDS if self._bar else LINE_SECONDS):
-            self._show(pl_module.clock)
+            self._show(run_of(trainer).clock)
 
-    def _show(self, clock: Any) -> None:
+    def _show(self, clock: Clock) -> None:
         if not self._enabled:
             return
         self._marks.append((time.monotonic(), clock.step))
@@ -76,12 +77,13 @@ class Progress(ProgressBar):
         else:
             self._bar.update(self._task, completed=steps, description="  ".join(parts), refresh=True)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if len(self._marks) == 1 or self._marks[-1][1] != pl_module.clock.step:
-            self._show(pl_module.clock)
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = run_of(trainer)
+        if len(self._marks) == 1 or self._marks[-1][1] != run.clock.step:
+            self._show(run.clock)
         self._stop()
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._stop()
 
     def _stop(self) -> None:

@@ -3,10 +3,12 @@
 from fractions import Fraction
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_rl.config.schema import Positive, check_options
 from lightning_rl.core.batches import Round
-from lightning_rl.errors import ConfigError, positive
+from lightning_rl.core.run import run_of
+from lightning_rl.errors import ConfigError
 
 
 class ReplayRatio(Callback):
@@ -19,8 +21,10 @@ class ReplayRatio(Callback):
             per step times the steps in a batch.
     """
 
-    def __init__(self, updates_per_step: float | None = None, replayed_per_step: float | None = None) -> None:
-        positive("ratio", updates_per_step=updates_per_step, replayed_per_step=replayed_per_step)
+    def __init__(
+        self, updates_per_step: Positive | None = None, replayed_per_step: Positive | None = None
+    ) -> None:
+        check_options(ReplayRatio, "ratio", locals())
         if updates_per_step and replayed_per_step:
             raise ConfigError(
                 "Set --ratio.updates_per_step or --ratio.replayed_per_step, and the other to null."
@@ -29,10 +33,11 @@ class ReplayRatio(Callback):
         self._ratio = Fraction(0)
         self._credit = Fraction(0)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        replay = pl_module.needs.replay
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        replay = run.algorithm.needs.replay
         option = "updates_per_step" if self.updates_per_step else "replayed_per_step"
-        if (self.updates_per_step or self.replayed_per_step) and trainer.datamodule.clock.offline:
+        if (self.updates_per_step or self.replayed_per_step) and run.clock.offline:
             raise ConfigError(
                 f"--ratio.{option} does not apply to --data.dataset, where --steps counts updates."
             )
@@ -44,11 +49,13 @@ class ReplayRatio(Callback):
             self._ratio = Fraction(ratio).limit_denominator(10**7)
         elif self.updates_per_step or self.replayed_per_step:
             raise ConfigError(
-                f"--ratio.{option} needs replay, and {type(pl_module).__name__} learns from fresh "
+                f"--ratio.{option} needs replay, and {type(run.algorithm).__name__} learns from fresh "
                 "rollouts. Set --data.rollout_steps, or PPO's --model.epochs and --model.batch_size."
             )
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Round, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Round, batch_idx: int
+    ) -> None:
         if batch.rollout is not None:
             batch.updates, self._credit = divmod(self._credit + batch.earning_steps * self._ratio, 1)
 

@@ -4,11 +4,16 @@ import contextlib
 import math
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
-from lightning.pytorch import Callback, Trainer
+from filelock import BaseFileLock
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl.config.files import dump_yaml
+from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.clock import Clock
+from lightning_rl.core.run import run_of
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.runs.folder import RunFolder, read_json, write_json, write_text
 from lightning_rl.runs.journal import Journal, read_entries
@@ -20,13 +25,14 @@ class RunRecord(Callback):
 
     def __init__(self) -> None:
         self._journal: Journal | None = None
-        self._lock: Any = None
+        self._lock: BaseFileLock | None = None
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.folder = RunFolder(trainer.default_root_dir)
         self._lock = self.folder.lock() if trainer.is_global_zero else None
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = run_of(trainer)
         if not trainer.is_global_zero:
             return
         self._resumed = trainer.ckpt_path is not None
@@ -35,12 +41,11 @@ class RunRecord(Callback):
                 f"{self.folder.path} holds a run, and this one is not resuming from {self.folder.last}. "
                 "Choose another --run_dir (from Python, default_root_dir)."
             )
-        self._algorithm = pl_module
-        pl_module.listeners.append(self._write)
+        run.reported.subscribe(partial(self._write, run.algorithm))
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            self._open(pl_module)
+            self._open(run_of(trainer).algorithm)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -49,11 +54,11 @@ class RunRecord(Callback):
         except OSError as error:
             raise CheckpointError(f"Cannot write in {self.folder.path}: {error.strerror}.") from error
 
-    def _config_changed(self, algorithm: Any) -> bool:
+    def _config_changed(self, algorithm: Algorithm) -> bool:
         path = self.folder.config
         return not path.exists() or path.read_bytes() != dump_yaml(algorithm.describe_run()).encode()
 
-    def _open(self, algorithm: Any) -> Journal:
+    def _open(self, algorithm: Algorithm) -> Journal:
         """Only once every check has passed, so that a refused command leaves the folder as it was."""
         if self._journal is not None:
             return self._journal
@@ -72,47 +77,47 @@ class RunRecord(Callback):
             self.on_open(algorithm)
         return self._journal
 
-    def on_open(self, algorithm: Any) -> None:
+    def on_open(self, algorithm: Algorithm) -> None:
         """For subclasses: the folder is about to get metrics."""
 
     def on_close(self) -> None:
         """For subclasses: the summary is written."""
 
-    def _write(self, metrics: Mapping[str, float], step: int) -> None:
-        with self._writing():
-            self._open(self._algorithm).write(metrics, step, self._algorithm.clock.seconds)
+    def _write(self, algorithm: Algorithm, metrics: Mapping[str, float], step: int) -> None:
+        if self._lock is not None:  # After `fit`, the folder is no longer ours.
+            with self._writing():
+                self._open(algorithm).write(metrics, step, algorithm.clock.seconds)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
         if not trainer.is_global_zero:
             return
-        status = pl_module.clock.status
+        status = run.clock.status
         # A run that was already over trains nothing, but a kill or a new option can leave its record behind.
-        if self.folder.read_summary().get("status") != status or self._config_changed(pl_module):
-            self._open(pl_module)
+        if self.folder.read_summary().get("status") != status or self._config_changed(run.algorithm):
+            self._open(run.algorithm)
         with self._writing():
-            self._close(pl_module, status)
+            self._close(run.algorithm, status)
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         failed = isinstance(exception, Exception)
         with contextlib.suppress(OSError):  # A full disk must not hide the first error.
             if failed and self._journal is not None:
                 write_text(self.folder.error, "".join(traceback.format_exception(exception)))
         with contextlib.suppress(OSError):
-            self._close(pl_module, "failed" if failed else "interrupted")
+            self._close(cast(Algorithm, pl_module), "failed" if failed else "interrupted")
 
-    def _close(self, algorithm: Any, status: str) -> None:
+    def _close(self, algorithm: Algorithm, status: str) -> None:
         journal, lock, self._journal, self._lock = self._journal, self._lock, None, None
         with contextlib.ExitStack() as cleanup:
             if lock is not None:
                 cleanup.callback(lock.release)
-            if self._write in algorithm.listeners:
-                algorithm.listeners.remove(self._write)
             if journal is not None:
                 cleanup.callback(self.on_close)
                 journal.close()
                 write_json(self.folder.summary, self._summary(algorithm.clock, status))
 
-    def _summary(self, clock: Any, status: str) -> dict[str, Any]:
+    def _summary(self, clock: Clock, status: str) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "status": status,

@@ -2,13 +2,14 @@
 
 import statistics
 from collections import deque
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl.callbacks.evaluation import Evaluation, find_evaluation
+from lightning_rl.config.schema import Count, Finite, UsedWith, check_options, note_unused
 from lightning_rl.core.batches import Round
-from lightning_rl.errors import ConfigError, at_least, between, idle, one_of
+from lightning_rl.core.run import EvaluationResult, Run, run_of
+from lightning_rl.errors import ConfigError
 
 
 class SolvedAt(Callback):
@@ -26,76 +27,75 @@ class SolvedAt(Callback):
 
     def __init__(
         self,
-        at: float | None = None,
-        window: int = 25,
+        at: Finite | None = None,
+        window: Annotated[Count, UsedWith("by", "training")] = 25,
         by: Literal["training", "evaluation"] = "training",
-        retain: float | None = None,
-        retain_by: Literal["worst", "mean"] = "worst",
-        retain_clip: float | None = None,
+        retain: Finite | None = None,
+        retain_by: Annotated[Literal["worst", "mean"], UsedWith("retain")] = "worst",
+        retain_clip: Finite | None = None,
     ) -> None:
-        between(-1e30, 1e30, "solved", at=at, retain=retain, retain_clip=retain_clip)
-        at_least(1, "solved", window=window)
-        one_of(("training", "evaluation"), "solved", by=by)
-        one_of(("worst", "mean"), "solved", retain_by=retain_by)
+        check_options(SolvedAt, "solved", locals())
         if retain_clip is not None and (retain is None or retain_clip < retain):
             raise ConfigError("--solved.retain_clip needs a --solved.retain that is no higher.")
-        if retain is None:
-            idle(SolvedAt, "solved", "without --solved.retain", retain_by=retain_by)
-        if by == "evaluation":
-            idle(SolvedAt, "solved", "with --solved.by evaluation", window=window)
         self.at, self.window, self.by = at, window, by
         self.retain, self.retain_by, self.retain_clip = retain, retain_by, retain_clip
         self._returns: deque[float] = deque(maxlen=window)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._clock, self._tasks = trainer.datamodule.clock, trainer.datamodule.tasks
-        self._by_evaluation = self.by == "evaluation" or self._clock.offline
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        self._clock, self._tasks, run.criterion = run.clock, run.tasks, self
+        self._by_evaluation = self.by == "evaluation" or run.clock.offline
         self._returns.clear()
         self._wait = 0
         #: The present task of a sequence.
         self._stage: int | None = None
-        self._evaluation: Evaluation | None = find_evaluation(trainer)
+        #: The evaluations that ended in this round.
+        self._results: list[EvaluationResult] = []
+        run.evaluated.subscribe(self._results.append)
         self._has_goal = self.at is not None or any(task.solved_at is not None for task in self._tasks)
         if not self._has_goal:
-            idle(SolvedAt, "solved", "without a --solved.at", window=self.window)
-        if self._has_goal and self._evaluation is None:
-            raise ConfigError("SolvedAt needs an Evaluation callback; Evaluation(every=0) only confirms.")
-        if self._has_goal and self._clock.offline and trainer.datamodule.source is None:
+            note_unused(SolvedAt, "solved", "without a --solved.at", window=self.window)
+        if self._has_goal and run.data.source is None:
             raise ConfigError(
                 "--solved.at is a return, so it needs a policy that is evaluated in a --data.env."
             )
         if self.retain is not None and not (self._tasks and self._has_goal):
             raise ConfigError("--solved.retain needs --data.tasks, and --solved.at or a task's solved_at.")
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        periodic = self._evaluation is not None and self._evaluation.cadence.enabled
-        if self._has_goal and self._by_evaluation and not periodic:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = run_of(trainer)
+        if not self._has_goal:
+            return
+        if run.evaluation is None:
+            raise ConfigError("SolvedAt needs an Evaluation callback; Evaluation(every=0) only confirms.")
+        if self._by_evaluation and not run.evaluation.cadence.enabled:
             raise ConfigError("--solved.by evaluation needs evaluations, and --eval.every is 0.")
-        target = self._evaluation.target if self._evaluation else None
+        target = run.evaluation.target
         judged = self.at is not None or (target is not None and self._tasks[target].solved_at is not None)
-        if self._has_goal and not judged and not trainer.datamodule.tasks_claimed_by:
+        if not judged and not run.tasks_claimed_by:
             raise ConfigError(
                 "A task's solved_at counts in a sequence, in an ordered curriculum, or as --eval.task. "
                 "To require a return of every task, use --solved.at with --solved.retain."
             )
 
     def follow(self, task: int) -> None:
-        """Judge this task of a sequence, and leave it to the caller of `passes` to act on that."""
         if self._stage not in (None, task):
             self._returns.clear()
             self._wait = 0
         self._stage = task
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
+        self._results.clear()
+
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Round, *args: object
     ) -> None:
-        if self._stage is None and self.passes(pl_module, batch):
+        if self._stage is None and self.passes(run_of(trainer), batch):
             self._clock.solved_at_step = self._clock.step
             trainer.should_stop = True
 
-    def passes(self, algorithm: Any, batch: Round) -> bool:
-        """Take in a round, and say whether the present policy solves the task."""
-        evaluation = self._evaluation
+    def passes(self, run: Run, batch: Round) -> bool:
+        evaluation = run.evaluation
         task = evaluation.target if self._stage is None and evaluation else self._stage
         returns = [episode.total_reward for episode in batch.episodes if task in (None, episode.task)]
         self._returns.extend(returns)
@@ -105,12 +105,14 @@ class SolvedAt(Callback):
         if threshold is None or evaluation is None:
             return False
 
-        def good(score: float, scores: list[float]) -> bool:
-            return (score if task is None else scores[task]) >= threshold and self._retains(scores)
+        def good(result: EvaluationResult) -> bool:
+            return (result.score if task is None else result.scores[task]) >= threshold and self._retains(
+                result.scores
+            )
 
         if self._by_evaluation:
-            evaluation.poll(algorithm)
-            if not any(good(result.score, result.scores) for result in evaluation.results):
+            evaluation.poll(run)
+            if not any(map(good, self._results)):
                 return False
         elif (
             self._wait > 0 or len(self._returns) < self.window or statistics.fmean(self._returns) < threshold
@@ -118,7 +120,7 @@ class SolvedAt(Callback):
             return False
         # Asking again every round would be slow, and would pass by luck in the end.
         self._wait = max(self.window // 5, 1)
-        return good(evaluation.evaluate(algorithm), evaluation.scores)  # Of these weights, not older ones.
+        return good(evaluation.evaluate(run))  # Of these weights, not older ones.
 
     def _retains(self, scores: list[float]) -> bool:
         if self.retain is None:

@@ -8,12 +8,18 @@ import time
 import uuid
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_rl.backend.processes import Child
 from lightning_rl.callbacks.record import RunRecord
 from lightning_rl.config.files import flatten
-from lightning_rl.errors import ConfigError, notices, positive
+from lightning_rl.config.schema import Positive, check_options
+from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.run import run_of
+from lightning_rl.errors import ConfigError, notices
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import read_json, write_json
-from lightning_rl.runs.uploader import Uploader
+from lightning_rl.runs.uploader import start_uploader
 from lightning_rl.version import __version__
 
 LIBRARIES = ("torch", "lightning", "torchrl", "gymnasium", "mlflow", "numpy")
@@ -37,11 +43,11 @@ class MLflowTracking(RunRecord):
         tracking_uri: str | None = None,
         run_name: str | None = None,
         tags: dict[str, Any] | None = None,
-        wait_seconds: float | None = None,
+        wait_seconds: Positive | None = None,
         enabled: bool = True,
     ) -> None:
         super().__init__()
-        positive("mlflow", wait_seconds=wait_seconds)
+        check_options(MLflowTracking, "mlflow", locals())
         if not experiment.strip():
             raise ConfigError("--mlflow.experiment needs a name.")
         self.tracking_uri = tracking_uri
@@ -50,9 +56,13 @@ class MLflowTracking(RunRecord):
         self.wait_seconds, self.enabled = wait_seconds, enabled
         #: Whether MLflow holds everything that the last `fit` logged.
         self.delivered = False
-        self._uploader: Uploader | None = None
+        self._uploader: Child | None = None
 
-    def on_open(self, algorithm: Any) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        run_of(trainer).tracking_uri = self.tracking_uri
+
+    def on_open(self, algorithm: Algorithm) -> None:
         request = read_json(self.folder.tracking) or {"uid": uuid.uuid4().hex, "start_time": time.time()}
         if self.enabled or self.tracking_uri:
             self.uri = store.resolve_uri(self.tracking_uri, request)
@@ -76,7 +86,7 @@ class MLflowTracking(RunRecord):
         self.delivered = False
         if self.enabled:
             patience = self.wait_seconds or (300 if store.database_path(self.uri) else 20)
-            self._uploader = Uploader.dispatch(self.folder, self.uri, patience)
+            self._uploader = start_uploader(self.folder, self.uri, patience)
 
     def on_close(self) -> None:
         uploader, self._uploader = self._uploader, None

@@ -3,31 +3,41 @@
 import contextlib
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl.callbacks.tracking import MLflowTracking
+from lightning_rl.core.run import Run, run_of
 from lightning_rl.errors import CheckpointError, ConfigError, notices
 from lightning_rl.runs.loading import load_checkpoint
 from lightning_rl.spaces import Spaces
 
 
-def earlier_run(trainer: Any, run: str) -> dict[str, Any]:
-    """The checkpoint of a run to take weights from. An id is looked up in the store that this run logs to."""
-    uris = (callback.tracking_uri for callback in trainer.callbacks if isinstance(callback, MLflowTracking))
-    return load_checkpoint(run, tracking_uri=next(uris, None))
+class EarlierRun:
+    """A run that lends weights. Make it in `setup`, so that the networks get their parts in its order."""
 
+    def __init__(self, run: Run, name: str) -> None:
+        self.name = name
+        self._read: tuple[dict[str, Any], Spaces] | None = None
+        run.ready.subscribe(partial(self._read_like, run))
 
-def read_like_earlier_run(trainer: Any, algorithm: Any, run: str) -> None:
-    """In `setup`: have the networks built with their parts in the order of a run that lends them weights."""
-    if algorithm.built_for is not None:
-        return
-    # A resumed run needs no such file, and any other fails when it comes to load the weights.
-    with contextlib.suppress(CheckpointError):
-        trained_on = Spaces.from_description(earlier_run(trainer, run)["policy"]["spaces"])
-        # Whether a new run obeys masks is its own affair.
-        trainer.datamodule.read_like(algorithm, replace(trained_on, heeds_masks=True))
+    def _load(self, run: Run) -> tuple[dict[str, Any], Spaces]:
+        saved = load_checkpoint(self.name, tracking_uri=run.tracking_uri)
+        return saved, Spaces.from_description(saved["policy"]["spaces"])
+
+    def _read_like(self, run: Run) -> None:
+        # A resumed run needs no such file, and any other fails when it comes to take the weights.
+        with contextlib.suppress(CheckpointError):
+            if run.algorithm.built_for is None:
+                self._read = self._load(run)
+                # Whether a new run obeys masks is its own affair.
+                run.data.read_like(replace(self._read[1], heeds_masks=True))
+
+    def take(self, trainer: Trainer) -> tuple[dict[str, Any], Spaces] | None:
+        """Its checkpoint and spaces; None for a resumed run."""
+        read, self._read = self._read, None
+        return None if trainer.ckpt_path is not None else read or self._load(run_of(trainer))
 
 
 class WarmStart(Callback):
@@ -41,15 +51,15 @@ class WarmStart(Callback):
     def __init__(self, run: str, pattern: str = "*") -> None:
         self.run, self.pattern = run, pattern
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        read_like_earlier_run(trainer, pl_module, self.run)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._earlier = EarlierRun(run_of(trainer), self.run)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.ckpt_path is not None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (taken := self._earlier.take(trainer)) is None:
             return
-        saved = earlier_run(trainer, self.run)
-        theirs = saved["state_dict"]
-        mine = {name: value for name, value in pl_module.state_dict().items() if "_extra_state" not in name}
+        (saved, was), algorithm = taken, run_of(trainer).algorithm
+        theirs, now = saved["state_dict"], algorithm.policy.spaces
+        mine = {name: value for name, value in algorithm.state_dict().items() if "_extra_state" not in name}
         # A run may add an extension, which then begins untrained.
         mine = {name: mine[name] for name in mine if name in theirs or not name.startswith("extensions.")}
         groups = ", ".join(dict.fromkeys(".".join(name.split(".")[:2]) for name in mine))
@@ -63,7 +73,6 @@ class WarmStart(Callback):
                     f"{name} has shape {tuple(mine[name].shape)}, but in {self.run} it {found}. Choose the "
                     f"weights that fit with --init_weights 'PATTERN'. The names begin: {groups}."
                 )
-        was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces
         for old, new in ((was.inputs, now.inputs), (was.action.leaves, now.action.leaves)):
             before, after = [leaf.name for leaf in old], [leaf.name for leaf in new]
             if before != after and sorted(before) == sorted(after):
@@ -81,4 +90,4 @@ class WarmStart(Callback):
                 f"{self.run} acted in {was.action.space}, and this run acts in {now.action.space}. Actions "
                 "are learned in units of their bounds, so the same weights now give other actions."
             )
-        pl_module.load_state_dict({name: theirs[name] for name in chosen}, strict=False)
+        algorithm.load_state_dict({name: theirs[name] for name in chosen}, strict=False)

@@ -1,11 +1,12 @@
 """The command line. A command is a module with `main(args)`, imported only when it runs."""
 
+import contextlib
 import gc
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
@@ -61,19 +62,22 @@ def run(args: Sequence[str]) -> None:
 
 
 def main() -> None:
-    guarded(lambda: run(sys.argv[1:]))
+    """Our errors become a message and an exit code."""
+    try:
+        with as_program():
+            run(sys.argv[1:])
+    except LightningRLError as error:
+        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
 
 
-def guarded(work: Callable[[], None]) -> None:
-    """A program's body: our errors become a message and an exit code."""
+@contextlib.contextmanager
+def as_program() -> Iterator[None]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     notices.addHandler(logging.StreamHandler(_Stderr()))
     notices.propagate = False
     try:
-        work()
-    except LightningRLError as error:
-        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
+        yield
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

@@ -10,18 +10,20 @@ import sys
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli import program
+from lightning_rl.cli import as_program, program
 from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.config.layers import Request, is_offline, model_name, read_request, split_flags
 from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json
-from lightning_rl.runs.trust import recipe_code
-from lightning_rl.runs.uploader import Uploader
+from lightning_rl.runs.uploader import dismiss_spare, spare_uploader
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -96,14 +98,14 @@ def main(args: list[str]) -> None:
     if "print_config" in flags:
         print(dump_yaml(parse(request).resolved()), end="")
         return
-    if flatten(request.config).get("mlflow.enabled", True):
-        Uploader.warm_up()
-    try:
+    with uploader_for(request):
         summary = fit(request)
-    finally:
-        Uploader.dismiss_spare()
     if summary.get("status") == "interrupted":
         sys.exit(1)
+
+
+def uploader_for(request: Request) -> AbstractContextManager[None]:
+    return spare_uploader(flatten(request.config).get("mlflow.enabled", True))
 
 
 def parse(request: Request) -> "FitCLI":
@@ -125,7 +127,7 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
     cli = parse(request)
     config = cli.resolved()
     folder = RunFolder(Path(cli.config.run_dir or _new_folder(config)).expanduser())
-    cli.build(str(folder.path))
+    cli.build(str(folder.path), partial(_as_rank, request))
     cli.trainer.callbacks[-1:-1] = callbacks  # type: ignore[attr-defined]
     cli.model.run_config = config
     if _rank(cli):
@@ -136,7 +138,9 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
         print(_check_resume(cli, folder) if resuming else _announce(config, folder), flush=True)
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=folder.last if resuming else None)
     except SystemExit:
-        if hasattr(cli.model, "policy"):  # Else it stopped in setting up, and any summary is an earlier one.
+        if (
+            cli.model.built_for is not None
+        ):  # Else it stopped in setting up, and any summary is an earlier one.
             _conclude(cli, folder)
         raise
     except LightningRLError as error:
@@ -166,9 +170,14 @@ def _rank(cli: "FitCLI") -> int:
     return cluster.node_rank() * trainer.num_devices + cluster.local_rank()
 
 
+def _as_rank(request: Request, run_dir: str) -> None:
+    with as_program():
+        fit(replace(request, config=request.config | {"run_dir": run_dir}))
+
+
 def _follow(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     """Train as a rank other than 0, which holds the folder."""
-    Uploader.dismiss_spare()
+    dismiss_spare()
     if resuming := folder.last.exists():
         _check_resume(cli, folder)
     cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=folder.last if resuming else None)
@@ -194,8 +203,8 @@ def _announce(config: dict[str, Any], folder: RunFolder) -> str:
 
 
 def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
+    from lightning_rl.cli.common.resume import check_changes, why_over
     from lightning_rl.runs.checkpoint_io import read_checkpoint
-    from lightning_rl.runs.resuming import check_changes, why_over
 
     saved = read_checkpoint(folder.last)
     if "optimizer_states" not in saved:
@@ -218,20 +227,6 @@ def _viewer(uri: str, folder: RunFolder) -> str:
     return f"{command}, then open http://127.0.0.1:5000{page}"
 
 
-def _needs_trust(cli: "FitCLI") -> bool:
-    """Whether evaluating the run imports code that its checkpoint names."""
-    from lightning_rl.envs.making import names_code
-    from lightning_rl.runs.loading import foreign_code
-
-    source = cli.datamodule.source
-    in_tasks = any(task.wrappers or names_code(task.env or "") for task in source.tasks)
-    policy = cli.model.policy
-    in_recipe = hasattr(policy, "context_size") and recipe_code(cli.datamodule.options["dataset"])
-    return bool(
-        names_code(source.name) or source.wrappers or in_tasks or in_recipe or foreign_code(policy.describe())
-    )
-
-
 def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     summary = folder.read_summary()
     if not summary:
@@ -248,6 +243,15 @@ def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     if summary["status"] == "interrupted":
         lines.append(f"  Resume:  {program()} --run_dir {where}")
     elif cli.datamodule.source is not None:
-        lines.append(f"  Next:    {program()} evaluate {where}{' --trust_code' * _needs_trust(cli)}")
+        from lightning_rl.runs.environment import named_code, recipe_code
+        from lightning_rl.runs.loading import foreign_code
+
+        data, policy = cli.datamodule.options, cli.model.policy
+        code = (
+            named_code(data)
+            or foreign_code(policy.describe())
+            or (policy.infers_task and recipe_code(data["dataset"]))
+        )
+        lines.append(f"  Next:    {program()} evaluate {where}{' --trust_code' * bool(code)}")
     print("\n".join(lines), flush=True)
     return summary

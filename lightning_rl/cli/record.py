@@ -15,10 +15,9 @@ from lightning_rl.cli.common.options import (
     checkpoint_name,
     parse_with_env,
 )
-from lightning_rl.cli.common.parser import Parser, count
+from lightning_rl.cli.common.parser import Parser, count, whole
 from lightning_rl.config.files import parse_yaml
 from lightning_rl.errors import ConfigError
-from lightning_rl.runs.trust import run_source
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -44,7 +43,7 @@ def parser() -> Parser:
     add("--epsilon", type=float, default=0.0, metavar="P", help="the chance of a random action")
     add("--sticky", type=float, default=0.0, metavar="P", help="the chance of repeating the previous action")
     add("--sampled", action="store_true", help="sample a run's actions instead of taking the most likely")
-    add("--seed", type=count, default=0, metavar="N", help="default: 0")
+    add("--seed", type=whole, default=0, metavar="N", help="default: 0")
     add("--max_steps", type=count, metavar="N", help="truncate a longer episode; default: 10,000")
     add_checkpoint_options(parser)
     add_store_option(parser)
@@ -54,9 +53,10 @@ def parser() -> Parser:
 
 def main(args: list[str]) -> None:
     options = parse_with_env(parser(), args)
+    from lightning_rl.data.collect.whole_episodes import MAX_EPISODE_STEPS
     from lightning_rl.data.datasets.recording import record
-    from lightning_rl.evaluation.evaluator import MAX_EPISODE_STEPS
     from lightning_rl.policies.behaviour import RANDOM
+    from lightning_rl.runs.environment import run_source
     from lightning_rl.runs.loading import build_policy, load_checkpoint
 
     shared = {name: getattr(options, name) for name in ("noise", "epsilon", "sticky", "sampled")}
@@ -68,7 +68,7 @@ def main(args: list[str]) -> None:
             checkpoint_name(name, options.checkpoint)  # Refuses a choice that a file would ignore.
             saved = load_checkpoint(name, options.checkpoint or "last", options.tracking_uri)
             given["policy"] = build_policy(saved, options.trust_code)
-            if hasattr(given["policy"], "context_size"):
+            if given["policy"].infers_task:
                 raise ConfigError(f"{name} needs context. From Python, call its adapt() and then record().")
             settings.append(saved["config"]["data"])
         behaviours.append(given)

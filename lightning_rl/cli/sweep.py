@@ -9,9 +9,9 @@ import yaml
 
 from lightning_rl.cli import program
 from lightning_rl.cli.common.launching import MAX_RUNS, add_engine_options, launching, make_pool
-from lightning_rl.cli.common.parser import Parser, count
+from lightning_rl.cli.common.parser import Parser, count, whole
 from lightning_rl.config.layers import flag_value, read_request
-from lightning_rl.errors import ConfigError, TrainingError, at_least, notices
+from lightning_rl.errors import ConfigError, TrainingError, notices
 from lightning_rl.studies import configs
 
 EXAMPLE = """\
@@ -26,7 +26,7 @@ def parser() -> Parser:
     parser = Parser("sweep", "[--config PRESET_OR_FILE] [FIT OPTIONS] [OPTIONS]", EXAMPLE)
     add = parser.add_argument
     add("--seeds", type=count, default=5, metavar="N", help="runs of each variant; default: 5")
-    add("--first_seed", type=count, default=0, metavar="N", help="seeds count up from here; default: 0")
+    add("--first_seed", type=whole, default=0, metavar="N", help="seeds count up from here; default: 0")
     add_engine_options(parser)
     add(
         "--grid",
@@ -41,8 +41,6 @@ def parser() -> Parser:
 
 def main(args: list[str]) -> None:
     options, rest = parser().split(args, {"seed": "--seeds and --first_seed", "run_dir": "--sweep_dir"})
-    at_least(1, "", seeds=options.seeds)
-    at_least(0, "", first_seed=options.first_seed)
     grid = read_grid(options.grid)
     points = list(itertools.islice(itertools.product(*grid.values()), MAX_RUNS + 1))
     if len(points) * options.seeds > MAX_RUNS:

@@ -3,13 +3,15 @@
 import importlib.util
 import shlex
 from pathlib import Path
+from typing import Annotated
 
 from lightning_rl.cli import program
 from lightning_rl.cli.common.launching import MAX_RUNS, add_engine_options, launching, make_pool
-from lightning_rl.cli.common.parser import Parser, count
+from lightning_rl.cli.common.parser import Parser, count, number, whole
 from lightning_rl.config.files import read_yaml
 from lightning_rl.config.layers import read_request
-from lightning_rl.errors import TrainingError, at_least, between, missing_extra
+from lightning_rl.config.schema import between
+from lightning_rl.errors import TrainingError, missing_extra
 from lightning_rl.studies import configs
 from lightning_rl.studies.space import read_space
 
@@ -34,7 +36,8 @@ def parser() -> Parser:
     add("--space", type=Path, required=True, metavar="FILE", help="the options to search, in YAML")
     add("--trials", type=count, required=True, metavar="N", help="in all, pruned and failed ones included")
     add_engine_options(parser)
-    add("--confirm_seeds", type=count, default=3, metavar="N", help="new seeds for the best; default: 3")
+    seeds = number(Annotated[int, between(0, MAX_RUNS)])
+    add("--confirm_seeds", type=seeds, default=3, metavar="N", help="new seeds for the best; default: 3")
     add(
         "--objective",
         choices=OBJECTIVES,
@@ -43,16 +46,13 @@ def parser() -> Parser:
     )
     add("--pruner", choices=("median", "none"), default="median", help="stop weak trials; default: median")
     add("--startup_trials", type=count, default=5, metavar="N", help="random, and never pruned; default: 5")
-    add("--seed", type=count, default=0, metavar="N", help="the seed of the sampler; default: 0")
+    add("--seed", type=whole, default=0, metavar="N", help="the seed of the sampler; default: 0")
     add("--tune_dir", type=Path, metavar="PATH", help="default: under mlruns/searches/, named by the options")
     return parser
 
 
 def main(args: list[str]) -> None:
     options, rest = parser().split(args, {"run_dir": "--tune_dir", "seeds": "--confirm_seeds"})
-    at_least(1, "", trials=options.trials, startup_trials=options.startup_trials)
-    at_least(0, "", seed=options.seed)
-    between(0, MAX_RUNS, "", confirm_seeds=options.confirm_seeds)
     if importlib.util.find_spec("optuna") is None:
         raise missing_extra("tune", "tune")
     request = read_request(rest)

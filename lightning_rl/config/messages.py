@@ -1,17 +1,14 @@
 """The parser's complaints, reworded: its own list every member of a union, several levels deep."""
 
 import re
-from collections.abc import Mapping, Sequence
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
+from lightning_rl.config.schema import members
 from lightning_rl.errors import ConfigError, suggest
 
 KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
-
-
-def members(hint: Any) -> tuple[Any, ...]:
-    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
 def takes_a_class(hint: Any) -> bool:
@@ -28,15 +25,25 @@ def _describe(hint: Any) -> str:
     if origin is Literal:
         return "one of " + ", ".join(map(str, get_args(hint)))
     if origin in (list, tuple, Sequence):
-        return "a list (as in '[64, 64]')" if int in get_args(hint) else "a list (as in '[a, b]')"
+        return (
+            "a list (as in '[64, 64]')"
+            if int in (x for part in get_args(hint) for x in members(part))
+            else "a list (as in '[a, b]')"
+        )
     if origin in (dict, Mapping):
         return "a mapping (as in '{a: 1}')"
     return KINDS.get(origin) or f"a {getattr(origin, '__name__', origin)}"
 
 
+def fits(hint: object, value: object) -> bool:
+    """Whether a value from YAML is of a kind that the annotation allows."""
+    kinds = {Literal: str, Sequence: list, Mapping: dict}
+    return any(type(value) is kinds.get(origin := get_origin(part) or part, origin) for part in members(hint))
+
+
 def wrong_type(name: str, hint: Any, value: Any) -> ConfigError:
-    kinds = " or ".join(map(_describe, members(hint)))
-    choices = map(str, get_args(hint)) if get_origin(hint) is Literal else ()
+    kinds = " or ".join(_describe(part) for part in members(hint) if get_origin(part) is not Callable)
+    choices = [str(x) for member in members(hint) if get_origin(member) is Literal for x in get_args(member)]
     shown = "null" if value is None else str(value) or "empty"
     return ConfigError(f"--{name} must be {kinds}, but is {shown}.{suggest(shown, choices)}")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_rl.backend.compilation import tracing
 from lightning_rl.backend.graph_passes import untraced
+from lightning_rl.backend.kernels import fused_adam
 from lightning_rl.core.optimizer import TraceableOptimizer
 from lightning_rl.errors import CheckpointError
 
@@ -95,7 +96,7 @@ class Adam(TraceableOptimizer):
         grads = [grad.contiguous() for grad in grads]
         if divisor is not None and len({grad.data_ptr() for grad in grads}) < len(grads):
             grads = [grad.clone() for grad in grads]  # It divides in place, and autograd shares equal ones.
-        torch._fused_adam_(
+        fused_adam(
             in_order,
             grads,
             bank.first,

@@ -1,18 +1,16 @@
 """What passes between a datamodule and an algorithm."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-#: An observation's arrays by the names of `Spaces.fields`.
-Observation = dict[str, Tensor]
-#: What a policy carries between steps, each with one row per environment.
-State = dict[str, Tensor]
+from lightning_rl.functional.tensors import Observation, State, each, move
 
 
 @dataclass
@@ -67,7 +65,7 @@ class Rollout:
     def to(self, device: torch.device) -> "Rollout":
         if self.reward.device == device:
             return self
-        return Rollout(*(move(getattr(self, part.name), device) for part in fields(self)))
+        return Rollout(**move(vars(self), device))
 
     @staticmethod
     def chain(parts: Sequence["Rollout"]) -> "Rollout":
@@ -78,7 +76,7 @@ class Rollout:
     def beside(parts: Sequence["Rollout"]) -> "Rollout":
         """Rollouts of one length from different environments as one."""
         joined, offsets = _join(parts, 1), accumulate((part.reward.shape[1] for part in parts), initial=0)
-        joined.state = {name: torch.cat([part.state[name] for part in parts]) for name in parts[0].state}
+        joined.state = each(lambda *states: torch.cat(states), *(part.state for part in parts))
         joined.episodes = [
             replace(episode, env=episode.env + offset)
             for part, offset in zip(parts, offsets, strict=False)
@@ -99,14 +97,12 @@ class Rollout:
 
 def _join(parts: Sequence[Rollout], axis: int) -> Rollout:
     def join(values: list[Any]) -> Any:
-        if isinstance(values[0], dict):
-            return {name: join([value[name] for value in values]) for name in values[0]}
-        if isinstance(values[0], list):
-            return [item for value in values for item in value]
-        return None if any(value is None for value in values) else torch.cat(values, axis)
+        known = all(value is not None for value in values)
+        return each(lambda *tensors: torch.cat(tensors, axis), *values) if known else None
 
-    names = [part.name for part in fields(Rollout) if part.name != "state"]
-    return Rollout(state={}, **{name: join([getattr(part, name) for part in parts]) for name in names})
+    names = [part.name for part in fields(Rollout) if part.name not in ("state", "episodes")]
+    joined = {name: join([vars(part)[name] for part in parts]) for name in names}
+    return Rollout(state={}, episodes=[episode for part in parts for episode in part.episodes], **joined)
 
 
 class Transitions(NamedTuple):
@@ -123,23 +119,6 @@ class Transitions(NamedTuple):
     next_obs: Observation
     #: Importance weights, with prioritised replay.
     weight: Tensor | None = None
-
-
-def each_tensor(function: Callable[..., Tensor], *batches: Transitions) -> Transitions:
-    """Apply a function to every tensor of a batch, or to the matching tensors of several."""
-
-    def apply(*parts: Any) -> Any:
-        if isinstance(parts[0], dict):
-            return {name: function(*(part[name] for part in parts)) for name in parts[0]}
-        return None if parts[0] is None else function(*parts)
-
-    return Transitions(*map(apply, *batches))
-
-
-def move(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {name: move(part, device) for name, part in value.items()}
-    return value.to(device) if isinstance(value, Tensor) else value
 
 
 @dataclass(frozen=True)
@@ -200,11 +179,23 @@ class Needs:
     acts: bool = True
 
 
-class BatchSource(Protocol):
-    def batches(self, count: int, progress: float) -> Iterator[Any]: ...
+NO_ROWS = np.zeros(0, np.int64)
 
-    def write_back(self, result: Any) -> None:
-        """Keep what `update` returned for the batch that was drawn last: priorities, or latent states."""
+
+class Drawn(NamedTuple):
+    """A batch, and where it lies in the source that it came from."""
+
+    batch: Any
+    source: "BatchSource"
+    rows: np.ndarray = NO_ROWS
+
+
+class BatchSource(Protocol):
+    def draw(self, count: int, progress: float) -> Iterator[Drawn]: ...
+
+    def write_back(self, rows: Any, result: Any) -> None:
+        """Keep what `update` returned for a batch's rows: priorities, or latent states."""
+        return  # A data set keeps nothing.
 
 
 class Round:

@@ -1,14 +1,15 @@
 """What all exploration bonuses share: reward = coefficient × the environment's reward + bonus."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from torch import Tensor
 
+from lightning_rl.config.schema import NonNegative, check_options
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.extension import Extension
-from lightning_rl.errors import at_least
 from lightning_rl.functional.losses import weighted_mean
 
 #: Steps, for a discount of 1.
@@ -32,9 +33,9 @@ class Bonus(Extension):
         reward_coef: Multiplies the environment's reward; 0 leaves only the bonus.
     """
 
-    def __init__(self, scale: float = 1.0, reward_coef: float = 1.0) -> None:
+    def __init__(self, scale: NonNegative = 1.0, reward_coef: NonNegative = 1.0) -> None:
         super().__init__()
-        at_least(0, "explore", scale=scale, reward_coef=reward_coef)
+        check_options(Bonus, "explore", locals())
         self.scale, self.reward_coef = scale, reward_coef
 
     @classmethod
@@ -43,6 +44,14 @@ class Bonus(Extension):
             return "it pays for whole fresh rollouts, and not for replay. Use PPO, or the icm or rnd bonus."
         if not hasattr(algorithm, "gamma"):
             return "it changes rewards, so it needs an algorithm that learns from them and has a `gamma`."
+        return None
+
+    def join_extensions(self, algorithm: Algorithm) -> None:
+        """Join its extensions, with any others that this bonus needs."""
+        algorithm.extensions["bonus"] = self
+
+    def landmark_graph(self) -> tuple[Sequence[Sequence[float]], Iterable[tuple[int, int]]] | None:
+        """For the coverage pictures: positions, and pairs of them that are joined."""
         return None
 
     def of_rollout(self, algorithm: Algorithm, rollout: Rollout) -> Tensor:

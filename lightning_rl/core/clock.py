@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_rl.backend.ranks import ALONE, Ranks
-from lightning_rl.errors import at_least, positive
 
 
 class Clock:
@@ -86,9 +85,7 @@ class Cadence:
     Rounds can jump over a multiple, so equality would skip it. A late clock does not catch up.
     """
 
-    def __init__(self, section: str, every: int | None, every_seconds: float | None) -> None:
-        at_least(0, section, every=every)
-        positive(section, every_seconds=every_seconds)
+    def __init__(self, every: int | None, every_seconds: float | None = None) -> None:
         self.every, self.every_seconds = every, every_seconds
         self.last_step = 0
         self._last_time = time.monotonic()

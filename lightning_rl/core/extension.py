@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_rl.core.batches import Rollout
+from lightning_rl.core.batches import Drawn, Rollout
 
 if TYPE_CHECKING:
     from lightning_rl.core.algorithm import Algorithm
@@ -16,11 +16,14 @@ class Extension(nn.Module):
     """A child module of an algorithm, put in its `extensions` before or during `setup`.
 
     `observe`, `rewrite` and `penalty` are the hooks, and all are optional. They may learn, through
-    `algorithm.minimize`, and log, through `algorithm.meter`. Extensions run in the order they were added.
+    `algorithm.minimize`, and log, through `algorithm.meter`. Ours that replace a batch's inputs or
+    rewards run first, and the others in the order they were added.
     """
 
     #: What `configure_optimizers` returned. The algorithm saves them.
     optimizers: Sequence[Optimizer] = ()
+    #: Lower ones run first.
+    precedence = 0
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,6 +48,10 @@ class Extension(nn.Module):
     def rewrite(self, algorithm: "Algorithm", batch: Any) -> Any:
         """What `update` gets in place of `batch`, which must be left as it is."""
         return batch
+
+    def rewrite_drawn(self, algorithm: "Algorithm", drawn: Drawn) -> Any:
+        """`rewrite`, for an extension that looks up the steps around a replay's batch."""
+        return self.rewrite(algorithm, drawn.batch)
 
     def penalty(self, params: Sequence[Tensor]) -> Tensor | None:
         """A term to add to the loss of an optimiser that moves `params`. It may be compiled."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_rl.backend.compilation import before_each_run
 from lightning_rl.backend.graph_passes import untraced
+from lightning_rl.backend.kernels import note_step
 from lightning_rl.errors import ConfigError
 
 Group = dict[str, Any]
@@ -51,15 +52,6 @@ class TraceableOptimizer(torch.optim.Optimizer):
         """Those that are not frozen now."""
         return trainable(self)
 
-    @property
-    def lr(self) -> Tensor:
-        """The first group's rate, as a graph reads it."""
-        return self.settings(0)[0]
-
-    def set_lr(self, lr: float) -> None:
-        for group in self.param_groups:
-            group["lr"] = lr
-
     def move(self, place: int, params: list[Tensor], grads: list[Tensor], divisor: Tensor | None) -> None:
         """Step some parameters of the group at `place`."""
         raise NotImplementedError
@@ -86,7 +78,7 @@ class TraceableOptimizer(torch.optim.Optimizer):
 
     def settings(self, place: int) -> Tensor:
         """A group's lr, β₁, 1 − β₁, β₂, 1 − β₂ and ε."""
-        self._opt_called = True  # Else torch's schedulers warn that they were stepped first.
+        note_step(self)
         self._refuse_options(group := self.param_groups[place])
         beta1, beta2 = map(float, group["betas"])
         now = (float(group["lr"]), beta1, 1 - beta1, beta2, 1 - beta2, float(group["eps"]))

@@ -1,7 +1,9 @@
 """The policy: everything between a raw observation and a valid action, in one standalone module."""
 
+import copy
 import pkgutil
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.config.registry import PREPROCESSORS, policy_name
-from lightning_rl.core.batches import Observation, Rollout, State
+from lightning_rl.core.batches import Rollout, Transitions
 from lightning_rl.core.modes import evaluating
 from lightning_rl.envs.inputs import read_input
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import forbid, group_choices, sample_choices
+from lightning_rl.functional.tensors import Observation, State, merge_steps, rows, stack
 from lightning_rl.imports import import_object, path_of, plain
 from lightning_rl.networks.actions import ActionMap
 from lightning_rl.networks.encoders import DefaultEncoder
@@ -23,11 +26,6 @@ from lightning_rl.spaces import MASK, Spaces
 
 #: Rows per pass of `gather_statistics`. Each moves a batch norm's by its momentum, so there should be many.
 STATISTICS_BATCH = 64
-
-
-def rows(flag: Tensor, like: Tensor) -> Tensor:
-    """A per-row flag, shaped to broadcast against `like`."""
-    return flag.reshape(-1, *[1] * (like.dim() - 1))
 
 
 class Policy(nn.Module):
@@ -40,6 +38,8 @@ class Policy(nn.Module):
 
     #: The parts of the state that a rollout keeps for every step.
     recorded: tuple[str, ...] = ()
+    #: Whether it is a meta-learner's, which must be given a task's context before it plays.
+    infers_task = False
 
     def __init__(
         self,
@@ -98,6 +98,19 @@ class Policy(nn.Module):
             "options": plain(self.options),
         }
 
+    def copy_for(self, spaces: Spaces, where: str) -> "Policy":
+        """A copy in eval mode for `spaces`, which are `like` its own. It obeys a mask that is new to it."""
+        mine = self.spaces
+        if spaces.masked and not mine.masked and mine.heeds_masks:
+            mine = replace(mine, observation=spaces.observation, masked=True)
+        if not self.spaces.serves(spaces) or mine.masked != spaces.masked:
+            raise ConfigError(
+                f"The policy takes {self.spaces.summary()}, but {where} has {spaces.summary()}."
+            )
+        policy = copy.deepcopy(self).eval()
+        policy.spaces = mine
+        return policy
+
     def initial_state(self, batch: int) -> State:
         """What the policy carries between steps, with a row for each of `batch` environments."""
         if self.frame_stack == 1:
@@ -131,10 +144,7 @@ class Policy(nn.Module):
             next_obs = {name: part[t] for name, part in rollout.next_obs.items()}
             seen.append(obs)
             following.append(self.stack(next_obs, state, torch.zeros_like(first))[0])
-        return (
-            {name: torch.stack([step[name] for step in seen]) for name in rollout.obs},
-            {name: torch.stack([step[name] for step in following]) for name in rollout.obs},
-        )
+        return stack(seen), stack(following)
 
     def encode(self, obs: Observation) -> Tensor:
         """Features of a batch of stacked observations."""
@@ -143,7 +153,7 @@ class Policy(nn.Module):
     @torch.no_grad()
     def gather_statistics(self, rollout: Rollout) -> None:
         """Show the encoder a rollout in shuffled batches. In train mode, that updates its batch norms."""
-        obs = {name: part.flatten(0, 1) for name, part in self.stack_rollout(rollout)[0].items()}
+        obs = merge_steps(self.stack_rollout(rollout)[0])
         if (count := rollout.reward.numel()) > 1:
             order = torch.randperm(count, device=self.device)
             for chosen in order.tensor_split(max(count // STATISTICS_BATCH, 1)):
@@ -223,6 +233,10 @@ class Policy(nn.Module):
     def adapt(self, observations: Any, actions: Any, rewards: Any) -> np.ndarray:
         """For a meta-learner: infer the task from steps taken in it, and act on that from now on."""
         raise ValueError("This policy is no meta-learner's, and takes no context.")
+
+    def condition(self, context: Transitions) -> None:
+        """`adapt`, for transitions in the form that a replay holds."""
+        raise NotImplementedError
 
     def _tensor(self, value: Any, dtype: np.dtype | None = None) -> Tensor:
         return torch.from_numpy(np.array(value, dtype, order="C")).to(self.device)

@@ -1,16 +1,13 @@
-"""Learning rates under a schedule, under the user's own changes, and across a resume."""
+"""Learning rates under a schedule, and under the user's own changes."""
 
 from typing import Any
 
-import numpy as np
-from lightning_utilities import apply_to_collection
 from torch.optim import Optimizer
 
 from lightning_rl.functional.schedules import Schedule, anneal
-from lightning_rl.imports import plain
 
-# Our entries in a parameter group, where they are checkpointed with it.
-CONFIGURED, SCHEDULED = "configured", "scheduled"
+#: Our entry in a parameter group, where it is checkpointed with it.
+SCHEDULED = "scheduled"
 
 
 def follow_schedule(optimizer: Optimizer, schedule: Schedule, progress: float) -> None:
@@ -34,23 +31,3 @@ def settle_rates(optimizer: Optimizer) -> None:
 
 def _with_rates(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [group for group in optimizer.param_groups if group.get("lr") is not None]
-
-
-def prefer_changed_options(optimizer: Optimizer) -> None:
-    """Have a resume restore a group's settings only if the options still give the ones it began with."""
-    for group in optimizer.param_groups:
-        group[CONFIGURED] = plain({key: value for key, value in group.items() if key != "params"})
-    optimizer.register_load_state_dict_pre_hook(_choose_settings)
-    optimizer.register_state_dict_post_hook(_without_numpy)
-
-
-def _choose_settings(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    groups = saved["param_groups"] = list(saved["param_groups"])
-    for place, (theirs, mine) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
-        if theirs.get(CONFIGURED) != mine.get(CONFIGURED):
-            groups[place] = mine | {"params": theirs["params"]}
-
-
-def _without_numpy(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """A rate from `np.interp` would save, and then fail to load."""
-    saved["param_groups"] = apply_to_collection(saved["param_groups"], np.generic, np.generic.item)

@@ -1,9 +1,11 @@
 """Trainer settings that have no meaning in this loop, and what to use instead."""
 
-from typing import Any
+from typing import Any, cast
 
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
+from lightning_rl.backend.lightning_internals import starts_programs
 from lightning_rl.errors import ConfigError
 
 _BUDGET = "Set the budget with --steps."
@@ -32,21 +34,13 @@ def refuse(option: str) -> ConfigError:
     return ConfigError(f"--trainer.{option} does not apply here. {REFUSED_OPTIONS[option]}")
 
 
-def check_trainer(trainer: Any) -> None:
-    if not hasattr(getattr(trainer, "datamodule", None), "clock"):
-        raise ConfigError("Pass an EnvDataModule or an OfflineDataModule to Trainer.fit.")
-    check_settings(trainer)
-
-
-def check_settings(trainer: Any) -> None:
-    """The checks that can be made before `fit`, which would first launch a process per device."""
-    if trainer.max_steps != -1 and not trainer.fast_dev_run:
+def check_trainer(trainer: Trainer) -> None:
+    """It can be called before `fit`, which would first launch a process per device."""
+    if trainer.max_steps != -1 and not cast(Any, trainer).fast_dev_run:
         raise refuse("max_steps")
     if trainer.min_steps or trainer.min_epochs:
         raise refuse("min_steps" if trainer.min_steps else "min_epochs")
-    strategy = trainer.strategy
-    started_anew = isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"
-    if not (isinstance(strategy, SingleDeviceStrategy) or started_anew):
+    if not (isinstance(trainer.strategy, SingleDeviceStrategy) or starts_programs(trainer.strategy)):
         raise ConfigError("--trainer.strategy must be auto or ddp.")
     if trainer.strategy.root_device.type not in ("cpu", "cuda"):
         raise ConfigError("--trainer.accelerator must be cpu or a CUDA GPU: the statistics need float64.")

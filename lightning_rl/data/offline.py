@@ -1,33 +1,29 @@
 """The datamodule of offline training."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
-from torchrl.envs import EnvBase
 
-from lightning_rl.algorithms.meta_awac.policy import ContextPolicy
-from lightning_rl.backend.ranks import ALONE
+from lightning_rl.config.schema import Count, Proportion
 from lightning_rl.core.batches import Round, Transitions
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.modes import evaluating
 from lightning_rl.core.randomness import own_randomness
-from lightning_rl.data.datasets.sampling import Sampler, draw_contexts
+from lightning_rl.core.run import Run
+from lightning_rl.data.datasets.sampling import Sampler
 from lightning_rl.data.datasets.splitting import hold_out_episodes, hold_out_tasks, unseen_source
 from lightning_rl.data.datasets.table import Table
-from lightning_rl.data.pairing import check_offline, refuse_extensions
-from lightning_rl.data.rounds import RoundDataModule, Rounds, round_sizes
+from lightning_rl.data.pairing import check_offline, collects_nothing, refuse_extensions
+from lightning_rl.data.rounds import RoundDataModule, Rounds, Seed, round_sizes
+from lightning_rl.envs.adapters.opening import open_spaces
 from lightning_rl.envs.seeding import DATASET, seed_globals
-from lightning_rl.envs.source import EnvSource, Vectorization
-from lightning_rl.envs.tasks import Task
-from lightning_rl.errors import ConfigError, between, notices
-from lightning_rl.evaluation.evaluator import open_spaces
-from lightning_rl.imports import plain
+from lightning_rl.envs.source import Vectorization
+from lightning_rl.errors import ConfigError, notices
 from lightning_rl.spaces import Spaces
 
 HELD_OUT_BATCHES = 16
@@ -57,16 +53,16 @@ class OfflineDataModule(RoundDataModule):
             above them. Default: beneath those that only serve learning.
     """
 
-    replay = task_mix = None
+    table: Table
     num_envs = 1
 
     def __init__(
         self,
         dataset: str | os.PathLike[str] | Mapping[str, Any],
         env: str | Callable[..., Any] | None = None,
-        steps: int = 100_000,
-        seed: int | None = None,
-        holdout: float | None = None,
+        steps: Count = 100_000,
+        seed: Seed | None = None,
+        holdout: Proportion | None = None,
         env_kwargs: dict[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
         vectorization: Vectorization = "in_process",
@@ -77,32 +73,15 @@ class OfflineDataModule(RoundDataModule):
         task_id: bool = False,
         raw_returns: bool | None = None,
     ) -> None:
-        super().__init__(dict(locals()), (), offline=True)
-        between(0, 1, "data", holdout=holdout)
-        shaping = (env_kwargs or {}, wrappers, vectorization, action_repeat, time_limit, 0.0, action_masks)
-        self._dataset = dataset
-        self._env = None if env is None else EnvSource(env, *shaping, tasks, task_id, raw_returns=raw_returns)
-        if self._env is not None:
-            self.options["tasks"] = plain([task.describe() for task in self._env.tasks])
-        else:
+        super().__init__(OfflineDataModule, arguments := dict(locals()), offline=True)
+        self._dataset, self._env = dataset, None if env is None else self._make_source(arguments)
+        if self._env is None:
             given = {"env_kwargs": env_kwargs, "wrappers": wrappers, "time_limit": time_limit, "tasks": tasks}
             given |= {"action_repeat": action_repeat != 1, "task_id": task_id, "raw_returns": raw_returns}
             if option := next(filter(given.get, given), None):
                 raise ConfigError(f"--data.{option} needs --data.env.")
         #: Where the policy is evaluated, if anywhere.
         self.source = self._env
-        self.tasks_claimed_by = ""
-
-    @property
-    def tasks(self) -> Sequence[Task]:
-        return self.source.tasks if self.source else ()
-
-    @property
-    def stock(self) -> bool:
-        """Whether the environments are TorchRL's."""
-        assert self.source is not None
-        with contextlib.closing(self.source.make()) as env:
-            return isinstance(env, EnvBase)
 
     def _open(self, like: Spaces | None = None) -> Table:
         from lightning_rl.data.datasets.opening import open_table  # Online runs need not import Minari.
@@ -114,41 +93,34 @@ class OfflineDataModule(RoundDataModule):
         return self._open().spaces
 
     def setup(self, stage: str) -> None:
-        assert self.trainer is not None
-        algorithm: Any = self.trainer.lightning_module
-        check_offline(algorithm, self.trainer.world_size)
-        self._begin_run(ALONE)
-        self._read_spaces(algorithm, algorithm.built_for)
-        for remark in self.spaces.remarks():
-            notices.warning(remark)
-        if algorithm.needs.acts and self._env is None and self.table.env:
+        self._begin_run(self, check_offline)
+        if self.current_run.algorithm.needs.acts and self._env is None and self.table.env:
             notices.warning(
                 f"{self.table.name} was recorded in {self.table.env}. To evaluate there, pass it as "
                 "--data.env."
             )
         seed_globals(self.seed)  # Again, so that the networks do not depend on what was already cached.
 
-    def _read_spaces(self, algorithm: Any, like: Spaces | None) -> None:
-        assert self.trainer is not None
+    def _read_spaces(self, like: Spaces | None) -> None:
+        algorithm = self.current_run.algorithm
         needs, self.table, self._measured = algorithm.needs, self._open(like), False
-        self.spaces, self.metrics = self.table.spaces.with_images(algorithm.images_option), self.table.metrics
+        self.spaces = self.table.spaces.with_images(algorithm.images_option)
+        assert needs.replay is not None
         self.source, share = self._env if needs.acts else None, self.options["holdout"]
         if needs.replay.groups and needs.replay.groups.by == "task":
             held = hold_out_tasks(self.table, share)
             self.source = self.source and unseen_source(self.source, self.table, held)
         else:
             held = hold_out_episodes(self.table, share, evaluated=self.source is not None)
-        device = self.trainer.strategy.root_device
         sampler = functools.partial(
-            Sampler, self.table, needs=needs.replay, stack=algorithm.frame_stack, device=device
+            Sampler, self.table, needs=needs.replay, stack=algorithm.frame_stack, device=self._device
         )
         self.sampler = sampler(np.flatnonzero(~held), seed=self.own_seed(DATASET))
         self.held_out = sampler(np.flatnonzero(held), seed=0) if held.any() else None
 
     def train_dataloader(self) -> Rounds:
         # Only now are the weights loaded and on their device.
-        assert self.trainer is not None
-        algorithm: Any = self.trainer.lightning_module
+        algorithm = self.current_run.algorithm
         refuse_extensions("--data.dataset", algorithm)
         if not self._measured:
             self.sampler.measure(algorithm.policy.preprocess)
@@ -169,29 +141,19 @@ class OfflineDataModule(RoundDataModule):
         if self.held_out is not None:
             yield from self.held_out.reseeded(0).batches(count)
 
-    def held_out_metrics(self, algorithm: Any) -> dict[str, float]:
+    def validate(self) -> dict[str, float]:
         if self.held_out is None:
             return {}
-        meter = Meter()
+        meter, algorithm = Meter(), self.current_run.algorithm
         with own_randomness(0), torch.no_grad(), evaluating(algorithm):
             for batch in self.held_out_batches():
                 meter.add(algorithm.held_out(batch))
-            meter.add(algorithm.review(self.held_out_batches()))
+            meter.add(algorithm.summarize_held_out(self.held_out_batches()))
         meter.settle()
         return {f"holdout/{name}": value for name, value in meter.drain().items()}
 
-    def contexts(self, seed: int, size: int | None = None) -> list[Transitions]:
-        assert self.trainer is not None
-        if not isinstance(policy := self.trainer.lightning_module.policy, ContextPolicy):
-            return []
-        names = [task.name for task in self.tasks]
-        return draw_contexts(self.table, names, policy.context_size if size is None else size, seed)
-
-    def claim_tasks(self, option: str) -> NoReturn:
-        raise ConfigError(f"{option} chooses what is collected, and --data.dataset collects nothing.")
-
-    def set_tasks(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.claim_tasks("A schedule or a change of tasks")
+    def set_tasks(self, *args: object, **kwargs: object) -> NoReturn:
+        raise collects_nothing("A change of tasks")
 
     def state_dict(self) -> dict[str, Any]:
         if self._weights_only:
@@ -203,3 +165,8 @@ class OfflineDataModule(RoundDataModule):
         self.sampler.load_state_dict(state_dict["sampler"])
         self.clock.load_state_dict(state_dict["clock"])
         self.seed, self._saved_rng, self._measured = state_dict["seed"], state_dict["rng"], True
+
+
+def table_of(run: Run) -> Table:
+    """For an algorithm that learns only from a data set."""
+    return cast(OfflineDataModule, run.data).table

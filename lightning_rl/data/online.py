@@ -10,36 +10,26 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from lightning_rl.backend.ranks import Ranks
-from lightning_rl.core.batches import Round
+from lightning_rl.config.schema import Count, Positive, Proportion, Whole
+from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.batches import ReplayNeeds, Round
+from lightning_rl.core.run import Run
+from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.collect.runners import RunnerPool, Runners
 from lightning_rl.data.datasets.prefill import Prefilled, open_prefill
 from lightning_rl.data.datasets.sampling import Sampler
-from lightning_rl.data.pairing import check_online, refuse_extensions
+from lightning_rl.data.pairing import check_online, collects_nothing, refuse_extensions
 from lightning_rl.data.replay.sequences import SequenceReplay
 from lightning_rl.data.replay.transitions import Replay
-from lightning_rl.data.rounds import RoundDataModule, Rounds, round_sizes
-from lightning_rl.data.supply import Supply
+from lightning_rl.data.rounds import RoundDataModule, Rounds, Seed, round_sizes
 from lightning_rl.data.task_setting import TaskSetting
+from lightning_rl.envs.adapters.opening import open_batch, open_spaces
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import DATASET, GLOBALS, REPLAY, TRAINING, seed_globals
-from lightning_rl.envs.source import EnvSource, Vectorization
+from lightning_rl.envs.source import Vectorization
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.errors import (
-    ConfigError,
-    RunnerLost,
-    TrainingError,
-    at_least,
-    between,
-    notices,
-    one_of,
-    positive,
-)
-from lightning_rl.evaluation.evaluator import open_spaces
-from lightning_rl.imports import plain
+from lightning_rl.errors import ConfigError, RunnerLost, TrainingError, notices
 from lightning_rl.spaces import Spaces
-
-COUNTS = ("num_envs", "rollout_steps", "rollout_episodes", "warmup_steps", "buffer_size", "pretrain_updates")
 
 
 class EnvDataModule(TaskSetting, RoundDataModule):
@@ -84,102 +74,70 @@ class EnvDataModule(TaskSetting, RoundDataModule):
     def __init__(
         self,
         env: str | Callable[..., Any],
-        num_envs: int | None = None,
-        steps: int = 100_000,
-        seed: int | None = None,
+        num_envs: Count | None = None,
+        steps: Count = 100_000,
+        seed: Seed | None = None,
         env_kwargs: dict[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
         vectorization: Vectorization = "in_process",
-        rollout_steps: int | None = None,
-        rollout_episodes: int | None = None,
-        warmup_steps: int | None = None,
-        buffer_size: int | None = None,
+        rollout_steps: Count | None = None,
+        rollout_episodes: Count | None = None,
+        warmup_steps: Whole | None = None,
+        buffer_size: Count | None = None,
         buffer_device: Literal["cpu", "model"] = "cpu",
         action_repeat: int = 1,
         time_limit: int | None = None,
         time_limit_jitter: float = 0.0,
-        reward_clip: float | None = None,
+        reward_clip: Positive | None = None,
         action_masks: bool = True,
         tasks: Sequence[Any] = (),
         task_id: bool = False,
         lifelong: int | None = None,
         prefill: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-        prefill_share: float | None = None,
-        pretrain_updates: int | None = None,
+        prefill_share: Proportion | None = None,
+        pretrain_updates: Whole | None = None,
         runners: Runners | None = None,
         raw_returns: bool | None = None,
     ) -> None:
-        super().__init__(dict(locals()), COUNTS, offline=False)
-        at_least(1, "data", num_envs=num_envs, buffer_size=buffer_size)
-        at_least(1, "data", rollout_steps=rollout_steps, rollout_episodes=rollout_episodes)
-        at_least(0, "data", warmup_steps=warmup_steps, pretrain_updates=pretrain_updates)
-        between(0, 1, "data", prefill_share=prefill_share)
-        positive("data", reward_clip=reward_clip)
-        one_of(("cpu", "model"), "data", buffer_device=buffer_device)
+        super().__init__(EnvDataModule, arguments := dict(locals()), offline=False)
         if rollout_steps and rollout_episodes:
             raise ConfigError("Set --data.rollout_steps or --data.rollout_episodes, and the other to null.")
         if prefill is None and (pretrain_updates or prefill_share is not None):
             raise ConfigError(
                 f"--data.{'pretrain_updates' if pretrain_updates else 'prefill_share'} needs --data.prefill."
             )
-        self.source = EnvSource(
-            env,
-            env_kwargs or {},
-            wrappers,
-            vectorization,
-            action_repeat,
-            time_limit,
-            time_limit_jitter,
-            action_masks,
-            tasks,
-            task_id,
-            lifelong,
-            raw_returns=raw_returns,
-        )
-        self.options["tasks"] = plain([task.describe() for task in self.source.tasks])
+        self.source = self._make_source(arguments)
         self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
         self.replay: Replay | SequenceReplay | None = None
-        self.supply: Supply | None = None
+        self.collector: Collector | RunnerPool | None = None
         self.prefill: Sampler | None = None
-        self._prefill_name, self._started = prefill, False
+        self._prefill_name = prefill
         self._saved: dict[str, Any] | None = None
-
-    @property
-    def stock(self) -> bool:
-        """Whether the environments are TorchRL's."""
-        return self.supply is not None and self.supply.stock
 
     def probe_spaces(self) -> Spaces:
         return open_spaces(self.source)
 
     def setup(self, stage: str) -> None:
-        assert self.trainer is not None
-        algorithm: Any = self.trainer.lightning_module
-        ranks = Ranks(self.trainer.global_rank, self.trainer.world_size)
-        check_online(algorithm, self.options, self.runners, ranks.size)
-        self._begin_run(ranks)
         self._saved, self._emptied_at, self.task_mix = None, 0, None
-        self._read_spaces(algorithm, algorithm.built_for)
-        for remark in self.spaces.remarks():
-            notices.warning(remark)
+        self._begin_run(
+            self, lambda algorithm, ranks: check_online(algorithm, self.options, self.runners, ranks)
+        )
         self._begin_tasks()
         # Again, so that the networks do not depend on what making the environments drew.
         seed_globals(self.seed)
 
-    def _read_spaces(self, algorithm: Any, like: Spaces | None) -> None:
-        assert self.trainer is not None
-        if self.supply is not None:
-            self.supply.close()
+    def _read_spaces(self, like: Spaces | None) -> None:
+        self._close()
+        algorithm, count = self.current_run.algorithm, self.runners.count or 1
         options, needs, self.source = self.options, algorithm.needs, replace(self.source, like=like)
         usual = 1 if self.source.lifelong else needs.num_envs
-        if count := self.runners.count:
-            wanted = options["num_envs"] or math.ceil(usual / count) * count
-            self.supply = RunnerPool(self.source, wanted, self.runners, self.clock, needs.replay is None)
-        else:
-            self.supply = Supply(self.source, options["num_envs"] or usual)
-        self.supply.tasks = self.task_mix
-        self.spaces = self.supply.spaces.with_images(algorithm.images_option)
-        self.num_envs, self._meter = self.supply.num_envs, algorithm.meter
+        self._shares = self.runners.share(options["num_envs"] or math.ceil(usual / count) * count)
+        self.envs = envs = open_batch(self.source, self._shares[0])
+        if self.runners.count:  # They open their own, and these only say what those are like.
+            envs.close()
+        if envs.num_envs != self._shares[0]:  # The user's own batch keeps its size, in every runner.
+            self._shares = [envs.num_envs] * count
+        self.spaces, self.num_envs = envs.spaces.with_images(algorithm.images_option), sum(self._shares)
         if options["num_envs"] not in (None, self.num_envs):
             raise ConfigError(
                 f"--data.num_envs is {options['num_envs']}, but {self.source.name} has {self.num_envs}."
@@ -188,19 +146,15 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self.rollout_steps: int = options["rollout_steps"] or default_steps
         self.warmup_steps, self.replay = 0, None
         if needs.replay is not None:
-            self._open_replay(algorithm, self.trainer.strategy.root_device)
+            self._open_replay(algorithm, needs.replay, self._device)
 
-    def _open_replay(self, algorithm: Any, device: torch.device) -> None:
-        options, needs, warmup = self.options, algorithm.needs.replay, self.options["warmup_steps"]
-        usual = needs.warmup_steps
+    def _open_replay(self, algorithm: Algorithm, needs: ReplayNeeds, device: torch.device) -> None:
+        options, warmup, usual = self.options, self.options["warmup_steps"], needs.warmup_steps
         if self._prefill_name is not None:
             self.prefill = open_prefill(
                 self._prefill_name, self.source, self.spaces, algorithm, self.own_seed(DATASET), device
             )
-            self.metrics, self.clock.pretrain_updates = (
-                self.prefill.table.metrics,
-                options["pretrain_updates"] or 0,
-            )
+            self.table, self.clock.pretrain_updates = self.prefill.table, options["pretrain_updates"] or 0
             usual = 0
         one_sequence_each = (needs.length or 0) * self.num_envs * self.clock.ranks.size
         self.warmup_steps = max(usual if warmup is None else warmup, one_sequence_each)
@@ -227,44 +181,49 @@ class EnvDataModule(TaskSetting, RoundDataModule):
 
     def train_dataloader(self) -> Rounds:
         # Only now are the weights loaded and on their device.
-        assert self.trainer is not None and self.supply is not None
-        if not self._started:
-            self._start(self.supply, self.trainer.lightning_module)
+        if self.collector is None:
+            self._start(self.current_run.algorithm)
         clock = self.clock
         left = 0 if clock.over else clock.budget - clock.env_steps
         # An upper bound where rounds vary: a vector environment can spend every other step on resets.
         steps = self.rollout_steps * self.num_envs * clock.ranks.size
-        most = math.ceil(left / steps) if self.supply.regular and steps else 2 * left
+        regular = self.envs is not None and self.envs.always_valid and not self.runners.count
+        most = math.ceil(left / steps) if regular and steps else 2 * left
         return Rounds(self.rounds, most + len(round_sizes(clock.updates, clock.pretrain_updates)))
 
-    def _start(self, supply: Supply, algorithm: Any) -> None:
+    def _start(self, algorithm: Algorithm) -> None:
         saved, clock = self._saved, self.clock
-        if self.tasks_claimed_by != "--continual.method" and any(task.steps for task in self.tasks):
+        if "continual" not in self.current_run.add_ons and any(task.steps for task in self.source.tasks):
             notices.warning("A task's `steps` has no effect without --continual.method.")
         if self.prefill is not None:
             refuse_extensions("--data.prefill", algorithm)
             if saved is None:
                 self.prefill.measure(algorithm.policy.preprocess)
+        assert self.envs is not None
+        if self.runners.count:
+            self.collector = RunnerPool(self.source, self._shares, self.runners, algorithm)
+        else:
+            self.collector = Collector(self.envs, algorithm.policy, algorithm.compile_update)
         try:
-            fresh = supply.start(algorithm.policy, algorithm.compile_update, self.own_seed(TRAINING), saved)
+            lost = self.collector.start(self.own_seed(TRAINING), self.task_mix, saved)
         except TrainingError as error:
-            raise self._locate(error, supply) from error
-        self._started, self._saved = True, None
+            raise self._locate(error, 0) from error
+        self._saved = None
         if clock.ranks.rank:  # Until now all ranks drew alike, for the same first weights.
             seed_globals(self.own_seed(GLOBALS))
-        if saved is not None and fresh.any() and clock.env_steps and not clock.over:
+        if saved is not None and lost and clock.env_steps and not clock.over:
             notices.warning(
-                f"{fresh.sum()} of {self.num_envs} environments could not be restored mid-episode and begin "
+                f"{lost} of {self.num_envs} environments could not be restored mid-episode and begin "
                 "new episodes, so this run will differ from an uninterrupted one."
             )
 
-    def _locate(self, error: TrainingError, supply: Supply) -> TrainingError:
+    def _locate(self, error: TrainingError, steps_taken: int) -> TrainingError:
         rank = f"On rank {self.clock.ranks.rank}: " if self.clock.ranks.size > 1 else ""
         if isinstance(error, RunnerLost):
             return RunnerLost(f"{rank}{error}")
         source = f"The environment {self.source.name}" if isinstance(error, EnvironmentFault) else "Acting"
         return TrainingError(
-            f"{rank}{source} failed at step {self.clock.env_steps + supply.steps_taken:,}: {error}."
+            f"{rank}{source} failed at step {self.clock.env_steps + steps_taken:,}: {error}."
         )
 
     def rounds(self) -> Iterator[Round]:
@@ -276,15 +235,15 @@ class EnvDataModule(TaskSetting, RoundDataModule):
                 yield self.next_round()
         except RunnerLost as error:
             # The loop ends as usual, and saves while the ranks are still in touch. `teardown` raises.
-            assert self.trainer is not None and isinstance(self.supply, RunnerPool)
-            self.supply.lost, self.trainer.should_stop = error, True
+            assert self.trainer is not None and isinstance(self.collector, RunnerPool)
+            self.collector.lost, self.trainer.should_stop = error, True
 
     def next_round(self) -> Round:
-        assert self.supply is not None
+        assert self.collector is not None
         self._restore_randomness()
         clock, before = self.clock, self.clock.env_steps
         with clock.timing("collect"):
-            batch = self._collect(self.supply)
+            batch = self._collect(self.collector)
             if self.replay is not None and batch.rollout is not None:
                 if (begun := batch.rollout.first.numpy()[0]).any():
                     # A replaced runner or a failed restore abandons episodes without ending them.
@@ -292,21 +251,21 @@ class EnvDataModule(TaskSetting, RoundDataModule):
                 self.replay.extend(batch.rollout)
         if self.prefill is not None and isinstance(self.replay, Replay):
             batch.replay = Prefilled(self.replay, self.prefill, self.options["prefill_share"])
-        self._meter.add(self.supply.metrics)
         clock.env_steps += batch.steps
         batch.earning_steps = max(clock.env_steps - max(before, self._emptied_at + self.warmup_steps), 0)
         return batch
 
-    def _collect(self, supply: Supply) -> Round:
+    def _collect(self, collector: Collector | RunnerPool) -> Round:
         """This rank's rollout, with what all ranks did. If any failed, all raise its error."""
         ranks = self.clock.ranks
         random_steps = math.ceil(
             max(self.warmup_steps - self.clock.env_steps, 0) / (self.num_envs * ranks.size)
         )
         try:
-            rollout = supply.collect(self.rollout_steps, self.rollout_episodes, random_steps)
+            collector.assign(self.task_mix)
+            rollout = collector.collect(self.rollout_steps, self.rollout_episodes, random_steps)
         except TrainingError as error:
-            located = self._locate(error, supply)
+            located = self._locate(error, collector.steps_taken)
             ranks.gather(located)
             raise located from error
         if self.reward_clip:
@@ -324,12 +283,17 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             batch.episodes += news[2]
         return batch
 
+    def metrics(self) -> dict[str, float]:
+        if self.replay is None:
+            return {}
+        size = len(self.replay)
+        return super().metrics() | {"replay/size": size, "replay/fill": size / self.replay.capacity}
+
     def state_dict(self) -> dict[str, Any]:
         if self._weights_only:
             return {}
-        supply = self.supply
         own = {
-            "collector": supply.snapshot() if supply is not None and self._started else self._saved,
+            "collector": self._saved if self.collector is None else self.collector.snapshot(),
             "replay": None if self.replay is None else self.replay.state_dict(),
             "prefill": None if self.prefill is None else self.prefill.state_dict(),
             "rng": self._randomness(),
@@ -354,25 +318,34 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self.clock.load_state_dict(state_dict["clock"])
         self._emptied_at = state_dict["emptied_at"]
         self._saved, self._saved_rng = own["collector"], own["rng"]
-        if self.supply is not None:
-            self.supply.tasks = self.task_mix = state_dict["tasks"] and TaskMix.from_description(
-                state_dict["tasks"]
-            )
+        self.task_mix = state_dict["tasks"] and TaskMix.from_description(state_dict["tasks"])
         if self.replay is not None:
             self.replay.load_state_dict(own["replay"])
         if self.prefill is not None:
             self.prefill.load_state_dict(own["prefill"])
 
     def teardown(self, stage: str) -> None:
-        supply, started, self.supply, self._started = self.supply, self._started, None, False
-        if supply is not None:
-            try:
-                if started and stage == "fit":
-                    self._saved = supply.snapshot()  # For a save after `fit`.
-            finally:
-                supply.close()
-            if stage == "fit" and isinstance(supply, RunnerPool) and supply.lost and not self.clock.over:
-                raise supply.lost
+        collector = self.collector
+        try:
+            if collector is not None:
+                self._saved = collector.snapshot()  # For a save after `fit`.
+        finally:
+            self._close()
+        if isinstance(collector, RunnerPool) and collector.lost and not self.clock.over:
+            raise collector.lost
 
     def on_exception(self, exception: BaseException) -> None:
-        self.teardown("exception")  # Lightning skips it after an error.
+        self._close()  # Lightning skips `teardown` after an error.
+
+    def _close(self) -> None:
+        opened = self.collector or (None if self.runners.count else self.envs)
+        self.collector = self.envs = None
+        if opened is not None:
+            opened.close()
+
+
+def collecting(run: Run, option: str) -> EnvDataModule:
+    """For a part that needs the replay, or chooses what is collected. `option` is what turned it on."""
+    if not isinstance(run.data, EnvDataModule):
+        raise collects_nothing(option)
+    return run.data

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from lightning_rl.core.batches import Needs
+from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.errors import ConfigError
 
 
-def check_online(algorithm: Any, options: dict[str, Any], runners: Runners, ranks: int) -> None:
-    needs: Needs = algorithm.needs
-    name = type(algorithm).__name__
+def check_online(algorithm: Algorithm, options: dict[str, Any], runners: Runners, ranks: int) -> None:
+    needs, name = algorithm.needs, type(algorithm).__name__
     if needs.learns_from == "dataset":
         raise ConfigError(
             f"{name} learns from a data set. Name one with --data.dataset (from Python, OfflineDataModule)."
@@ -36,7 +35,7 @@ def check_online(algorithm: Any, options: dict[str, Any], runners: Runners, rank
             raise ConfigError("--data.reward_clip would leave the rewards of --data.prefill unclipped.")
 
 
-def check_offline(algorithm: Any, ranks: int) -> None:
+def check_offline(algorithm: Algorithm, ranks: int) -> None:
     if algorithm.needs.learns_from == "environment":
         raise ConfigError(
             f"{type(algorithm).__name__} cannot learn from a data set alone. Use BC, AWAC or IQL; or, with "
@@ -45,7 +44,7 @@ def check_offline(algorithm: Any, ranks: int) -> None:
     _check_reading("--data.dataset", algorithm, Runners(), ranks)
 
 
-def _check_reading(option: str, algorithm: Any, runners: Runners, ranks: int) -> None:
+def _check_reading(option: str, algorithm: Algorithm, runners: Runners, ranks: int) -> None:
     replay = algorithm.needs.replay
     unsupported = {
         "--runners.count": runners.count,
@@ -57,7 +56,23 @@ def _check_reading(option: str, algorithm: Any, runners: Runners, ranks: int) ->
         raise ConfigError(f"{option} cannot be combined with {reason}.")
 
 
-def refuse_extensions(option: str, algorithm: Any) -> None:
+def refuse_extensions(option: str, algorithm: Algorithm) -> None:
     """They watch fresh steps or look into the replay. Callbacks add them, so this comes after `setup`."""
     for extension in algorithm.extensions.values():
         raise ConfigError(f"{option} cannot be combined with the extension {extension.name}.")
+
+
+def collects_nothing(option: str) -> ConfigError:
+    return ConfigError(f"{option} does not apply to --data.dataset, which collects nothing.")
+
+
+def transitions_refusal(algorithm: Algorithm) -> str | None:
+    if (replay := algorithm.needs.replay) is None or replay.length:
+        return "it needs a replay of transitions. Use SAC, TD3 or DQN."
+    return None
+
+
+def require_transitions(option: str, algorithm: Algorithm) -> None:
+    """Asked before the networks are built, where a fault of the observations would hide this one."""
+    if reason := transitions_refusal(algorithm):
+        raise ConfigError(f"{option} cannot extend {type(algorithm).__name__}: {reason}")

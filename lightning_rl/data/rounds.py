@@ -1,22 +1,27 @@
 """What the datamodules of online and offline training have in common."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import asdict
+from typing import Annotated, Any, cast
 
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 from torchrl.checkpoint import GlobalRNGState
 
 from lightning_rl.backend.ranks import Ranks
-from lightning_rl.core.batches import Round, Transitions
+from lightning_rl.config.schema import between, check_options, options_of, whole_numbers
+from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.batches import Round
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.randomness import restore_globals
+from lightning_rl.core.run import DataSource, Run
 from lightning_rl.data.collect.runners import Runners
+from lightning_rl.data.datasets.table import Table
 from lightning_rl.envs.seeding import derive_seed, seed_globals
-from lightning_rl.envs.tasks import Task
-from lightning_rl.errors import ConfigError, at_least, between, notice_once
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import notice_once, notices
 from lightning_rl.imports import plain
 from lightning_rl.spaces import Spaces
 
@@ -25,69 +30,89 @@ warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec", module="lig
 
 #: Updates in a round that collects nothing: enough to hide the loop's cost, and few for any cadence.
 ROUND_UPDATES = 10
+Seed = Annotated[int, between(0, 2**32 - 1)]
 
 
 class RoundDataModule(LightningDataModule):
-    """Holds a run's options, seed and clock. A subclass supplies the spaces and the rounds."""
+    """Holds a run's options, seed and clock, as a `DataSource`. A subclass supplies the rounds."""
 
     #: The options that a resumed run may change.
     adjustable_options: frozenset[str] = frozenset()
-
     spaces: Spaces
+    current_run: Run
+    #: The data set, if there is one.
+    table: Table | None = None
 
-    def __init__(self, arguments: dict[str, Any], counts: Sequence[str], offline: bool) -> None:
+    def __init__(self, kind: type, arguments: dict[str, Any], offline: bool) -> None:
         super().__init__()
+        given = {name: arguments[name] for name in options_of(kind) if name != "runners"}
+        check_options(kind, "", {name: given[name] for name in ("seed", "steps")})
+        check_options(kind, "data", given)
         # Not `save_hyperparameters`, which would put a factory in the checkpoint as a pickle.
-        given = {name: x for name, x in arguments.items() if name not in ("self", "__class__", "runners")}
-        self.options = plain(given) | {name: _whole(name, given[name]) for name in ("seed", *counts)}
-        at_least(1, "", steps=given["steps"])
-        between(0, 2**32 - 1, "", seed=given["seed"])
+        self.options = plain(given) | whole_numbers(
+            kind, "data", {name: x for name, x in given.items() if name not in options_of(EnvSource)}
+        )
         self.runners: Runners = arguments.get("runners") or Runners()
-        self.clock = Clock(int(given["steps"]), offline=offline)
-        #: About the data set, if there is one.
-        self.metrics: dict[str, float] = {}
+        self.timeout, self.clock = self.runners.timeout, Clock(int(given["steps"]), offline=offline)
         self._weights_only = False
         self._saved_rng: dict[str, Any] | None = None
 
-    @property
-    def tasks(self) -> Sequence[Task]:
-        """Those that are evaluated."""
-        raise NotImplementedError
+    def _make_source(self, arguments: dict[str, Any]) -> EnvSource:
+        source = EnvSource.from_options(arguments)
+        self.options["tasks"] = plain([task.describe() for task in source.tasks])
+        return source
 
     def probe_spaces(self) -> Spaces:
         """The spaces, before `setup`."""
         raise NotImplementedError
 
-    def _read_spaces(self, algorithm: Any, like: Spaces | None) -> None:
+    def _read_spaces(self, like: Spaces | None) -> None:
         """Open the environments or the data, as weights that were trained on `like` need them."""
         raise NotImplementedError
 
-    def read_like(self, algorithm: Any, trained_on: Spaces) -> bool:
-        """After `setup`: suit weights that are about to be loaded. Returns whether `spaces` changed."""
-        if self.spaces.like(trained_on).with_images(algorithm.images_option).same_as(self.spaces):
+    def _begin_run(self, data: DataSource, check: Callable[[Algorithm, int], None]) -> None:
+        """`check` refuses an algorithm, or a number of ranks."""
+        trainer = cast(Trainer, self.trainer)
+        algorithm, ranks = (
+            cast(Algorithm, trainer.lightning_module),
+            Ranks(trainer.global_rank, trainer.world_size),
+        )
+        check(algorithm, ranks.size)
+        notice_once.cache_clear()
+        self.clock, self._saved_rng = Clock(self.clock.budget, ranks, self.clock.offline), None
+        self.current_run = Run(algorithm, data, self.clock, trainer.default_root_dir)
+        self._device, seed = trainer.strategy.root_device, self.options["seed"]
+        self.seed: int = ranks.gather(int(torch.randint(2**31, ())) if seed is None else seed)[0]
+        seed_globals(self.seed)
+        self._read_spaces(algorithm.built_for)
+        for remark in self.spaces.remarks():
+            notices.warning(remark)
+
+    def read_like(self, trained_on: Spaces) -> bool:
+        images = self.current_run.algorithm.images_option
+        if self.spaces.like(trained_on).with_images(images).same_as(self.spaces):
             return False
         seed_globals(self.seed)
-        self._read_spaces(algorithm, trained_on)
+        self._read_spaces(trained_on)
         seed_globals(self.seed)
         return True
 
-    def held_out_metrics(self, algorithm: Any) -> dict[str, float]:
-        """The algorithm's losses on data that it does not learn from, if there is any."""
+    def metrics(self) -> dict[str, float]:
+        about = self.table.metrics if self.table is not None else {}
+        return {name: value for name, value in about.items() if name not in self.clock.latest}
+
+    def validate(self) -> dict[str, float]:
         return {}
 
-    def contexts(self, seed: int) -> list[Transitions]:
-        """What a meta-learner is told about each of `tasks`."""
-        return []
+    def describe(self) -> dict[str, Any]:
+        data = {name: value for name, value in self.options.items() if name not in ("seed", "steps")}
+        return {"data": data, "runners": asdict(self.runners)}
 
-    def _begin_run(self, ranks: Ranks) -> None:
-        notice_once.cache_clear()
-        self.clock, self._saved_rng = Clock(self.clock.budget, ranks, self.clock.offline), None
-        seed = self.options["seed"]
-        self.seed: int = ranks.gather(int(torch.randint(2**31, ())) if seed is None else seed)[0]
-        seed_globals(self.seed)
+    def stamp(self, checkpoint: dict[str, Any]) -> None:
+        if self.clock.offline and self.table is not None:
+            checkpoint["dataset"] = self.table.fingerprint
 
     def own_seed(self, *keys: int) -> int:
-        """A stream of the run's seed that no other rank has."""
         rank = self.clock.ranks.rank
         return derive_seed(self.seed, *keys, *([rank] if rank else []))
 
@@ -102,19 +127,11 @@ class RoundDataModule(LightningDataModule):
 
     @contextmanager
     def left_out(self) -> Iterator[None]:
-        """For weights-only saves. Lightning asks for our state even then, and that waits for runners."""
         self._weights_only = True
         try:
             yield
         finally:
             self._weights_only = False
-
-
-def _whole(name: str, value: float | None) -> int | None:
-    """From Python, counts are often written as `1e4`."""
-    if value is not None and not float(value).is_integer():
-        raise ConfigError(f"--data.{name} must be a whole number, but is {value}.")
-    return None if value is None else int(value)
 
 
 def round_sizes(done: int, total: int) -> list[int]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_rl.data.supply import Supply
+from lightning_rl.core.run import Run
+from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import Task, TaskMix, read_tasks
 from lightning_rl.envs.variants import try_tasks
@@ -15,16 +16,13 @@ class TaskSetting:
     """The part of `EnvDataModule` that holds the tasks."""
 
     source: EnvSource
-    supply: Supply | None
+    current_run: Run
+    envs: EnvBatch | None = None
     #: What new training episodes draw from.
     task_mix: TaskMix | None = None
 
-    @property
-    def tasks(self) -> Sequence[Task]:
-        return self.source.tasks
-
     def _begin_tasks(self) -> None:
-        self.tasks_claimed_by, self._tried_tasks = "", set[str]()
+        self._tried_tasks = set[str]()
         if self.source.tasks:
             self.set_tasks(self.source.tasks)
 
@@ -46,9 +44,9 @@ class TaskSetting:
             factors: For any task, the (low, high) range of a further factor on each of these attributes.
             abandon: Truncate at once an episode whose task has weight 0.
         """
-        if self.supply is None:
+        if self.envs is None:
             raise ConfigError("Tasks can be set only during fit. Call set_tasks from a callback.")
-        if not self.supply.takes_tasks:
+        if not self.envs.takes_tasks:
             raise ConfigError(f"Tasks need single Gymnasium environments, and {self.source.name} is not one.")
         old = self.task_mix or TaskMix(read_tasks([Task()]), [1.0])
         listed, usual = (old.tasks, old.weights) if tasks is None else (read_tasks(tasks), [1.0] * len(tasks))
@@ -62,15 +60,13 @@ class TaskSetting:
         if self.source.lifelong and any(task.build for task in listed):
             raise ConfigError("--data.lifelong keeps one environment, so its tasks can only set and scale.")
         try_tasks(mix, self.source.make_task, self._tried_tasks)
-        self.supply.tasks = self.task_mix = mix
+        self.task_mix = mix
 
     def claim_tasks(self, option: str) -> Sequence[Task]:
         """The listed tasks, for the one callback that chooses among them."""
         if len(self.source.tasks) < 2:
             raise ConfigError(f"{option} needs at least two --data.tasks.")
-        if self.tasks_claimed_by:
-            raise ConfigError(
-                f"{self.tasks_claimed_by} and {option} would both choose the task. Leave out one."
-            )
-        self.tasks_claimed_by = option
+        if other := self.current_run.tasks_claimed_by:
+            raise ConfigError(f"{other} and {option} would both choose the task. Leave out one.")
+        self.current_run.tasks_claimed_by = option
         return self.source.tasks

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ FAMILIES = {
 DEPENDENCIES = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari"}
 
 Factory = Callable[..., Any]
+_TAKEN: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
 
 
 def resolve(env: str | Factory) -> str | Factory:
@@ -92,6 +94,17 @@ def construct(what: str, build: Callable[[], Any]) -> Any:
                     raise missing_extra(what, extra) from error
         reason = str(error).split(" was raised from the environment creator")[0]
         raise ConfigError(f"Cannot make {what}: {type(error).__name__}: {reason}") from error
+
+
+def first_use(env: object) -> bool:
+    """Whether no batch has taken this environment yet, or the one that had has released it."""
+    first = id(env) not in _TAKEN
+    _TAKEN[id(env)] = env
+    return first
+
+
+def release(env: object) -> None:
+    _TAKEN.pop(id(env), None)
 
 
 def returned_twice() -> ConfigError:

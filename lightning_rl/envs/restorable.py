@@ -2,7 +2,6 @@
 
 import copy
 import math
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lightning_rl.envs.making import returned_twice
+from lightning_rl.envs.making import first_use, release, returned_twice
 from lightning_rl.envs.positions import COLUMNS, POSITION, coordinates, minigrid_of
 from lightning_rl.envs.reading import (
     END_REASON,
@@ -30,7 +29,6 @@ from lightning_rl.spaces import MASK, Layout, Spaces
 
 # Bounds the memory and the resume time of an episode that never ends.
 MAX_RECORDED_STEPS = 100_000
-_IN_USE: "weakref.WeakValueDictionary[int, RestorableEnv]" = weakref.WeakValueDictionary()
 
 
 class RestorableEnv(gym.Env):
@@ -51,9 +49,8 @@ class RestorableEnv(gym.Env):
         make_task: Callable[[Task], gym.Env] | None = None,
         mix: TaskMix | None = None,
     ) -> None:
-        if _IN_USE.get(id(env.unwrapped)) is not None:
+        if not first_use(env.unwrapped):
             raise returned_twice()
-        _IN_USE[id(env.unwrapped)] = self
         self.env, self.spaces = env, spaces
         self._own, self._variants = env, Variants(env, make_task)
         self._mix, self._abandoned = mix, False
@@ -234,7 +231,7 @@ class RestorableEnv(gym.Env):
         return self.env.render()
 
     def close(self) -> None:
-        _IN_USE.pop(id(self._own.unwrapped), None)
+        release(self._own.unwrapped)
         self._variants.close_extras()
         self._own.close()
 

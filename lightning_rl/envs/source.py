@@ -1,26 +1,22 @@
 """The recipe for a run's environments."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import gymnasium as gym
 
+from lightning_rl.config.schema import Count, Proportion, Requires, check_options, options_of
 from lightning_rl.envs import making
 from lightning_rl.envs.adapters.envpool import make_pool
-from lightning_rl.envs.adapters.gymnasium import EnvBatch
-from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.making import make_native
 from lightning_rl.envs.scores import mark_listed
 from lightning_rl.envs.tasks import Task, TaskMix, read_tasks
 from lightning_rl.envs.variants import ShowTask
-from lightning_rl.errors import ConfigError, at_least, between, one_of
+from lightning_rl.errors import ConfigError
 from lightning_rl.imports import plain
 from lightning_rl.spaces import Spaces
-
-if TYPE_CHECKING:
-    from torchrl.envs import EnvBase
 
 Vectorization = Literal["in_process", "subprocess", "native", "envpool"]
 
@@ -33,13 +29,13 @@ class EnvSource:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
     vectorization: Vectorization = "in_process"
-    action_repeat: int = 1
-    time_limit: int | None = None
-    time_limit_jitter: float = 0.0
+    action_repeat: Count = 1
+    time_limit: Count | None = None
+    time_limit_jitter: Annotated[Proportion, Requires("time_limit")] = 0.0
     action_masks: bool = True
     tasks: Sequence[Any] = ()
-    task_id: bool = False
-    lifelong: int | None = None
+    task_id: Annotated[bool, Requires("tasks")] = False
+    lifelong: Count | None = None
     #: For evaluation: the name of the one task to play.
     only_task: str | None = None
     raw_returns: bool | None = None
@@ -47,15 +43,8 @@ class EnvSource:
     like: Spaces | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        one_of(get_args(Vectorization), "data", vectorization=self.vectorization)
-        at_least(1, "data", action_repeat=self.action_repeat, time_limit=self.time_limit)
-        between(0, 1, "data", time_limit_jitter=self.time_limit_jitter)
-        if self.time_limit_jitter and not self.time_limit:
-            raise ConfigError("--data.time_limit_jitter needs a --data.time_limit.")
-        at_least(1, "data", lifelong=self.lifelong)
+        check_options(EnvSource, "data", vars(self))
         object.__setattr__(self, "tasks", read_tasks(self.tasks))
-        if self.task_id and not self.tasks:
-            raise ConfigError("--data.task_id needs --data.tasks.")
 
     def each_task(self) -> list[TaskMix | None]:
         """For every task, the mix that has only it; or just None."""
@@ -109,6 +98,19 @@ class EnvSource:
             )
         return env
 
-    def open(self, num_envs: int) -> "EnvBatch | EnvBase":
-        """A batch of environments. One that the user built as a batch keeps its own size."""
-        return open_batch(self, num_envs)
+    def for_evaluation(self, trained_on: Spaces) -> "EnvSource":
+        masks = self.action_masks or trained_on.masked
+        return replace(self, time_limit_jitter=0.0, lifelong=None, action_masks=masks, like=trained_on)
+
+    @staticmethod
+    def from_options(given: Mapping[str, Any]) -> "EnvSource":
+        """From a datamodule's arguments, among which these are."""
+        return EnvSource(
+            **{name: given[name] for name in options_of(EnvSource) if given.get(name) is not None}
+        )
+
+
+#: The options of `fit` that shape an environment in evaluation too.
+ENV_OPTIONS = [
+    x for x in options_of(EnvSource) if x not in ("time_limit_jitter", "lifelong", "only_task", "like")
+]

@@ -8,67 +8,56 @@ from torch import Tensor
 
 from lightning_rl.core.batches import Episode, Rollout, Transitions
 from lightning_rl.core.policy import Policy
-from lightning_rl.data.collect.collector import RolloutCollector
+from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.collect.messages import load_weights
+from lightning_rl.data.collect.whole_episodes import Play, frozen_collector
 from lightning_rl.data.collect.worker import Worker, WorkerLost
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import notices
-from lightning_rl.evaluation.evaluator import Evaluator, for_evaluation, play
+from lightning_rl.evaluation.playing import play_tasks
 
 
-class Trial(NamedTuple):
-    """One evaluation to play."""
-
+class Job(NamedTuple):
     weights: list[Tensor]
-    episodes: int
-    seed: int
-    deterministic: bool
-    max_steps: int
-    keep_experience: bool
+    play: Play
     mixes: list[TaskMix | None]
     contexts: list[Transitions]
+    keep_rollouts: bool
 
 
-def _play(collector: RolloutCollector, trial: Trial) -> tuple[list[Episode], list[Rollout]]:
-    load_weights(collector.agent, trial.weights)
+def _play(collector: Collector, job: Job) -> tuple[list[Episode], list[Rollout]]:
+    load_weights(collector.policy, job.weights)
     waves: list[Rollout] = []
-    keep = waves.append if trial.keep_experience else None
-    how = (trial.episodes, trial.seed, trial.deterministic, trial.max_steps)
-    return play(collector, *how, keep=keep, mixes=trial.mixes, contexts=trial.contexts), waves
+    return play_tasks(
+        collector, job.play, job.mixes, job.contexts, waves.append if job.keep_rollouts else None
+    ), waves
 
 
-class Player:
-    """Plays one trial at a time: in a worker if there is one, else here when its result is asked for."""
+class Evaluator:
+    """Plays one job at a time: in a worker if given a `timeout`, else here when its result is wanted."""
 
-    def __init__(self, policy: Policy, source: EnvSource, copies: int) -> None:
-        self._recipe = (policy, for_evaluation(source, policy), copies)
-        self._local: Evaluator | None = None
-        self._worker: Worker | None = None
-        self._job: Future | None = None
+    def __init__(self, policy: Policy, source: EnvSource, copies: int, timeout: float | None) -> None:
+        self.source, self._timeout = source.for_evaluation(policy.spaces), timeout or 0
+        self._recipe = policy, self.source, copies
+        self._local: Collector | None = None
+        self._worker = Worker(*self._recipe) if timeout else None
+        self._sent: Future | None = None
 
-    def move_to_worker(self, stock: bool, timeout: float) -> None:
-        self._worker, self._timeout = Worker(*self._recipe, stock), timeout
-
-    def begin(self, trial: Trial) -> None:
-        self._trial, self._began = trial, time.monotonic()
-        self._job = self._worker.submit(_play, trial) if self._worker else None
+    def begin(self, job: Job) -> None:
+        self._job, self._deadline = job, time.monotonic() + self._timeout
+        self._sent = self._worker.submit(_play, job) if self._worker else None
 
     @property
     def busy(self) -> bool:
         """Whether `finish` should be put off."""
-        if self._job is None or self._worker is None:
-            return False
-        return not self._job.done() and self._left() > 0
-
-    def _left(self) -> float:
-        return max(self._timeout - (time.monotonic() - self._began), 0)
+        return self._sent is not None and not self._sent.done() and time.monotonic() < self._deadline
 
     def finish(self) -> tuple[list[Episode], list[Rollout]]:
-        """The episodes, and the experience if it was asked for."""
-        if self._worker is not None and self._job is not None:
+        """The episodes, and their steps if those were asked for."""
+        if self._worker is not None and self._sent is not None:
             try:
-                return self._worker.result(self._job, self._left())
+                return self._worker.result(self._sent, max(self._deadline - time.monotonic(), 0))
             except WorkerLost:
                 notices.warning(
                     "The evaluation process died or took longer than --runners.timeout, so evaluation goes "
@@ -76,8 +65,8 @@ class Player:
                 )
                 worker, self._worker = self._worker, None
                 worker.close(kill=True)
-        self._local = self._local or Evaluator(*self._recipe)
-        return _play(self._local.collector, self._trial)
+        self._local = self._local or frozen_collector(*self._recipe)
+        return _play(self._local, self._job)
 
     def close(self) -> None:
         if self._worker is not None:

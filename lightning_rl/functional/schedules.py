@@ -4,7 +4,6 @@ import math
 from typing import Literal
 
 Schedule = Literal["constant", "linear", "cosine"]
-SCHEDULES = ("constant", "linear", "cosine")
 
 
 def anneal(schedule: Schedule, progress: float, start: float, end: float = 0.0) -> float:

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.mlp import Critics, follow, frozen_copy
-from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
 
@@ -29,8 +28,3 @@ class ActionValues(nn.Module):
 
     def follow(self, tau: float) -> None:
         follow(self.slow, self.learned, tau)
-
-
-def actor_parameters(policy: StochasticPolicy) -> list[nn.Parameter]:
-    """What an actor's loss trains where the critics train the encoder."""
-    return [*policy.head.parameters(), *policy.parameters(recurse=False)]

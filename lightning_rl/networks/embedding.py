@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.batches import Observation
 from lightning_rl.functional.distributions import MixedDistribution, forbid
-from lightning_rl.networks.encoders import DefaultEncoder, chunks
+from lightning_rl.functional.tensors import Observation, move, split_rows
+from lightning_rl.networks.encoders import ENCODED_AT_ONCE, DefaultEncoder
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.preprocess import Preprocess
 from lightning_rl.spaces import MASK, Spaces
@@ -42,7 +42,7 @@ class Embedding(nn.Module):
     def of_many(self, obs: Observation) -> Tensor:
         """For any number of observations, on any device."""
         device = next(self.parameters()).device
-        return torch.cat([self({k: v.to(device) for k, v in part.items()}) for part in chunks(obs)])
+        return torch.cat([self(move(part, device)) for part in split_rows(obs, ENCODED_AT_ONCE)])
 
 
 class ActionHead(nn.Module):

@@ -9,13 +9,8 @@ from torch import Tensor, nn
 from lightning_rl.envs.tasks import TASK_KEY
 
 NATURE_MIN_SIDE = 64
+#: Rows of a large batch at a time, which bounds the memory of encoding it.
 ENCODED_AT_ONCE = 1024
-
-
-def chunks(obs: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """A large batch in pieces, which bounds the memory of encoding it."""
-    parts = zip(*(part.split(ENCODED_AT_ONCE) for part in obs.values()), strict=True)
-    return [dict(zip(obs, chunk, strict=True)) for chunk in parts]
 
 
 class ImageEncoder(nn.Sequential):

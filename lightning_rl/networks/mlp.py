@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_rl.errors import at_least, one_of
+from lightning_rl.backend.kernels import lerp_each
 
 Activation = Literal["relu", "tanh", "elu", "silu"]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -19,11 +19,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
 }
 M = TypeVar("M", bound=nn.Module)
-
-
-def check_layers(hidden: Sequence[int], activation: str) -> None:
-    at_least(1, "model", hidden=min(hidden, default=1))
-    one_of(ACTIVATIONS, "model", activation=activation)
 
 
 class MLP(nn.Module):
@@ -105,6 +100,6 @@ def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Polyak averaging: θ′ ← θ′ + τ (θ − θ′). Buffers, such as a batch norm's, are copied."""
     params: list[Tensor] = list(target.parameters())
     if params:
-        torch._foreach_lerp_(params, list(source.parameters()), tau)
+        lerp_each(params, list(source.parameters()), tau)
     for mine, theirs in zip(target.buffers(), source.buffers(), strict=True):
         mine.copy_(theirs)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.backend.ranks import ALONE, Ranks
-from lightning_rl.core.batches import Observation
+from lightning_rl.functional.tensors import Observation
 from lightning_rl.networks.normalizers import Normalizer
 from lightning_rl.spaces import Leaf, Spaces, label
 from lightning_rl.spaces.images import pixel_range

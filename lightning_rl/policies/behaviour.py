@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rl.core.batches import Observation, State
+from lightning_rl.config.schema import NonNegative, Positive, Proportion, check_options
 from lightning_rl.core.policy import Policy
 from lightning_rl.envs.reading import fault_from, masks_as_given
-from lightning_rl.errors import ConfigError, at_least, between, positive, suggest
-from lightning_rl.evaluation.evaluator import acting_copy
+from lightning_rl.errors import ConfigError, suggest
+from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.imports import import_object
 from lightning_rl.networks.encoders import NoEncoder
 from lightning_rl.spaces import MASK, Leaf, Path, Spaces
@@ -35,10 +35,10 @@ class Behaviour:
     """
 
     policy: str | Policy | Callable[[Any], Any] = RANDOM
-    share: float = 1.0
-    noise: float = 0.0
-    epsilon: float = 0.0
-    sticky: float = 0.0
+    share: Positive = 1.0
+    noise: NonNegative = 0.0
+    epsilon: Proportion = 0.0
+    sticky: Proportion = 0.0
     sampled: bool = False
 
     def __post_init__(self) -> None:
@@ -47,9 +47,7 @@ class Behaviour:
                 raise ConfigError(f"A behaviour's {name} must be a number, but is {value}.")
         if not (isinstance(self.policy, str) or callable(self.policy)):
             raise ConfigError(f"A behaviour's policy is {RANDOM} or an import path, not {self.policy}.")
-        positive("", share=self.share)
-        at_least(0, "", noise=self.noise)
-        between(0, 1, "", epsilon=self.epsilon, sticky=self.sticky)
+        check_options(Behaviour, "", vars(self))
 
 
 def read_behaviours(listed: Sequence[Any]) -> list[Behaviour]:
@@ -96,7 +94,7 @@ class BehaviourPolicy(Policy):
         self.noise, self.epsilon, self.sticky = behaviour.noise, behaviour.epsilon, behaviour.sticky
         self.sampled, chosen = behaviour.sampled, behaviour.policy
         self.trained = (
-            acting_copy(chosen, spaces, "the environment").cpu() if isinstance(chosen, Policy) else None
+            chosen.copy_for(spaces, "the environment").cpu() if isinstance(chosen, Policy) else None
         )
         self.function: Any = None
         if self.trained is None and chosen != RANDOM:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_rl.core.batches import Observation, State
+from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.policies.noisy import NoisyPolicy
 from lightning_rl.spaces import Spaces

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.batches import Observation, State
 from lightning_rl.core.policy import Policy
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import forbid
 from lightning_rl.functional.losses import dueling_q
+from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.spaces import MASK, Spaces
 

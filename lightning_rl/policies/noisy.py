@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rl.core.batches import Observation, State
 from lightning_rl.core.policy import Policy
 from lightning_rl.errors import ConfigError
+from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.spaces import Spaces
 
 

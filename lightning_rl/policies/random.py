@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from lightning_rl.core.batches import Observation, Rollout, State
+from lightning_rl.core.batches import Rollout
 from lightning_rl.core.policy import Policy
+from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.networks.encoders import NoEncoder
 from lightning_rl.spaces import MASK, Spaces
 

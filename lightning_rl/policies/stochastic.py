@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.batches import Observation, Rollout, State
+from lightning_rl.core.batches import Rollout
 from lightning_rl.core.policy import Policy
 from lightning_rl.functional.distributions import MixedDistribution, forbid
-from lightning_rl.networks.encoders import chunks
+from lightning_rl.functional.tensors import Observation, State, merge_steps, split_rows
+from lightning_rl.networks.encoders import ENCODED_AT_ONCE
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.spaces import MASK, Spaces
 
@@ -68,6 +69,10 @@ class StochasticPolicy(Policy):
             state["memory"] = torch.zeros(batch, self.memory_size, device=self.device)
         return state
 
+    def actor_parameters(self) -> list[nn.Parameter]:
+        """What an actor's loss trains where the critics train the encoder."""
+        return [*self.head.parameters(), *self.parameters(recurse=False)]
+
     def remember(self, features: Tensor, memory: Tensor, first: Tensor) -> Tensor:
         assert self.gru is not None
         return self.gru(features, memory * ~first.unsqueeze(-1)).float()
@@ -124,5 +129,5 @@ class StochasticPolicy(Policy):
 
     def _features(self, obs: Observation) -> Tensor:
         shape = next(iter(obs.values())).shape[:2]
-        flat = {name: part.flatten(0, 1) for name, part in obs.items()}
-        return torch.cat([self.encode(chunk) for chunk in chunks(flat)]).unflatten(0, shape)
+        chunks = split_rows(merge_steps(obs), ENCODED_AT_ONCE)
+        return torch.cat(list(map(self.encode, chunks))).unflatten(0, shape)

@@ -8,15 +8,16 @@ still there to deliver later. Every call can be repeated: MLflow ignores a point
 import contextlib
 import importlib
 import itertools
-import json
 import os
 import sys
 import threading
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from lightning_rl.backend.processes import await_parent
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json, write_json
@@ -114,12 +115,12 @@ def deliver(folder: RunFolder, uri: str) -> str:
     return delivery.run_id
 
 
-def follow(folder: RunFolder, uri: str, patience: float) -> None:
-    """Deliver until the trainer writes to standard input or dies, which closes it; then finish."""
+def follow(pipe: Connection, folder: RunFolder, uri: str, patience: float) -> None:
+    """Deliver until the trainer is done or dies; then finish."""
     ended = threading.Event()
 
     def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        await_parent(pipe)
         ended.set()
         threading.Event().wait(patience)
         print(f"no answer within {patience:g} s", file=sys.stderr, flush=True)
@@ -139,17 +140,19 @@ def follow(folder: RunFolder, uri: str, patience: float) -> None:
         Delivery(folder, uri).finish()  # Found anew, since the run may just have been deleted.
 
 
-def serve() -> None:
+def serve(pipe: Connection) -> None:
     """The uploader's process. It imports MLflow while the trainer imports torch, then learns its job."""
     if hasattr(os, "nice"):
         os.nice(5)
     with lasting_imports():
         for module in ("mlflow", "mlflow.store.tracking.sqlalchemy_store"):
             importlib.import_module(module)
-    if line := sys.stdin.buffer.raw.readline().strip():  # type: ignore[union-attr]
-        job = json.loads(line)
-        try:
-            follow(RunFolder(job["folder"]), job["uri"], job["patience"])
-        except Exception as error:
-            sys.exit(store.describe_error(error))
+    try:
+        path, uri, patience = pipe.recv()
+    except (EOFError, OSError):  # The trainer died first.
+        os._exit(0)
+    try:
+        follow(pipe, RunFolder(path), uri, patience)
+    except Exception as error:
+        sys.exit(store.describe_error(error))
     os._exit(0)  # The trainer is waiting, and MLflow's exit hooks take half a second.

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.runs.folder import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @contextmanager
@@ -18,6 +21,6 @@ def dispensable(what: str) -> Iterator[None]:
         notices.warning(f"Cannot save {what}: {error}")
 
 
-def save_figure(figure: Any, path: Path, dpi: int) -> None:
+def save_figure(figure: "Figure", path: Path, dpi: int) -> None:
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=dpi)

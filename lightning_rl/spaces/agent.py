@@ -144,6 +144,18 @@ class Spaces:
             len(self.inputs) == len(other.inputs)
         )
 
+    def serves(self, other: "Spaces") -> bool:
+        """Whether weights made for these can act in `other`, whose actions' bounds may lie within ours."""
+
+        def signature(spaces: Spaces) -> object:
+            actions = [(leaf.signature, leaf.dtype.kind) for leaf in spaces.action.leaves]
+            return [(leaf.name, leaf.signature) for leaf in spaces.inputs], actions
+
+        pairs = zip(self.action.leaves, other.action.leaves, strict=True)
+        return signature(self) == signature(other) and all(
+            (a.low >= b.low).all() and (a.high <= b.high).all() for a, b in pairs
+        )
+
     def with_images(self, choice: Channels | Mapping[str, Channels] | None) -> "Spaces":
         """Under `--model.images`: one value for whatever could be a picture, or values by leaves' names."""
         if choice is None:

@@ -2,39 +2,25 @@
 
 import abc
 import contextlib
-import gc
 import math
-import multiprocessing
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing import connection
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
+from lightning_rl.backend.processes import GRACE_SECONDS, NAP_SECONDS, Child, end_all, preload, usable_cores
+from lightning_rl.backend.signals import handling
 from lightning_rl.errors import LightningRLError
-
-#: How long a stopped job has to save its checkpoint.
-GRACE_SECONDS = 60.0
-#: The longest sleep. Ray's cancellation raises KeyboardInterrupt, but does not wake a sleeping process.
-NAP_SECONDS = 0.1
 
 #: A job's way to put a question to its parent. The answer is None if the parent is stopping.
 Ask = Callable[[Any], Any]
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 @dataclass
@@ -49,8 +35,7 @@ class Outcome:
 @dataclass
 class _Job:
     key: Any
-    process: Any
-    pipe: Any
+    child: Child
     answer: Ask | None
     outcome: Outcome | None = None
 
@@ -129,93 +114,46 @@ class Pool(BasePool):
     """Jobs on this machine."""
 
     def _open(self, stack: contextlib.ExitStack) -> None:
-        forks = "forkserver" in multiprocessing.get_all_start_methods()
-        self._context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-        if forks:
-            from multiprocessing import forkserver
-
-            self._context.set_forkserver_preload(self._preload)
-            # Inherited, so that Ctrl-C during the imports prints no traceback.
-            with handling(signal.SIGINT, signal.SIG_IGN), _passing_on_path():
-                forkserver.ensure_running()
+        preload(self._preload)
 
     def start(
         self, key: Any, work: Callable[[Ask], Any], log: Path | None = None, answer: Ask | None = None
     ) -> None:
-        ours, theirs = self._context.Pipe()
-        process = self._context.Process(target=_serve, args=(work, theirs, log, dict(os.environ)))
-        process.start()
-        self._jobs.append(_Job(key, process, ours, answer))
-        theirs.close()
+        self._jobs.append(_Job(key, Child("job", _serve, work, log), answer))
 
     def wait(self, seconds: float = math.inf) -> tuple[Any, Outcome] | None:
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            pipes = [job.pipe for job in self._jobs if not job.pipe.closed]
-            connection.wait([*pipes, *(job.process.sentinel for job in self._jobs)], min(left, NAP_SECONDS))
+            pipes = [job.child.pipe for job in self._jobs if not job.child.pipe.closed]
+            connection.wait(pipes, min(left, 5 * NAP_SECONDS))
             for job in self._jobs:
-                code = job.process.exitcode  # Before reading, so that its last message is not missed.
+                code = job.child.wait(0)  # Before reading, so that its last message is not missed.
                 _read(job)
                 if code is not None:
                     self._jobs.remove(job)
-                    job.pipe.close()
+                    job.child.pipe.close()
                     return job.key, job.outcome or _died(code)
         return None
 
     def stop(self) -> None:
-        jobs, self._jobs = self._jobs, []
-        try:
-            for job in jobs:
-                job.process.terminate()
-                job.pipe.close()
-            deadline = time.monotonic() + GRACE_SECONDS
-            for job in jobs:
-                while job.process.is_alive() and time.monotonic() < deadline:
-                    job.process.join(NAP_SECONDS)
-        finally:
-            for job in jobs:
-                if job.process.is_alive():
-                    job.process.kill()
-                    job.process.join()
-
-
-@contextlib.contextmanager
-def handling(number: int, handler: Any) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, before)
-
-
-@contextlib.contextmanager
-def _passing_on_path() -> Iterator[None]:
-    """The fork server ignores our `sys.path`, and would preload whichever copy of a package is installed."""
-    before = os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    try:
-        yield
-    finally:
-        del os.environ["PYTHONPATH"]
-        os.environ.update({} if before is None else {"PYTHONPATH": before})
+        children, self._jobs = [job.child for job in self._jobs], []
+        for child in children:
+            child.send_signal(signal.SIGTERM)
+            child.pipe.close()
+        end_all(children, GRACE_SECONDS)
 
 
 def _read(job: _Job) -> None:
-    while not job.pipe.closed and job.pipe.poll():
+    while not (pipe := job.child.pipe).closed and pipe.poll():
         try:
-            message = job.pipe.recv()
-        except (EOFError, OSError):
-            job.pipe.close()
-            return
+            message = job.child.receive()
+        except EOFError:
+            return pipe.close()
         if isinstance(message, Outcome):
             job.outcome = message
         else:
-            reply = job.answer(message) if job.answer else None
-            with contextlib.suppress(OSError):  # It died while waiting.
-                job.pipe.send(reply)
+            job.child.send(job.answer(message) if job.answer else None)
+    return None
 
 
 def _died(code: int) -> Outcome:
@@ -223,14 +161,8 @@ def _died(code: int) -> Outcome:
     return Outcome(error=LightningRLError(f"Its process {how}."), stopped=code == -signal.SIGTERM)
 
 
-def _serve(work: Callable[[Ask], Any], pipe: Any, log: Path | None, environment: dict[str, str]) -> None:
+def _serve(pipe: Connection, work: Callable[[Ask], Any], log: Path | None) -> None:
     """The body of a job's process."""
-    gc.freeze()  # A collection would walk everything that the server imported, and copy its memory.
-    os.environ.clear()  # The server's is as old as the server.
-    os.environ.update(environment)
-    # A job's own workers must not inherit our way of starting, or they would join our server.
-    multiprocessing.set_start_method("spawn", force=True)
-    threading.Thread(target=_follow_parent, daemon=True).start()
 
     def ask(question: Any) -> Any:
         with contextlib.suppress(EOFError, OSError):
@@ -253,19 +185,9 @@ def _serve(work: Callable[[Ask], Any], pipe: Any, log: Path | None, environment:
         traceback.print_exc()
         outcome = Outcome(error=LightningRLError(f"{type(error).__name__}: {error}"))
     except (KeyboardInterrupt, SystemExit) as error:
-        code = getattr(error, "code", 128 + signal.SIGINT)
+        code = error.code if isinstance(error, SystemExit) else 128 + signal.SIGINT
         if not (isinstance(code, int) and code > 128):  # Shells report a signal as 128 + its number.
             raise
         outcome = Outcome(error=LightningRLError("It was stopped by a signal."), stopped=True)
     with contextlib.suppress(OSError):
         pipe.send(outcome)
-
-
-def _follow_parent() -> None:
-    """End this process when its parent dies, even by SIGKILL."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)
-    os._exit(1)

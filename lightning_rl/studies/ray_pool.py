@@ -18,9 +18,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning_rl.backend.processes import GRACE_SECONDS
 from lightning_rl.backend.ray_cluster import connected
+from lightning_rl.backend.signals import handling
 from lightning_rl.errors import LightningRLError
-from lightning_rl.studies.pool import GRACE_SECONDS, Ask, BasePool, Outcome, Pool, handling
+from lightning_rl.studies.pool import Ask, BasePool, Outcome, Pool
 
 #: The starts of the names of the environment variables that follow a job. The rest are its machine's.
 FORWARDED = ("MLFLOW_", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")

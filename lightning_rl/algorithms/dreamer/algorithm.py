@@ -1,6 +1,6 @@
 """DreamerV3: an actor and a critic trained inside a learned world model (Hafner et al., arXiv 2301.04104)."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,24 @@ from lightning_rl.algorithms.dreamer.policy import LatentPolicy
 from lightning_rl.algorithms.dreamer.rssm import BLOCKS
 from lightning_rl.algorithms.dreamer.world_model import SIZES, WorldModel
 from lightning_rl.backend.scan import scan
+from lightning_rl.config.schema import (
+    Count,
+    NonNegative,
+    Positive,
+    Proportion,
+    Rule,
+    Whole,
+    at_least,
+    check_options,
+    one_of,
+)
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds
 from lightning_rl.data.replay.sequences import Sequences
-from lightning_rl.errors import ConfigError, at_least, between, one_of, positive
+from lightning_rl.errors import ConfigError
 from lightning_rl.functional.moments import percentiles
 from lightning_rl.functional.returns import lambda_return
+from lightning_rl.functional.tensors import merge_steps
 from lightning_rl.functional.two_hot import cross_entropy, make_bins, two_hot, two_hot_mean
 from lightning_rl.networks.mlp import follow, frozen_copy
 from lightning_rl.spaces import MASK, Spaces
@@ -30,6 +42,7 @@ SLOW_CRITIC_RATE = 0.02
 RETURN_RANGE_RATE = 0.01
 #: Replayed steps per environment step.
 DEFAULT_RATIO = 32
+IN_BLOCKS = Rule(f"a multiple of {BLOCKS}", lambda units: units % BLOCKS == 0)
 POLICY_SIZES = ("deter", "hidden", "latents", "classes", "layers", "depth")
 
 
@@ -75,34 +88,26 @@ class DreamerV3(Algorithm):
 
     def __init__(
         self,
-        size: str = "cpu",
-        lr: float | None = None,
-        lr_warmup: int | None = None,
-        batch_size: int = 16,
-        length: int | None = None,
-        horizon: int = 15,
-        gamma: float = 0.997,
-        return_lambda: float = 0.95,
-        entropy_coef: float = 3e-4,
-        deter: int | None = None,
-        hidden: int | None = None,
-        layers: int | None = None,
-        latents: int | None = None,
-        classes: int | None = None,
-        depth: int | None = None,
-        bins: int | None = None,
+        size: Annotated[str, one_of(SIZES)] = "cpu",
+        lr: Positive | None = None,
+        lr_warmup: Whole | None = None,
+        batch_size: Count = 16,
+        length: Annotated[int, at_least(2)] | None = None,
+        horizon: Count = 15,
+        gamma: Proportion = 0.997,
+        return_lambda: Proportion = 0.95,
+        entropy_coef: NonNegative = 3e-4,
+        deter: Annotated[Count, IN_BLOCKS] | None = None,
+        hidden: Count | None = None,
+        layers: Count | None = None,
+        latents: Count | None = None,
+        classes: Annotated[int, at_least(2)] | None = None,
+        depth: Count | None = None,
+        bins: Annotated[int, at_least(2)] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        one_of(SIZES, "model", size=size)
-        positive("model", lr=lr)
-        between(0, 1, "model", gamma=gamma, return_lambda=return_lambda)
-        at_least(0, "model", lr_warmup=lr_warmup, entropy_coef=entropy_coef)
-        at_least(1, "model", batch_size=batch_size, horizon=horizon, hidden=hidden, layers=layers)
-        at_least(1, "model", deter=deter, latents=latents, depth=depth)
-        at_least(2, "model", length=length, classes=classes, bins=bins)
-        if deter is not None and deter % BLOCKS:
-            raise ConfigError(f"--model.deter must be a multiple of {BLOCKS}, but is {deter}.")
+        check_options(DreamerV3, "model", locals())
         if self.frame_stack > 1:
             raise ConfigError("DreamerV3 remembers earlier frames itself. Leave out --model.frame_stack.")
         given = {name: self.hparams[name] for name in SIZES[size]._fields if self.hparams[name] is not None}
@@ -166,7 +171,7 @@ class DreamerV3(Algorithm):
     def observe(self, batch: Sequences) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """What the decoder should give, the posterior states, and their distributions."""
         world, steps = self.world, batch.reward.shape
-        inputs = world.preprocess({name: part.flatten(0, 1) for name, part in batch.obs.items()})
+        inputs = world.preprocess(merge_steps(batch.obs))
         features = world.encoder(inputs).unflatten(0, steps)
         action = self.policy.action_input(batch.action)
         latent, posterior = world.rssm.observe(batch.latent, features, action, batch.first)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_rl.backend.kernels import norms
 from lightning_rl.core.optimizer import TraceableOptimizer
 from lightning_rl.errors import ConfigError
 
@@ -37,8 +38,8 @@ class LaProp(TraceableOptimizer):
         self.count.add_(1)
         # Stacked, which makes the compiler compute them once instead of once per weight.
         rate, correction = torch.stack([rate / (1 - beta1**self.count), (1 - beta2**self.count).rsqrt()])
-        limits = self.clip * torch.stack(torch._foreach_norm(params)).clamp(min=MIN_WEIGHT_NORM)
-        excess = (torch.stack(torch._foreach_norm(grads)) / limits).clamp(
+        limits = self.clip * torch.stack(norms(params)).clamp(min=MIN_WEIGHT_NORM)
+        excess = (torch.stack(norms(grads)) / limits).clamp(
             min=torch.ones_like(rate) if divisor is None else divisor
         )
         grad = torch.cat([grad.flatten() / by for grad, by in zip(grads, excess, strict=True)])
@@ -51,7 +52,16 @@ class LaProp(TraceableOptimizer):
         return {"count": self.count, "first": self.first, "second": self.second} | super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(super().state_dict() | state_dict)  # Format 1 has no settings.
+        # Format 1 has no settings. A state that holds its own place tells which parameter had that place.
+        places = {place: {"place": place} for place in range(len(self.param_groups[0]["params"]))}
+        super().load_state_dict(
+            {"param_groups": super().state_dict()["param_groups"]} | state_dict | {"state": places}
+        )
+        saved_order = sorted(self.params, key=lambda param: self.state[param]["place"])
+        self.state.clear()
         self.count.copy_(state_dict["count"])
-        self.first[0].copy_(state_dict["first"][0])
-        self.second[0].copy_(state_dict["second"][0])
+        for (mine,), (theirs,) in ((self.first, state_dict["first"]), (self.second, state_dict["second"])):
+            parts = dict(
+                zip(saved_order, theirs.split([param.numel() for param in saved_order]), strict=True)
+            )
+            mine.copy_(torch.cat([parts[param] for param in self.params]))

@@ -9,9 +9,9 @@ from torchrl.modules import DreamerV3MLP
 from lightning_rl.algorithms.dreamer.codec import Encoder
 from lightning_rl.algorithms.dreamer.latents import mixed_softmax
 from lightning_rl.algorithms.dreamer.rssm import RSSM
-from lightning_rl.core.batches import Observation, State
 from lightning_rl.core.policy import Policy
 from lightning_rl.functional.distributions import MixedDistribution, forbid
+from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.networks.actions import ActionInput
 from lightning_rl.spaces import MASK, Spaces
 

@@ -1,21 +1,26 @@
 """A periodic look at a world model, with no learning."""
 
 from collections import defaultdict
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from lightning_rl.algorithms.dreamer.algorithm import DreamerV3
 from lightning_rl.algorithms.dreamer.predictions import draw_predictions
-from lightning_rl.callbacks.evaluation import find_evaluation
+from lightning_rl.config.schema import Count, Positive, Whole, at_least, check_option, check_options
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.randomness import own_randomness
+from lightning_rl.core.run import EvaluationResult, run_of
+from lightning_rl.data.online import collecting
 from lightning_rl.data.replay.sequences import SequenceReplay, Sequences
 from lightning_rl.envs.seeding import REPORTING, derive_seed
-from lightning_rl.errors import ConfigError, at_least
+from lightning_rl.errors import ConfigError
+from lightning_rl.functional.tensors import each
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.pictures import dispensable
 
@@ -37,28 +42,29 @@ class Report(Callback):
 
     def __init__(
         self,
-        every: int | None = None,
-        every_seconds: float | None = None,
-        batches: int | None = None,
+        every: Whole | None = None,
+        every_seconds: Positive | None = None,
+        batches: Count | None = None,
         buffer_size: int | None = None,
     ) -> None:
-        at_least(1, "report", batches=batches)
-        self.cadence = Cadence("report", every, every_seconds)
+        check_options(Report, "report", locals())
+        self.cadence = Cadence(every, every_seconds)
         self.batches, self.buffer_size = batches or DEFAULT_BATCHES, buffer_size
         options = {"every": every, "every_seconds": every_seconds, "batches": batches}
         self._given = [name for name, value in (options | {"buffer_size": buffer_size}).items() if value]
         #: Evaluation's experience; None if there are no reports.
         self.replay: SequenceReplay | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        data, needs, self.replay = trainer.datamodule, pl_module.needs.replay, None
-        if not hasattr(pl_module, "open_loop"):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        data, needs, self.replay = run.data, run.algorithm.needs.replay, None
+        if not isinstance(run.algorithm, DreamerV3) or needs is None or needs.length is None:
             if self._given:
-                name = type(pl_module).__name__
+                name = type(run.algorithm).__name__
                 raise ConfigError(f"--report.{self._given[0]} needs a world model, and {name} has none.")
             return
-        at_least(needs.length + 1, "report", buffer_size=self.buffer_size)
-        self.cadence.default_to(data.clock.budget // 10)
+        check_option("report.buffer_size", at_least(needs.length + 1), self.buffer_size)
+        self.cadence.default_to(run.clock.budget // 10)
         self.cadence.done(0)
         if not self.cadence.enabled:
             return
@@ -66,29 +72,32 @@ class Report(Callback):
         self.replay = SequenceReplay(
             data.spaces, needs, capacity, 1, batch_device=trainer.strategy.root_device
         )
-        if (evaluation := find_evaluation(trainer)) is not None and self._keep not in evaluation.recorders:
-            evaluation.recorders.append(self._keep)
+        run.evaluated.subscribe(partial(_keep, self.replay))
 
-    def _keep(self, wave: Rollout) -> None:
-        if self.replay is not None:
-            self.replay.extend(_end_to_end(wave))
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.replay is not None and (evaluation := run_of(trainer).evaluation) is not None:
+            evaluation.keep_rollouts = True
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
-        clock = pl_module.clock
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
+        run = run_of(trainer)
+        clock = run.clock
         if self.replay is None or not (self.cadence.due(clock) or clock.over):
             return
-        if (evaluation := find_evaluation(trainer)) is not None:
-            evaluation.poll(pl_module)  # So that the order of the callbacks does not matter.
+        if (evaluation := run.evaluation) is not None:
+            evaluation.poll(run)
         if clock.ranks.rank == 0:
-            seed = derive_seed(trainer.datamodule.seed, REPORTING, clock.env_steps)
+            seed = derive_seed(run.data.seed, REPORTING, clock.env_steps)
             with clock.timing("log"), own_randomness(seed), torch.no_grad():
-                for name, replay in {"train": trainer.datamodule.replay, "eval": self.replay}.items():
+                for name, replay in {
+                    "train": cast(SequenceReplay, collecting(run, "A report").replay),
+                    "eval": self.replay,
+                }.items():
                     if replay.ready:
                         batches = [replay.peek(torch.default_generator) for _ in range(self.batches)]
-                        self._report(trainer, pl_module, name, batches)
+                        self._report(cast(DreamerV3, run.algorithm), name, batches)
         self.cadence.done(clock.env_steps)
 
-    def _report(self, trainer: Trainer, algorithm: Any, source: str, batches: list[Sequences]) -> None:
+    def _report(self, algorithm: DreamerV3, source: str, batches: list[Sequences]) -> None:
         values, seen = defaultdict(list), len(batches[0].first) // 2
         for batch in batches:
             outcome = algorithm.assess(batch)
@@ -101,7 +110,7 @@ class Report(Callback):
             for name, guess in {"open_loop_error": model, "repeat_error": last_seen}.items():
                 values[name] += _squared_error(guess, truth)[seen:][known].tolist()
         algorithm.report({f"report/{source}/{name}": fmean(part) for name, part in values.items() if part})
-        folder = RunFolder(trainer.default_root_dir).artifacts / "report" / source
+        folder = RunFolder(algorithm.trainer.default_root_dir).artifacts / "report" / source
         with dispensable("the report's pictures"):
             draw_predictions(truth, model, known, folder, algorithm.clock.env_steps)
 
@@ -121,13 +130,10 @@ def _squared_error(guess: dict[str, Tensor], truth: dict[str, Tensor]) -> Tensor
     return torch.stack([(guess[name] - truth[name]).square().flatten(2).sum(-1) for name in truth]).sum(0)
 
 
-def _end_to_end(wave: Rollout) -> Rollout:
+def _keep(replay: SequenceReplay, result: EvaluationResult) -> None:
     """The copies one after another, as one stream. Each begins an episode, so none carries into the next."""
-
-    def line_up(part: Any) -> Any:
-        if isinstance(part, dict):
-            return {name: line_up(value) for name, value in part.items()}
-        return part.transpose(0, 1).flatten(0, 1).unsqueeze(1)
-
-    names = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "first", "valid", "recorded")
-    return Rollout(state={}, **{name: line_up(getattr(wave, name)) for name in names})
+    for wave in result.rollouts:
+        steps = {name: part for name, part in vars(wave).items() if name != "state"}
+        replay.extend(
+            Rollout(state={}, **each(lambda x: x.transpose(0, 1).flatten(0, 1).unsqueeze(1), steps))
+        )

@@ -2,18 +2,21 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl.algorithms.meta_awac.policy import ContextPolicy
-from lightning_rl.callbacks.evaluation import find_evaluation
+from lightning_rl.algorithms.meta_awac.algorithm import MetaAWAC
+from lightning_rl.config.schema import Count, Whole, check_options
 from lightning_rl.core.clock import Cadence
+from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.collect.episodes import mean_return
+from lightning_rl.data.collect.whole_episodes import MAX_EPISODE_STEPS, Play, frozen_collector
 from lightning_rl.envs.seeding import CONTEXT
-from lightning_rl.errors import ConfigError, TrainingError, at_least
-from lightning_rl.evaluation.evaluator import MAX_EPISODE_STEPS, Evaluator, copies_for
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigError, TrainingError
+from lightning_rl.evaluation.playing import copies_for, play_tasks
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.pictures import dispensable, save_figure
 
@@ -35,42 +38,43 @@ class Adaptation(Callback):
 
     def __init__(
         self,
-        sizes: Sequence[int] | None = None,
-        draws: int | None = None,
-        episodes: int | None = None,
-        every: int | None = None,
+        sizes: Sequence[Whole] | None = None,
+        draws: Count | None = None,
+        episodes: Count | None = None,
+        every: Whole | None = None,
     ) -> None:
-        at_least(0, "meta", sizes=min(sizes or [0]))
-        at_least(1, "meta", draws=draws, episodes=episodes)
+        check_options(Adaptation, "meta", locals())
         options = {"sizes": sizes, "draws": draws, "episodes": episodes, "every": every}
         self._given = [name for name, value in options.items() if value]
         self.sizes, self.draws, self.episodes = sizes, draws or DEFAULT_DRAWS, episodes or DEFAULT_EPISODES
-        self.cadence = Cadence("meta", every, None)
+        self.cadence = Cadence(every)
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        meta = isinstance(pl_module.policy, ContextPolicy)
-        self._active = meta and trainer.datamodule.source is not None and self.sizes != []
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = run_of(trainer)
+        meta = isinstance(run.algorithm, MetaAWAC)
+        self._active = meta and run.data.source is not None and self.sizes != []
         if self._given and not self._active:
             lacking = (
                 "a --data.env to play in"
                 if meta
-                else f"a meta-learner, and {type(pl_module).__name__} is none"
+                else f"a meta-learner, and {type(run.algorithm).__name__} is none"
             )
             raise ConfigError(f"--meta.{self._given[0]} needs {lacking}.")
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.cadence.done(pl_module.clock.step)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.cadence.done(run_of(trainer).clock.step)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
-        clock = pl_module.clock
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
+        run = run_of(trainer)
+        clock = run.clock
         if not (self._active and (self.cadence.due(clock) or clock.over)):
             return
         with clock.timing("evaluate"):
             try:
-                curves = self.measure(trainer, pl_module.policy)
+                curves = self.measure(run)
             except TrainingError as error:
                 raise TrainingError(f"Adaptation failed at step {clock.step:,}: {error}.") from error
-        pl_module.report(
+        run.algorithm.report(
             {f"meta/{kind}/{size}": x for kind, curve in curves.items() for size, x in curve.items()}
         )
         with dispensable("the adaptation plot"):
@@ -78,23 +82,26 @@ class Adaptation(Callback):
             save_figure(_draw(curves), folder / "adaptation.png", 110)
         self.cadence.done(clock.step)
 
-    def measure(self, trainer: Any, policy: ContextPolicy) -> dict[str, dict[int, float]]:
+    def measure(self, run: Run) -> dict[str, dict[int, float]]:
         """Mean returns by the kind and size of context. All are from the same starts."""
-        data, evaluation = trainer.datamodule, find_evaluation(trainer)
+        algorithm, data, evaluation = cast(MetaAWAC, run.algorithm), run.data, run.evaluation
+        policy, source = algorithm.policy, cast(EnvSource, data.source)
         how = (evaluation.deterministic, evaluation.max_steps) if evaluation else (True, MAX_EPISODE_STEPS)
-        usual, tasks = policy.context_size, len(data.tasks)
+        usual, tasks = policy.context_size, len(run.tasks)
         sizes = sorted(set(self.sizes or [0, usual, *(2**power for power in range(usual.bit_length()))]))
         kinds = ("return", "shuffled_return") if tasks > 1 else ("return",)
         scores: dict[str, dict[int, list[float]]] = {kind: {size: [] for size in sizes} for kind in kinds}
-        copies = copies_for(self.episodes, data.source, data.num_envs)
-        with contextlib.closing(Evaluator(policy, data.source, copies)) as evaluator:
+        copies = copies_for(self.episodes, source, data.num_envs)
+        with contextlib.closing(frozen_collector(policy, source, copies)) as collector:
             for draw in range(self.draws):
-                seed = data.own_seed(CONTEXT, data.clock.step, draw + 1)
+                seed = data.own_seed(CONTEXT, run.clock.step, draw + 1)
                 donors = _others(tasks, seed)
                 for size in sizes:
-                    own = data.contexts(seed, size)
+                    own = algorithm.task_contexts(seed, size)
                     for kind, contexts in zip(kinds, (own, [own[donor] for donor in donors]), strict=False):
-                        played = evaluator.play(self.episodes, seed, *how, contexts=contexts)
+                        played = play_tasks(
+                            collector, Play(self.episodes, seed, *how), source.each_task(), contexts
+                        )
                         scores[kind][size].append(mean_return(played))
         return {
             kind: {size: float(np.mean(x)) for size, x in curve.items()} for kind, curve in scores.items()

@@ -1,19 +1,24 @@
 """Offline meta-RL: the offline phase of SMAC (Pong et al., arXiv 2107.03974)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
 from lightning_rl.algorithms.awac import awac_losses
+from lightning_rl.algorithms.meta_awac.contexts import draw_contexts
 from lightning_rl.algorithms.meta_awac.policy import ContextPolicy
+from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, between, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
-from lightning_rl.core.batches import Groups, Needs, ReplayNeeds, Transitions, each_tensor
-from lightning_rl.errors import ConfigError, at_least, between, positive
+from lightning_rl.core.batches import Groups, Needs, ReplayNeeds, Transitions
+from lightning_rl.core.run import run_of
+from lightning_rl.data.offline import table_of
+from lightning_rl.errors import ConfigError
 from lightning_rl.functional.posteriors import kl_from_standard
-from lightning_rl.networks.action_values import ActionValues, actor_parameters
-from lightning_rl.networks.mlp import MLP, Activation, check_layers
+from lightning_rl.functional.tensors import each
+from lightning_rl.networks.action_values import ActionValues
+from lightning_rl.networks.mlp import MLP, Activation
 from lightning_rl.spaces import Spaces
 
 
@@ -39,26 +44,21 @@ class MetaAWAC(Algorithm):
 
     def __init__(
         self,
-        lr: float = 3e-4,
-        gamma: float = 0.99,
-        tau: float = 0.005,
-        beta: float = 1.0,
-        tasks_per_batch: int = 4,
-        batch_size: int = 128,
-        context_size: int = 64,
-        latents: int = 5,
-        kl_weight: float = 0.1,
-        hidden: Sequence[int] = (256, 256),
+        lr: Positive = 3e-4,
+        gamma: Proportion = 0.99,
+        tau: Annotated[Positive, between(0, 1)] = 0.005,
+        beta: Positive = 1.0,
+        tasks_per_batch: Count = 4,
+        batch_size: Count = 128,
+        context_size: Count = 64,
+        latents: Count = 5,
+        kl_weight: NonNegative = 0.1,
+        hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        positive("model", lr=lr, tau=tau, beta=beta)
-        between(0, 1, "model", gamma=gamma, tau=tau)
-        at_least(0, "model", kl_weight=kl_weight)
-        at_least(1, "model", tasks_per_batch=tasks_per_batch, batch_size=batch_size)
-        at_least(1, "model", context_size=context_size, latents=latents)
-        check_layers(hidden, activation)
+        check_options(MetaAWAC, "model", locals())
         if self.frame_stack > 1:
             raise ConfigError(
                 "MetaAWAC's context is single steps in any order, so --model.frame_stack must be 1."
@@ -82,8 +82,12 @@ class MetaAWAC(Algorithm):
             [*policy.context_encoder.parameters(), *self.decoder.parameters()], self.lr
         )
         self.critic_optimizer = Adam([*policy.encoder.parameters(), *self.critics.parameters()], self.lr)
-        self.actor_optimizer = Adam(actor_parameters(policy), self.lr)
+        self.actor_optimizer = Adam(policy.actor_parameters(), self.lr)
         return [self.context_optimizer, self.critic_optimizer, self.actor_optimizer]
+
+    def task_contexts(self, seed: int, size: int | None = None) -> list[Transitions]:
+        run, size = run_of(self.trainer), self.policy.context_size if size is None else size
+        return draw_contexts(table_of(run), [task.name for task in run.tasks], size, seed)
 
     def update(self, batch: Transitions) -> None:
         self.learn(self.step, batch)
@@ -100,8 +104,8 @@ class MetaAWAC(Algorithm):
     def held_out(self, tasks: Transitions) -> Metrics:
         """The losses of a batch shaped [task, step], in which each task's first steps are its context."""
         policy, split, count = self.policy, self.policy.context_size, len(tasks.reward)
-        context = each_tensor(lambda part: part[:, :split].flatten(0, 1), tasks)
-        batch = each_tensor(lambda part: part[:, split:].flatten(0, 1), tasks)
+        context = each(lambda part: part[:, :split].flatten(0, 1), tasks)
+        batch = each(lambda part: part[:, split:].flatten(0, 1), tasks)
         with torch.no_grad():
             seen, next_features = policy.encode(context.obs), policy.encode(batch.next_obs)
         features = policy.encode(batch.obs)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_rl.core.batches import Observation, State, Transitions, move
+from lightning_rl.core.batches import Transitions
 from lightning_rl.functional.posteriors import product_of_gaussians
+from lightning_rl.functional.tensors import Observation, State, move
 from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.policies.stochastic import StochasticPolicy
@@ -24,6 +25,7 @@ class ContextPolicy(StochasticPolicy):
     z travels in the state, so each row of a batch can have its own, and an exported policy takes it as input.
     """
 
+    infers_task = True
     latent: Tensor
 
     def __init__(
@@ -56,7 +58,7 @@ class ContextPolicy(StochasticPolicy):
     @torch.no_grad()
     def condition(self, context: Transitions) -> None:
         """Act from now on by the posterior's mean, given transitions in the form that a replay holds."""
-        obs, action, reward = (move(part, self.device) for part in context[:3])
+        obs, action, reward = move(context[:3], self.device)
         self.latent[:] = self.posterior(self.encode(obs), action, reward)[0] if len(reward) else 0
 
     def adapt(self, observations: Any, actions: Any, rewards: Any) -> np.ndarray:

@@ -7,19 +7,24 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
+from lightning_rl.backend.processes import SLOW_IMPORTS
 from lightning_rl.cli import fit
 from lightning_rl.cli.common.parser import Parser, count
-from lightning_rl.config.files import flatten
 from lightning_rl.config.layers import Request, apply_layer
-from lightning_rl.errors import ConfigError, LightningRLError, at_least
+from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.studies import configs
 from lightning_rl.studies.launcher import Launcher, Recipe, Resolved
 from lightning_rl.studies.pool import Ask, BasePool, Pool
 from lightning_rl.studies.ray_pool import RayPool
 
-PRELOAD = ("torchrl.collectors", "torch._dynamo", "lightning_rl.cli.common.lightning_cli")
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+    from lightning_rl.core.run import EvaluationResult
+
+PRELOAD = (*SLOW_IMPORTS, "lightning_rl.cli.common.lightning_cli")
 MAX_RUNS = 10_000
 
 
@@ -33,7 +38,6 @@ def add_engine_options(parser: Parser) -> None:
 
 
 def make_pool(options: argparse.Namespace, runs: int) -> BasePool:
-    at_least(1, "", jobs=options.jobs)
     size = min(options.jobs, runs)
     if options.engine == "ray":
         return RayPool(size, PRELOAD, options.ray_address, options.ray_dashboard)
@@ -87,22 +91,19 @@ def _train(extra: list[str], recipe: Recipe, threads: int, watched: bool, ask: A
     import torch
     from lightning.pytorch.callbacks import LambdaCallback
 
-    from lightning_rl.runs.uploader import Uploader
+    from lightning_rl.core.run import run_of
 
-    def watch(trainer: Any, algorithm: Any) -> None:
-        def listen(metrics: dict[str, float], step: int) -> None:
-            clock = algorithm.clock
-            if "eval/return" in metrics and ask((step, clock.budget, metrics["eval/return"])):
+    def watch(trainer: "Trainer", _: object) -> None:
+        run = run_of(trainer)
+
+        def report(result: "EvaluationResult") -> None:
+            if run.data.source is not None and ask((result.step, run.clock.budget, result.score)):
                 trainer.should_stop = True
 
-        algorithm.listeners.append(listen)
+        run.evaluated.subscribe(report)
 
     # A ceiling, under which the run still picks by its networks' size. --threads overrides it.
     torch.set_num_threads(min(threads, torch.get_num_threads()))
     request = _request(recipe, extra)
-    if flatten(request.config).get("mlflow.enabled", True):
-        Uploader.warm_up()
-    try:
+    with fit.uploader_for(request):
         fit.fit(request, [LambdaCallback(on_fit_start=watch)] if watched else [])
-    finally:
-        Uploader.dismiss_spare()

@@ -1,20 +1,28 @@
 """The LightningCLI that checks `fit`'s options and builds the model, datamodule and trainer."""
 
 import argparse
-import inspect
 import pkgutil
 import re
+from collections.abc import Callable
 from types import NoneType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import yaml
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from omegaconf.errors import OmegaConfBaseException
 
+from lightning_rl.backend.lightning_cli import (
+    RaisingParser,
+    UnseededCLI,
+    hint_of,
+    last_group,
+    retype,
+    typed_options,
+)
 from lightning_rl.backend.rank_launcher import RankLauncher
 from lightning_rl.callbacks.progress import Progress
 from lightning_rl.callbacks.threads import Threads
@@ -22,13 +30,15 @@ from lightning_rl.callbacks.warm_start import WarmStart
 from lightning_rl.cli import program
 from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.config.layers import Request, is_offline
-from lightning_rl.config.messages import has_parts, members, reword, wrong_type
+from lightning_rl.config.messages import has_parts, reword, wrong_type
 from lightning_rl.config.registry import ALGORITHMS, CALLBACKS
+from lightning_rl.config.schema import members, options_of
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_settings, refuse
+from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_trainer, refuse
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.data.offline import OfflineDataModule
 from lightning_rl.data.online import EnvDataModule
+from lightning_rl.data.pairing import collects_nothing
 from lightning_rl.errors import ConfigError, LightningRLError, suggest
 from lightning_rl.imports import import_object, path_of, plain
 from lightning_rl.runs import store
@@ -70,27 +80,16 @@ def model_parser(algorithm: type[Algorithm]) -> LightningArgumentParser:
 def offline_parser() -> LightningArgumentParser:
     """The options that only a run on a data set has."""
     parser = LightningArgumentParser(usage=argparse.SUPPRESS, description="", add_help=False)
-    online = set(inspect.signature(EnvDataModule).parameters)
-    parser.add_class_arguments(
-        OfflineDataModule, "data", skip=online & set(inspect.signature(OfflineDataModule).parameters)
-    )
+    online = set(options_of(EnvDataModule))
+    parser.add_class_arguments(OfflineDataModule, "data", skip=online & set(options_of(OfflineDataModule)))
     return parser
-
-
-def _collects_nothing(option: str) -> ConfigError:
-    return ConfigError(f"--{option} does not apply to --data.dataset, which collects nothing.")
 
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-class Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise argparse.ArgumentError(None, message) from ex
-
-
-class FitCLI(LightningCLI):
+class FitCLI(UnseededCLI):
     """Parses on construction. `build` then makes the parts, once the run folder is known."""
 
     def __init__(self, request: Request) -> None:
@@ -103,7 +102,7 @@ class FitCLI(LightningCLI):
             subclass_mode_model=True,
             save_config_callback=None,
             trainer_defaults=TRAINER_DEFAULTS,
-            parser_class=Parser,
+            parser_class=RaisingParser,
             # Plain "omegaconf" ignores a flag that overrides an interpolated value.
             parser_kwargs={"parser_mode": "omegaconf+", "allow_abbrev": False, "prog": f"{program()} fit"},
             run=False,
@@ -130,33 +129,30 @@ class FitCLI(LightningCLI):
         for key, section in CALLBACKS.items():
             parser.add_class_arguments(pkgutil.resolve_name(section.callback), key, instantiate=False)
             if "enabled" in section.switches:
-                parser._action_groups[-1].add_argument(f"--{key}.enabled", type=bool, help="Whether to.")
+                last_group(parser).add_argument(f"--{key}.enabled", type=bool, help="Whether to.")
         parser.add_class_arguments(Runners, "runners")
         if not self.offline:
             parser.link_arguments("runners", "data.runners", apply_on="instantiate")
         parser.link_arguments("seed", "data.seed")
         parser.link_arguments("steps", "data.steps")
         parser.set_defaults({"data.wrappers": [], "data.tasks": []})
-        for action in parser._actions:
-            if action.dest.startswith("trainer.") and action.dest.removeprefix("trainer.") in REFUSED_OPTIONS:
+        for name, action in typed_options(parser).items():
+            key, _, option = name.partition(".")
+            if key == "trainer" and option in REFUSED_OPTIONS:
                 action.help = argparse.SUPPRESS
-            key, _, option = action.dest.partition(".")
             if key in CALLBACKS and option in CALLBACKS[key].switches:  # Off until set.
                 action.default = None
-                action._typehint |= None  # type: ignore[attr-defined]
-            if action.dest in UNTYPED:
-                action._typehint = UNTYPED[action.dest]  # type: ignore[attr-defined]
-
-    def _set_seed(self) -> None:
-        """The datamodule seeds everything, so that Python users get the same runs."""
+                retype(action, hint_of(action) | None)
+            if name in UNTYPED:
+                retype(action, UNTYPED[name])
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         config = self.request.config
         given = flatten(config)
-        actions = [*parser._actions, *model_parser(self.algorithm)._actions]
-        hints = {action.dest: action._typehint for action in actions if hasattr(action, "_typehint")}
+        options = typed_options(parser) | typed_options(model_parser(self.algorithm))
+        hints = {name: hint_of(option) for name, option in options.items()}
         #: Every option's default, under its flag's name.
-        self.defaults = {action.dest: plain(action.default) for action in actions if action.dest in hints}
+        self.defaults = {name: plain(option.default) for name, option in options.items()}
         for name, value in given.items():
             self._check_option(name, value, hints)
         if "data.env" not in given and not self.offline:
@@ -174,9 +170,9 @@ class FitCLI(LightningCLI):
         if section == "trainer" and option in REFUSED_OPTIONS:
             raise refuse(option)
         if section == "data" and f"data.{(first := option.partition('.')[0])}" not in hints:
-            if self.offline and first in inspect.signature(EnvDataModule).parameters:
-                raise _collects_nothing(f"data.{first}")
-            if not self.offline and first in inspect.signature(OfflineDataModule).parameters:
+            if self.offline and first in options_of(EnvDataModule):
+                raise collects_nothing(f"--data.{first}")
+            if not self.offline and first in options_of(OfflineDataModule):
                 raise ConfigError(f"--data.{first} needs a data set in --data.dataset.")
         if name in hints:
             if value is None and not {NoneType, Any} & set(members(hints[name])):  # The parser lets it pass.
@@ -209,12 +205,13 @@ class FitCLI(LightningCLI):
         del config["run_dir"]
         return config
 
-    def build(self, run_dir: str) -> None:
+    def build(self, run_dir: str, as_rank: Callable[[str], None] | None = None) -> None:
+        """`as_rank` is what the other learner ranks run, if there are any."""
         config = self.config
         if config.init_weights != "*" and not config.init_from:
             raise ConfigError("--init_weights needs --init_from.")
         if self.offline and (changed := self._changed("runners")):
-            raise _collects_nothing(f"runners.{changed[0]}")
+            raise collects_nothing(f"--runners.{changed[0]}")
         try:
             #: The callbacks of the sections that are on.
             self.sections = {key: self._callback(key) for key in CALLBACKS if self._is_on(key)}
@@ -235,9 +232,9 @@ class FitCLI(LightningCLI):
             self.trainer = self.instantiate_trainer(
                 default_root_dir=run_dir, max_epochs=-1, accelerator=self._accelerator()
             )
-            check_settings(self.trainer)
-            if isinstance(strategy := self.trainer.strategy, DDPStrategy):
-                strategy._launcher = RankLauncher(strategy, self.request)
+            check_trainer(self.trainer)
+            if as_rank and isinstance(strategy := self.trainer.strategy, DDPStrategy):
+                RankLauncher(strategy, as_rank).install()
         except LightningRLError:
             raise
         except Exception as error:
@@ -257,7 +254,7 @@ class FitCLI(LightningCLI):
             raise ConfigError(f"--{key}.{stranded[0]} needs --{key}.{section.switches[0]}.")
         if on and section.switches and self.offline:
             switch = next(name for name in changed if name in section.switches)
-            raise _collects_nothing(f"{key}.{switch} {self.config[key][switch]}")
+            raise collects_nothing(f"--{key}.{switch} {self.config[key][switch]}")
         return on
 
     def _callback(self, key: str) -> Any:

@@ -9,7 +9,6 @@ from lightning_rl.config.layers import flag_value
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json
-from lightning_rl.runs.trust import ENV_OPTIONS
 
 RUN_HELP = "a run folder, a checkpoint file or an MLflow run id"
 ENV_HELP = """\
@@ -30,6 +29,8 @@ class _Override(argparse.Action):
 
 def add_env_options(parser: Parser) -> None:
     """`ENV_HELP` describes them, and `parse_with_env` reads them."""
+    from lightning_rl.envs.source import ENV_OPTIONS  # Only these commands need Gymnasium to parse.
+
     parser.set_defaults(overrides={})
     for name in ENV_OPTIONS:
         parser.add_argument(f"--data.{name}", action=_Override, help=argparse.SUPPRESS)

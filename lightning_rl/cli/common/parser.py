@@ -3,21 +3,34 @@
 import argparse
 import difflib
 import re
+from collections.abc import Callable
 from typing import NoReturn
 
 import yaml
 
+from lightning_rl.backend.arguments import FlagParser
 from lightning_rl.cli import COMMANDS, program
 from lightning_rl.config.files import NUMBER, parse_number
 from lightning_rl.config.layers import split_flags
+from lightning_rl.config.schema import Count, Whole, broken_rule, members
 from lightning_rl.errors import ConfigError, suggest
 
 
-def count(text: str) -> int:
-    """A whole number, also as `1e3`."""
-    if not NUMBER.match(text) or not isinstance(number := parse_number(text), int):
-        raise argparse.ArgumentTypeError(f"must be a whole number, but is {text}")
-    return number
+def number(hint: object) -> Callable[[str], float]:
+    """Reads a flag by an annotation of the schema. A whole number may be written as `1e3`."""
+
+    def read(text: str) -> float:
+        whole, value = members(hint) == (int,), parse_number(text) if NUMBER.match(text) else None
+        if value is None or (whole and not isinstance(value, int)):
+            raise argparse.ArgumentTypeError(f"must be a {'whole ' * whole}number, but is {text}")
+        if broken := broken_rule(hint, value):
+            raise argparse.ArgumentTypeError(broken)
+        return value
+
+    return read
+
+
+count, whole = number(Count), number(Whole)
 
 
 def boolean(text: str) -> bool:
@@ -26,7 +39,7 @@ def boolean(text: str) -> bool:
     return value
 
 
-class Parser(argparse.ArgumentParser):
+class Parser(FlagParser):
     """Its errors are `ConfigError`s. In `epilog`, `%(prog)s` is the command as the user starts it."""
 
     def __init__(self, command: str, usage: str, epilog: str | None = None) -> None:
@@ -38,7 +51,6 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        self._negative_number_matcher = re.compile(r"-[\d.]")  # argparse takes -2e1 for an option.
 
     def error(self, message: str) -> NoReturn:
         message = message.replace("expected one argument", "needs a value")
@@ -48,7 +60,7 @@ class Parser(argparse.ArgumentParser):
     def parse(self, args: list[str]) -> argparse.Namespace:
         options, rest = self.parse_known_intermixed_args(args)
         for flag in (arg.partition("=")[0] for arg in rest if arg.startswith("--")):
-            hint = suggest(flag, self._option_string_actions) or f" See {self.prog} --help."
+            hint = suggest(flag, self.flags) or f" See {self.prog} --help."
             raise ConfigError(f"There is no option {flag}.{hint}")
         if rest:
             self.error(f"unexpected argument {rest[0]}")
@@ -63,6 +75,6 @@ class Parser(argparse.ArgumentParser):
             if name == "print_config" or name.endswith((".help", "help-all")):
                 raise ConfigError(f"--{name} is an option of the fit command.")
             # Only a near miss: anything else may be an option of fit.
-            if close := difflib.get_close_matches(f"--{name}", self._option_string_actions, 1, 0.85):
+            if close := difflib.get_close_matches(f"--{name}", self.flags, 1, 0.85):
                 raise ConfigError(f"There is no option --{name}. Did you mean {close[0]}?")
         return options, rest

@@ -6,9 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from lightning_rl.core.batches import Episode
+from lightning_rl.core.batches import Episode, Rollout
+from lightning_rl.envs.batch import Step
+from lightning_rl.envs.lifelong import WINDOW
+from lightning_rl.envs.positions import COLUMNS
 from lightning_rl.envs.reading import LOG_PREFIX, Arrays
+from lightning_rl.envs.scores import take_scores
+from lightning_rl.envs.tasks import TASK
 
 REWARD_CHANGE = 0.01
 
@@ -26,30 +33,37 @@ class EpisodeTracker:
     def drop(self, env: int) -> None:
         self.running[env] = self._fresh()
 
-    def add(
-        self,
-        reward: np.ndarray,
-        terminated: np.ndarray,
-        truncated: np.ndarray,
-        valid: np.ndarray,
-        logs: Arrays,
-        reasons: dict[tuple[int, int], str],
-        tasks: np.ndarray | None = None,
-    ) -> list[Episode]:
-        """Take in [time, environment] arrays, and return the episodes that ended, in order of time."""
+    def follow(
+        self, rollout: Rollout, reward: Tensor, steps: Sequence[Step[Tensor]], with_tasks: bool
+    ) -> tuple[list[Episode], Tensor | None, Tensor | None]:
+        """The episodes that ended, in order of time; and each step's task and position, where reported.
+
+        `reward` is the rollout's before it was rounded to float32.
+        """
+        flags = (rollout.terminated, rollout.truncated, rollout.valid)
+        terminated, truncated, valid = (flag.numpy(force=True) for flag in flags)
+        logs, tasks, position = _log_columns(steps, valid.shape), None, None
+        if COLUMNS[0] in logs:
+            position = torch.from_numpy(np.stack([logs.pop(key) for key in COLUMNS], -1))
+        if with_tasks or TASK in logs:
+            tasks = np.nan_to_num(logs.pop(TASK, np.full(valid.shape, np.nan)), nan=-1).astype(np.int64)
+        scores, ended = take_scores(reward.numpy(force=True), valid, logs), terminated | truncated
+        reasons = {(t, env): reason for t, step in enumerate(steps) for env, reason in step.reasons.items()}
+        for place, reason in reasons.items():
+            ended[place] |= reason == WINDOW
         episodes, starts = [], [0] * len(self.running)
-        for t, env in np.argwhere(terminated | truncated).tolist():
+        for t, env in np.argwhere(ended).tolist():
             if valid[t, env]:
-                self._extend(env, slice(starts[env], t + 1), reward, logs)
+                self._extend(env, slice(starts[env], t + 1), scores, logs)
                 default = "terminated" if terminated[t, env] else "time_limit"
                 episodes.append(self.finish(env, reasons.get((t, env), default)))
                 if tasks is not None and tasks[t, env] >= 0:
                     episodes[-1].task = int(tasks[t, env])
             starts[env] = t + 1
         for env, start in enumerate(starts):
-            if start < len(reward):
-                self._extend(env, slice(start, None), reward, logs)
-        return episodes
+            if start < len(scores):
+                self._extend(env, slice(start, None), scores, logs)
+        return episodes, None if tasks is None else torch.from_numpy(tasks), position
 
     def _extend(self, env: int, span: slice, reward: np.ndarray, logs: Arrays) -> None:
         episode, rewards = self.running[env], reward[span, env].tolist()
@@ -78,6 +92,14 @@ class EpisodeTracker:
         self.drop(env)
         rate = episode["changes"] / max(episode["length"] - 1, 1)
         return Episode(env, episode["return"], episode["length"], reason, rate, logs)
+
+
+def _log_columns(steps: Sequence[Step[Tensor]], shape: tuple[int, ...]) -> Arrays:
+    columns: Arrays = defaultdict(lambda: np.full(shape, np.nan))
+    for t, step in enumerate(steps):
+        for key, values in step.logs.items():
+            columns[key][t] = values.numpy(force=True)
+    return columns
 
 
 def summarize(episodes: Sequence[Episode], group: str) -> dict[str, float]:

@@ -1,26 +1,11 @@
-"""State as checkpoints hold it, which is only as tensors, and as it travels to our own processes."""
+"""Jobs, results and weights as they travel to our own processes."""
 
 import io
 import pickle
 from typing import Any
 
-import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-
-
-def to_tensors(state: Any) -> Any:
-    return apply_to_collection(state, np.ndarray, lambda array: torch.from_numpy(array.copy()))
-
-
-def to_arrays(state: Any) -> Any:
-    return apply_to_collection(state, Tensor, lambda tensor: tensor.cpu().numpy().copy())
-
-
-def head(tensor: Tensor, rows: int) -> Tensor:
-    """The first rows, with no copy. Saving a plain slice would write its whole storage."""
-    return torch.from_numpy(tensor[:rows].cpu().numpy())
 
 
 class _Packer(pickle.Pickler):

@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from lightning_rl.data.collect.whole_episodes import MAX_EPISODE_STEPS
 from lightning_rl.data.datasets import minari_files
 from lightning_rl.data.datasets.cache import cached, digest, progress_bar
 from lightning_rl.data.datasets.d4rl_files import D4RLFile
@@ -17,7 +18,6 @@ from lightning_rl.data.datasets.table import REVISION, Table
 from lightning_rl.data.datasets.writing import Steps, Unusable, write_table
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
-from lightning_rl.evaluation.evaluator import MAX_EPISODE_STEPS
 from lightning_rl.imports import plain
 from lightning_rl.policies.behaviour import RANDOM, read_behaviours
 from lightning_rl.spaces import Spaces

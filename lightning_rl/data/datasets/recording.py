@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,17 +19,25 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.namespace import create_namespace, list_local_namespaces
 from minari.storage import get_dataset_path
 
+from lightning_rl.config.schema import Count, Whole, check_options
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.policy import Policy
 from lightning_rl.core.randomness import own_randomness
+from lightning_rl.data.collect.whole_episodes import (
+    MAX_COPIES,
+    MAX_EPISODE_STEPS,
+    Play,
+    frozen_collector,
+    play_waves,
+)
 from lightning_rl.data.datasets.cache import build_once, progress_bar
 from lightning_rl.data.datasets.minari_files import ID, SCORE, TASK, download_mark
 from lightning_rl.data.datasets.storing import NOTE, note_on, stored_space, stored_value
+from lightning_rl.envs.adapters.opening import open_spaces
 from lightning_rl.envs.reading import masks_as_given
 from lightning_rl.envs.seeding import RECORDING, derive_seed
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import ConfigError, TrainingError, at_least, notice_once
-from lightning_rl.evaluation.evaluator import MAX_COPIES, MAX_EPISODE_STEPS, Evaluator, open_spaces, play
+from lightning_rl.errors import ConfigError, TrainingError, notice_once
 from lightning_rl.policies.behaviour import Behaviour, BehaviourPolicy, raw_leaves, read_behaviours
 from lightning_rl.spaces import MASK, Spaces
 from lightning_rl.version import __version__
@@ -80,12 +89,11 @@ def record_into(
     dataset_id: str,
     source: EnvSource,
     behaviours: Sequence[Behaviour],
-    episodes: int,
-    seed: int,
-    max_steps: int,
+    episodes: Count,
+    seed: Whole,
+    max_steps: Count,
 ) -> None:
-    at_least(1, "", episodes=episodes, max_steps=max_steps)
-    at_least(0, "", seed=seed)
+    check_options(record_into, "", locals())
     bounds = np.rint(
         np.cumsum([0, *(part.share for part in behaviours)]) / sum(b.share for b in behaviours) * episodes
     )
@@ -155,26 +163,21 @@ def _waves(
     """Each task's place, with as many of its episodes as are played at once, and their returns."""
     few = policy.spaces.has_images or source.vectorization == "subprocess"
     copies = min(episodes, MAX_IMAGE_COPIES if few else MAX_COPIES)
-    with contextlib.closing(Evaluator(policy, source, copies)) as evaluator:
-        collector = evaluator.collector
-        for place, mix in enumerate(evaluator.mixes):
-            for done in range(0, episodes, collector.n_env):
-                count, waves = min(episodes - done, collector.n_env), list[Rollout]()
-                try:
-                    played = play(
-                        collector,
-                        count,
-                        derive_seed(seed, place, done),
-                        True,
-                        max_steps,
-                        None,
-                        waves.append,
-                        [mix],
-                    )
-                except TrainingError as error:
-                    raise TrainingError(f"Recording in {source.name} failed: {error}.") from error
-                buffers = [_first_episode(policy, stored, waves[0], env) for env in range(count)]
-                yield place, buffers, [episode.total_reward for episode in played]
+    with contextlib.closing(frozen_collector(policy, source, copies)) as collector:
+        copies = collector.envs.num_envs
+        for (place, mix), done in itertools.product(
+            enumerate(source.each_task()), range(0, episodes, copies)
+        ):
+            play = Play(min(episodes - done, copies), derive_seed(seed, place, done), True, max_steps)
+            try:
+                collector.assign(mix)
+                with own_randomness(play.seed):
+                    ((played, wave),) = play_waves(collector, play, keep=True)
+            except TrainingError as error:
+                raise TrainingError(f"Recording in {source.name} failed: {error}.") from error
+            assert wave is not None
+            buffers = [_first_episode(policy, stored, wave, env) for env in range(play.episodes)]
+            yield place, buffers, [episode.total_reward for episode in played]
 
 
 def _first_episode(policy: BehaviourPolicy, stored: Spaces, wave: Rollout, env: int) -> EpisodeBuffer:

@@ -1,22 +1,22 @@
 """Drawing batches from some of a table's episodes."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from lightning_rl.core.batches import ReplayNeeds, Transitions, each_tensor
+from lightning_rl.core.batches import BatchSource, Drawn, ReplayNeeds, Transitions
 from lightning_rl.data.datasets.table import Table, steps_per_chunk
 from lightning_rl.data.replay.transitions import BYTES_PER_DRAW
-from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.errors import ConfigError
+from lightning_rl.functional.tensors import each
 from lightning_rl.networks.preprocess import Preprocess
 
 
-class Sampler:
+class Sampler(BatchSource):
     """Draws steps uniformly; or, where `needs.groups` asks, episodes or tasks and then steps of each.
 
     Its index grows with the episodes and not with the steps. Draws depend on the seed and on how many came
@@ -61,9 +61,9 @@ class Sampler:
         low, high = self._bounds[group], self._bounds[group + 1]
         rows = self._rows(low + (uniform * (high - low)).astype(np.int64))
         flat = self.table.gather(rows.ravel(), self.needs.gamma, self.needs.n_step, self.stack)
-        return each_tensor(lambda part: part.to(self.device).reshape(*rows.shape, *part.shape[1:]), flat)
+        return each(lambda part: part.to(self.device).reshape(*rows.shape, *part.shape[1:]), flat)
 
-    def batches(self, count: int, progress: float = 0.0) -> Iterator[Transitions]:
+    def batches(self, count: int) -> Iterator[Transitions]:
         size, groups = self.needs.batch_size, self.needs.groups
         shape = (groups.count, 1 + size) if groups else (1 + size,)
         at_once = max(
@@ -74,10 +74,10 @@ class Sampler:
             drawn = self._steps(
                 (uniform[..., :1] * (len(self._bounds) - 1)).astype(np.int64), uniform[..., 1:]
             )
-            yield from (each_tensor(_item(index), drawn) for index in range(len(uniform)))
+            yield from (each(operator.itemgetter(index), drawn) for index in range(len(uniform)))
 
-    def write_back(self, result: Any) -> None:
-        """A data set never changes."""
+    def draw(self, count: int, progress: float) -> Iterator[Drawn]:
+        return (Drawn(batch, self) for batch in self.batches(count))
 
     def measure(self, preprocess: Preprocess) -> None:
         """Give a policy that standardises its observations the statistics of all of these."""
@@ -97,21 +97,3 @@ class Sampler:
                 "--init_from keeps the weights."
             )
         self.generator.bit_generator.state = state["generator"]
-
-
-def draw_contexts(table: Table, tasks: Sequence[str], size: int, seed: int) -> list[Transitions]:
-    """`size` single steps of each named task. For one seed, fewer steps are the first of more."""
-    contexts: list[Transitions] = []
-    for name in tasks:
-        if name not in table.tasks:
-            raise ConfigError(f"{table.name} has no episodes of the task {name} to take context from.")
-        place = table.tasks.index(name)
-        own = Sampler(
-            table, np.flatnonzero(table.task == place), ReplayNeeds(size, 1.0), derive_seed(seed, place)
-        )
-        contexts += own.batches(1)
-    return contexts
-
-
-def _item(index: int) -> Callable[[Tensor], Tensor]:
-    return lambda part: part[index]

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightning_rl.core.batches import Observation, Transitions
+from lightning_rl.core.batches import Transitions
 from lightning_rl.data.datasets.cache import digest
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.returns import n_step_return
+from lightning_rl.functional.tensors import Observation
 from lightning_rl.runs.folder import read_json
 from lightning_rl.spaces import MASK, Spaces
 

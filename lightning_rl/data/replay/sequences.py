@@ -1,4 +1,4 @@
-"""Sequence replay on TorchRL's slice sampling."""
+"""Replay of sequences, for a world model."""
 
 import math
 from collections.abc import Iterator
@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import SliceSampler, TensorStorage
 
-from lightning_rl.core.batches import Observation, ReplayNeeds, Rollout, move
-from lightning_rl.data.collect.messages import head
+from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout
 from lightning_rl.data.replay.memory import check_fits
+from lightning_rl.data.replay.ring import Columns, Ring
 from lightning_rl.data.replay.transitions import DEFAULT_BYTES
 from lightning_rl.errors import ConfigError
+from lightning_rl.functional.tensors import Observation, each, move
 from lightning_rl.spaces import Spaces
 
 # Columns of a stored row; the flat action follows.
 REWARD, FIRST, TERMINAL, ACTION = range(4)
 # Latent states lie in [−1, 1], and can be larger than an image.
-LATENT_DTYPE = torch.float16
+LATENT_DTYPE = np.dtype(np.float16)
 
 
 class Sequences(NamedTuple):
@@ -38,25 +38,11 @@ class Sequences(NamedTuple):
     latent: Tensor
 
 
-class _StreamSampler(SliceSampler):
-    """Takes each environment's whole stream as one trajectory, whose ends it is told.
-
-    TorchRL would look for the ends in every stored row, and assume that all streams have one cursor.
-    """
-
-    #: Each stream's oldest and newest cell as (row, environment), and its length.
-    streams: tuple[Tensor, Tensor, Tensor]
-
-    def _get_stop_and_length(self, storage: Any, fallback: bool = True) -> tuple[Tensor, Tensor, Tensor]:
-        return self.streams
-
-
 class SequenceReplay:
     """The latest steps of `num_envs` streams. Each new sequence is drawn once before any uniform draw.
 
-    The streams are rings of [row, environment] cells. Each has its own cursor, since final observations
-    take a cell and reset steps take none. A place in a stream is its `time`, which counts on past the wrap.
-    The arguments are `Replay`'s.
+    Each stream has its own cursor, since final observations take a cell and reset steps take none. The
+    arguments are `Replay`'s.
     """
 
     def __init__(
@@ -86,13 +72,9 @@ class SequenceReplay:
         self.rows = math.ceil(capacity / num_envs)
         self.capacity = self.rows * num_envs
         check_fits(self.capacity, step_bytes, self.device)
-        cells = (self.rows, num_envs)
-        self.obs = {
-            name: self._allocate((*cells, *shape), torch.from_numpy(np.empty(0, dtype)).dtype)
-            for name, (shape, dtype) in spaces.fields.items()
-        }
-        self.table = self._allocate((*cells, width), torch.float32)
-        self.latent = self._allocate((*cells, needs.latent_size), LATENT_DTYPE)
+        self.obs = Ring(spaces.fields, self.rows, num_envs, self.device)
+        columns: Columns = {"table": ((width,), np.float32), "latent": ((needs.latent_size,), LATENT_DTYPE)}
+        self.steps = Ring(columns, self.rows, num_envs, self.device)
         #: Steps written to each stream.
         self.time = np.zeros(num_envs, np.int64)
         #: Where each stream's next fresh slice begins.
@@ -100,14 +82,6 @@ class SequenceReplay:
         #: Whether a stream's newest step is inside an episode.
         self.running = np.zeros(num_envs, bool)
         self.generator = torch.Generator().manual_seed(seed)
-        self.storage = TensorStorage(self.table, device=self.device, ndim=2)
-        self.sampler = _StreamSampler(slice_len=self.length + 1, truncated_key=None, init_key=None)
-        self._drawn = (self.time[:0], self.time[:0])
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Zeros, since streams fill unevenly and their gaps are saved. numpy's take memory only when used."""
-        raw = np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
-        return torch.from_numpy(raw).view(dtype).to(self.device)
 
     def __len__(self) -> int:
         return int((self.time - self.oldest).sum())
@@ -121,14 +95,11 @@ class SequenceReplay:
         """Whether there is a sequence to draw."""
         return bool(self.time.max() > self.length)
 
-    def _cells(self, time: np.ndarray, env: np.ndarray) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(time % self.rows).to(self.device), torch.from_numpy(env).to(self.device)
-
-    def _write(self, store: Tensor, time: np.ndarray, where: np.ndarray, values: Tensor) -> None:
+    def _write(self, ring: Ring, time: np.ndarray, where: np.ndarray, values: dict[str, Tensor]) -> None:
         """Write [step, environment] values at their times, if the ring still holds those."""
         step, env = np.nonzero(where & (time >= self.oldest))
         if len(step):
-            store[self._cells(time[step, env], env)] = values[step, env].to(store)
+            ring.write(time[step, env], env, each(lambda part: part[step, env], values))
 
     def extend(self, rollout: Rollout) -> None:
         valid, done = rollout.valid.numpy(), rollout.done.numpy()
@@ -140,31 +111,29 @@ class SequenceReplay:
         rows = torch.cat([flags, rollout.action], -1)
         opening = torch.zeros_like(rows)
         opening[..., FIRST] = 1
-        self._write(self.table, after - 1, starts, opening)
-        self._write(self.table, after, valid, rows)
-        for name, store in self.obs.items():
-            self._write(store, after - 1, starts, rollout.obs[name])
-            self._write(store, after, valid, rollout.next_obs[name])
+        self._write(self.steps, after - 1, starts, {"table": opening})
+        self._write(self.steps, after, valid, {"table": rows})
+        self._write(self.obs, after - 1, starts, rollout.obs)
+        self._write(self.obs, after, valid, rollout.next_obs)
         # A cell gets its latent once it is acted on. No slice starts from the newest cell, and after a
         # final one the state is reset.
-        self._write(self.latent, after - 1, valid, rollout.recorded["latent"])
+        self._write(self.steps, after - 1, valid, {"latent": rollout.recorded["latent"]})
 
     def cut(self, envs: np.ndarray) -> None:
         """End these environments' running episodes at their newest step."""
         self.running[envs] = False
 
-    def batches(self, count: int, progress: float) -> Iterator[Sequences]:
+    def draw(self, count: int, progress: float) -> Iterator[Drawn]:
         for _ in range(count):
             start, env = self._take_fresh(self.needs.batch_size)
             if missing := self.needs.batch_size - len(env):
-                more = self._draw(missing, self.generator)
+                more = self._uniform(missing, self.generator)
                 start, env = np.concatenate([start, more[0]]), np.concatenate([env, more[1]])
-            self._drawn = start, env
-            yield self.gather(start, env)
+            yield Drawn(self.gather(start, env), self, np.stack([start, env]))
 
     def peek(self, generator: torch.Generator) -> Sequences:
         """A uniform batch that leaves no trace on later ones."""
-        return self.gather(*self._draw(self.needs.batch_size, generator))
+        return self.gather(*self._uniform(self.needs.batch_size, generator))
 
     def _take_fresh(self, limit: int) -> tuple[np.ndarray, np.ndarray]:
         """The slices that tile the steps not yet trained on, oldest first."""
@@ -176,57 +145,46 @@ class SequenceReplay:
             self.fresh[env] += self.length
         return np.array(starts, np.int64), np.array(envs, np.int64)
 
-    def _draw(self, count: int, generator: torch.Generator) -> tuple[np.ndarray, np.ndarray]:
-        oldest, envs = self.oldest, np.arange(self.num_envs)
-        first, last = (torch.from_numpy(np.stack([t % self.rows, envs], 1)) for t in (oldest, self.time - 1))
-        self.sampler.streams = first, last, torch.from_numpy(self.time - oldest)
-        self.sampler._rng = generator
-        self.storage._len = self.rows
-        index, _ = self.sampler.sample(self.storage, count * (self.length + 1))
-        row, env = (part[:: self.length + 1].numpy().copy() for part in index)
-        return oldest[env] + (row - oldest[env]) % self.rows, env
+    def _uniform(self, count: int, generator: torch.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """A stream, then a place in it. TorchRL's `SliceSampler` would need all streams to share a cursor."""
+        places = self.time - self.oldest - self.length
+        env = np.flatnonzero(places > 0)[
+            torch.randint(int((places > 0).sum()), (count,), generator=generator).numpy()
+        ]
+        offset = torch.rand(count, generator=generator) * torch.from_numpy(places[env])
+        return self.oldest[env] + offset.long().numpy(), env
 
     def _steps(self, start: np.ndarray) -> np.ndarray:
         return start + np.arange(1, self.length + 1)[:, None]
 
     def gather(self, start: np.ndarray, env: np.ndarray) -> Sequences:
         """The sequences that follow the steps at `start`, from those steps' latent states."""
-        cells = self._cells(self._steps(start), env)
-        rows = self.table[cells]
-        parts = (
-            {name: store[cells] for name, store in self.obs.items()},
-            rows[..., ACTION:],
-            rows[..., REWARD],
-            rows[..., FIRST] > 0,
-            rows[..., TERMINAL] > 0,
-            self.latent[self._cells(start, env)].float(),
-        )
-        return Sequences(*(move(part, self.batch_device) for part in parts))
+        rows = self.steps.read(times := self._steps(start), env, ["table"])["table"]
+        latent = self.steps.read(start, env, ["latent"])["latent"].float()
+        flags = rows[..., FIRST] > 0, rows[..., TERMINAL] > 0
+        batch = Sequences(self.obs.read(times, env), rows[..., ACTION:], rows[..., REWARD], *flags, latent)
+        return move(batch, self.batch_device)
 
-    def write_back(self, latent: Tensor) -> None:
-        """Keep the [time, batch, size] states of the batch drawn last, for later slices to start from."""
-        start, env = self._drawn
+    def write_back(self, rows: np.ndarray, latent: Tensor) -> None:
+        """Keep the [time, batch, size] states of a batch, for later slices to start from."""
+        start, env = rows
         time, env = (part.ravel() for part in np.broadcast_arrays(self._steps(start), env))
         # Slices can overlap, and which of two writes to a cell lasts would be left to chance.
         _, once = np.unique(time * self.num_envs + env, return_index=True)
         once = once[time[once] >= self.oldest[env[once]]]
-        self.latent[self._cells(time[once], env[once])] = latent.flatten(0, 1)[once].to(self.latent)
+        self.steps.write(time[once], env[once], {"latent": latent.flatten(0, 1)[once]})
 
     def state_dict(self) -> dict[str, Any]:
-        filled = min(int(self.time.max()), self.rows)
-        return {
+        filled = int(self.time.max())
+        return self.steps.first_rows(filled) | {
             "rows": self.rows,
-            "obs": {name: head(store, filled) for name, store in self.obs.items()},
-            "table": head(self.table, filled),
-            "latent": head(self.latent, filled),
+            "obs": self.obs.first_rows(filled),
             "streams": [part.tolist() for part in (self.time, self.fresh, self.running)],
             "generator": self.generator.get_state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        filled = len(state["table"])
-        self.table[:filled], self.latent[:filled] = state["table"], state["latent"]
-        for name, store in self.obs.items():
-            store[:filled] = state["obs"][name]
+        self.steps.load(state)
+        self.obs.load(state["obs"])
         self.time, self.fresh, self.running = map(np.array, state["streams"])
         self.generator.set_state(state["generator"])

@@ -1,5 +1,6 @@
 """Transition replay on a TorchRL buffer."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -7,15 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import PrioritizedSampler, RandomSampler, ReplayBuffer, TensorStorage
+from torchrl.data import PrioritizedSampler, RandomSampler, ReplayBuffer
 
-from lightning_rl.core.batches import ReplayNeeds, Rollout, Transitions, move
-from lightning_rl.data.collect.messages import head
+from lightning_rl.backend.torchrl_internals import (
+    empty_storage,
+    read_priorities,
+    set_cursor,
+    write_priorities,
+)
+from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout, Transitions
 from lightning_rl.data.replay.frames import FrameStore
 from lightning_rl.data.replay.memory import check_fits
+from lightning_rl.data.replay.ring import Index
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.returns import n_step_return
 from lightning_rl.functional.schedules import anneal
+from lightning_rl.functional.tensors import head, move, split_rows
 from lightning_rl.spaces import Spaces
 
 # Columns of a stored row; the flat action follows. One tensor is several times cheaper than a TensorDict.
@@ -56,15 +64,12 @@ class Replay:
         self.table = torch.empty(self.capacity, width, device=self.device)
         self.generator = torch.Generator().manual_seed(seed)
         self.sampler = self._make_sampler()
-        self.storage = TensorStorage(self.table, device=self.device)
-        self.storage._len = 0  # A storage made from a tensor would count it as full.
+        self.storage = empty_storage(self.table)
         self.buffer = ReplayBuffer(storage=self.storage, sampler=self.sampler, generator=self.generator)
         # Each draw has a fixed cost, so uniform batches are drawn many at a time. Priorities change between.
         at_once = BYTES_PER_DRAW // (2 * stack * frame_bytes * needs.batch_size)
         self._batches_per_draw = 1 if needs.priority else max(at_once, 1)
         self._has_invalid = False
-        #: The rows of the batch that was yielded last, for `gather` and `locate`.
-        self.drawn = np.zeros(0, np.int64)
 
     def _make_sampler(self) -> Any:
         if self.needs.priority is None:
@@ -94,27 +99,26 @@ class Replay:
     def cut(self, envs: np.ndarray) -> None:
         """Mark these environments' running episodes as truncated at their newest step."""
         if self.frames.time:
-            running = envs[self.frames.slot[self.frames.cell(self.frames.time - 1, envs)] < 0]
+            running = envs[~self.frames.ended(self.frames.time - 1, envs)]
             self.table[self._row(self.frames.time - 1, running), TRUNCATED] = 1
             self.frames.cut(running)
 
-    def _row(self, time: Any, env: np.ndarray) -> Tensor:
+    def _row(self, time: Index, env: np.ndarray) -> Tensor:
         return torch.from_numpy(time % self.rows * self.num_envs + env).to(self.device)
 
-    def batches(self, count: int, progress: float) -> Iterator[Transitions]:
+    def draw(self, count: int, progress: float) -> Iterator[Drawn]:
         size = self.needs.batch_size
         if self.needs.priority:
             self.sampler.beta = anneal("linear", progress, self.needs.priority[1], 1.0)
         for done in range(0, count, self._batches_per_draw):
             wanted = min(self._batches_per_draw, count - done)
-            index, weight = self._draw(wanted * size)
+            index, weight = self._valid_sample(wanted * size)
             rows = index.numpy()
             batch = self.gather(rows)._replace(weight=weight)
             if self.batch_device != self.device or weight is not None:
-                batch = Transitions(*(move(part, self.batch_device) for part in batch))
-            parts = [batch] if wanted == 1 else map(Transitions, *(_split(part, size) for part in batch[:-1]))
-            for self.drawn, part in zip(rows.reshape(wanted, size), parts, strict=True):
-                yield part
+                batch = move(batch, self.batch_device)
+            parts = [batch] if wanted == 1 else split_rows(batch, size)
+            yield from map(Drawn, parts, itertools.repeat(self), rows.reshape(wanted, size))
 
     def _sample(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
         if self.needs.priority or self.device.type == "cpu":
@@ -122,7 +126,7 @@ class Replay:
         # The uniform sampler draws on the storage's device, and the index arithmetic is in numpy.
         return torch.randint(len(self), (count,), generator=self.generator), {}
 
-    def _draw(self, count: int) -> tuple[Tensor, Tensor | None]:
+    def _valid_sample(self, count: int) -> tuple[Tensor, Tensor | None]:
         index, info = self._sample(count)
         index, weight = index.cpu(), info.get("priority_weight")
         while self._has_invalid and (invalid := (self.table[index, VALID] == 0).cpu()).any():
@@ -143,7 +147,7 @@ class Replay:
     def _ahead(self, time: np.ndarray, env: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The times that n-step sums span, as [n, batch], and the last of them that each sum reaches."""
         times = time + np.arange(self.needs.n_step)[:, None]
-        stops = (self.frames.slot[self.frames.cell(times, env)] >= 0) | (times >= self.frames.time - 1)
+        stops = self.frames.ended(times, env) | (times >= self.frames.time - 1)
         stops[-1] = True
         return times, time + stops.argmax(0)
 
@@ -156,8 +160,7 @@ class Replay:
         times, last = self._ahead(time, env)
         weight = self.needs.gamma ** (times - time) * (times <= last)
         single = self.gather((np.minimum(times, last) % self.rows * self.num_envs + env).ravel(), True)
-        moved = Transitions(*(move(part, self.batch_device) for part in single))
-        return moved, torch.from_numpy(weight).float().to(self.batch_device)
+        return move(single, self.batch_device), torch.from_numpy(weight).float().to(self.batch_device)
 
     def gather(self, index: np.ndarray, single: bool = False) -> Transitions:
         """The transitions from these rows. n-step sums stop at an episode's end or the newest step."""
@@ -176,9 +179,9 @@ class Replay:
         obs, next_obs = self.frames.observation(time, env), self.frames.next_observation(last, env)
         return Transitions(obs, rows[:, ACTION:].contiguous(), reward, discount, next_obs)
 
-    def write_back(self, priorities: Tensor) -> None:
+    def write_back(self, rows: np.ndarray, priorities: Tensor) -> None:
         # A NaN would wreck the tree before the loss check can name it.
-        self.sampler.update_priority(torch.from_numpy(self.drawn), priorities.cpu().nan_to_num(1.0, 1.0))
+        self.sampler.update_priority(torch.from_numpy(rows), priorities.cpu().nan_to_num(1.0, 1.0))
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows only; TorchRL's own would write the whole capacity."""
@@ -188,7 +191,7 @@ class Replay:
             "generator": self.generator.get_state(),
         }
         if self.needs.priority and len(self):
-            state["priorities"] = torch.as_tensor(self.sampler._sum_tree[torch.arange(len(self))])
+            state["priorities"] = read_priorities(self.sampler, len(self))
             state["max_priority"] = float(self.sampler.default_priority)
         return state
 
@@ -197,19 +200,8 @@ class Replay:
         self.generator.set_state(state["generator"])
         if not len(table := state["table"]):
             return
-        index = self.buffer.extend(table.to(self.device)).cpu()
-        self.buffer.writer._cursor = self.frames.time % self.rows * self.num_envs
+        self.buffer.extend(table.to(self.device))
+        set_cursor(self.buffer, self.frames.time % self.rows * self.num_envs)
         self._has_invalid = bool((table[:, VALID] == 0).any())
         if self.needs.priority:
-            # Written straight into the trees: raising them to α again would not give the same bits.
-            self.sampler._sum_tree[index] = self.sampler._min_tree[index] = state["priorities"]
-            self.sampler._max_priority = (torch.tensor(state["max_priority"]), None)
-
-
-def _split(part: Any, size: int) -> Any:
-    if isinstance(part, dict):
-        return [
-            dict(zip(part, chunk, strict=True))
-            for chunk in zip(*(v.split(size) for v in part.values()), strict=True)
-        ]
-    return part.split(size)
+            write_priorities(self.sampler, state["priorities"], state["max_priority"])

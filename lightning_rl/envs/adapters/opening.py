@@ -1,38 +1,32 @@
 """From whatever a factory makes to a batch that a collector can step."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lightning_rl.envs import making
 from lightning_rl.envs.adapters.copies import AdoptedCopies, LocalCopies, SubprocessCopies
-from lightning_rl.envs.adapters.gymnasium import EnvBatch
 from lightning_rl.envs.adapters.vectors import WholeVector, remarks_within, vector_mask_method
 from lightning_rl.envs.adapters.workers import in_each, start_workers
+from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.lifelong import LifelongEnv
 from lightning_rl.envs.reading import find_spaces, mask_method, remark_on_masks
 from lightning_rl.envs.remarks import remarks_on
 from lightning_rl.envs.restorable import RestorableEnv
+from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import ConfigError, notice_once
 from lightning_rl.spaces import MASK, Spaces
 
-if TYPE_CHECKING:
-    from torchrl.envs import EnvBase
-
-    from lightning_rl.envs.source import EnvSource
-
 OPTIONS: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
-#: The vector environments that have been stepped, by their ids.
-_STEPPED: "weakref.WeakValueDictionary[int, VectorEnv]" = weakref.WeakValueDictionary()
 
 
-def open_batch(source: "EnvSource", num_envs: int) -> "EnvBatch | EnvBase":
+def open_batch(source: EnvSource, num_envs: int) -> EnvBatch:
+    """A batch of environments. One that the user built as a batch keeps its own size."""
     env = source.make(num_envs)
     if isinstance(env, gym.Env):
         return _copies(source, env, [source.make] * num_envs, source.vectorization == "subprocess")
@@ -45,29 +39,30 @@ def open_batch(source: "EnvSource", num_envs: int) -> "EnvBatch | EnvBase":
         _refuse_frame_options(source)
         return _whole_vector(source, env)
     # Not at the top: worker processes import this module, and need no torch.
-    from lightning_rl.envs.adapters.torchrl_scores import EnvBase, open_torchrl
+    from torchrl.envs import EnvBase
+
+    from lightning_rl.envs.adapters.torchrl import open_torchrl
 
     if not isinstance(env, EnvBase):
         raise ConfigError(
             f"{source.name} made a {type(env).__name__}, not a Gymnasium or TorchRL environment."
         )
     _refuse_frame_options(source)
-    return open_torchrl(env, source.make, num_envs, source.vectorization == "subprocess", source.raw_returns)
+    return open_torchrl(env, source, num_envs)
 
 
-def _not_single(source: "EnvSource", option: str) -> ConfigError:
+def open_spaces(source: EnvSource) -> Spaces:
+    with closing(open_batch(source, 1)) as envs:
+        return envs.spaces
+
+
+def _not_single(source: EnvSource, option: str) -> ConfigError:
     return ConfigError(f"--data.{option} needs single Gymnasium environments, and {source.name} is not one.")
 
 
-def _refuse_frame_options(source: "EnvSource") -> None:
+def _refuse_frame_options(source: EnvSource) -> None:
     if source.action_repeat > 1 or source.time_limit:
         raise _not_single(source, "time_limit" if source.time_limit else "action_repeat")
-
-
-def _first_use(vector: VectorEnv) -> bool:
-    first = id(vector) not in _STEPPED
-    _STEPPED[id(vector)] = vector
-    return first
 
 
 def _probe(env: gym.Env) -> tuple[bool, list[Any], list[str]]:
@@ -80,7 +75,7 @@ def _probe(env: gym.Env) -> tuple[bool, list[Any], list[str]]:
     return mask_method(env) is not None, keys, remarks_on(env)
 
 
-def _spaces(source: "EnvSource", observation: gym.Space, action: gym.Space, found: Sequence[Any]) -> Spaces:
+def _spaces(source: EnvSource, observation: gym.Space, action: gym.Space, found: Sequence[Any]) -> Spaces:
     """`found` holds what `_probe` gives, for one copy or several."""
     keys = {key for _, keys, _ in found for key in keys}
     masked = MASK in keys or any(method for method, _, _ in found)
@@ -92,7 +87,7 @@ def _spaces(source: "EnvSource", observation: gym.Space, action: gym.Space, foun
     return spaces
 
 
-def _adapter(source: "EnvSource", spaces: Spaces, own_process: bool) -> Callable[[gym.Env], RestorableEnv]:
+def _adapter(source: EnvSource, spaces: Spaces, own_process: bool) -> Callable[[gym.Env], RestorableEnv]:
     return functools.partial(
         functools.partial(LifelongEnv, window=source.lifelong) if source.lifelong else RestorableEnv,
         spaces=spaces,
@@ -106,7 +101,7 @@ def _adapter(source: "EnvSource", spaces: Spaces, own_process: bool) -> Callable
 
 
 def _copies(
-    source: "EnvSource", first: gym.Env, makers: Sequence[making.Factory], subprocess: bool
+    source: EnvSource, first: gym.Env, makers: Sequence[making.Factory], subprocess: bool
 ) -> EnvBatch:
     with ExitStack() as on_failure:
         on_failure.callback(first.close)
@@ -130,10 +125,10 @@ def _adapted(adapt: Callable[[gym.Env], RestorableEnv], make: making.Factory) ->
     return adapt(make())
 
 
-def _users_copies(source: "EnvSource", vector: SyncVectorEnv | AsyncVectorEnv) -> EnvBatch:
-    """Its copies are stepped as they are, each in an adapter, which makes them restorable."""
+def _users_copies(source: EnvSource, vector: SyncVectorEnv | AsyncVectorEnv) -> EnvBatch:
+    """Its copies are stepped as they are, each in a `RestorableEnv`."""
     remote = isinstance(vector, AsyncVectorEnv)
-    if not _first_use(vector) or vector.closed:
+    if not making.first_use(vector) or vector.closed:
         notice_once(
             "The factory returned one vector environment twice, so this time it is rebuilt from its env_fns, "
             "without whatever was done to it later. Make a new one each time."
@@ -149,8 +144,8 @@ def _users_copies(source: "EnvSource", vector: SyncVectorEnv | AsyncVectorEnv) -
     )
 
 
-def _whole_vector(source: "EnvSource", vector: VectorEnv) -> EnvBatch:
-    if not _first_use(vector.unwrapped) and not vector.closed:
+def _whole_vector(source: EnvSource, vector: VectorEnv) -> EnvBatch:
+    if not making.first_use(vector.unwrapped) and not vector.closed:
         raise making.returned_twice()
     _, info = making.construct(source.name, lambda: vector.reset(seed=0))
     if not isinstance(info, dict):

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from lightning_rl.envs.adapters.gymnasium import EnvBatch, Step
+from lightning_rl.envs.adapters.autoreset import VectorStepping
 from lightning_rl.envs.adapters.workers import in_each
+from lightning_rl.envs.batch import Step
 from lightning_rl.envs.reading import (
     LATE_MASK,
     Arrays,
@@ -42,7 +43,9 @@ def vector_mask_method(vector: VectorEnv) -> Callable[[], Any] | None:
     return None
 
 
-class WholeVector(EnvBatch):
+class WholeVector(VectorStepping):
+    not_restorable = "a native vector environment cannot replay one copy's episode"
+
     def __init__(self, vector: VectorEnv, spaces: Spaces, raw_returns: bool | None) -> None:
         super().__init__(vector, spaces)
         self._mask_method = vector_mask_method(vector) if spaces.masked else None
@@ -58,8 +61,8 @@ class WholeVector(EnvBatch):
         self._scores()
         return obs
 
-    def _step(self, action: Any) -> Step:
-        step = super()._step(action)
+    def _advance(self, action: Any) -> Step[np.ndarray]:
+        step = super()._advance(action)
         step.logs.update(self._scores())
         return step
 
@@ -82,7 +85,7 @@ class WholeVector(EnvBatch):
             mask = np.ones((*batch, sum(spaces.choices)), bool)
         return read_observation(spaces, observation, mask, batch)
 
-    def _read_final(self, info: dict[str, Any], index: Any) -> Arrays:
+    def _read_final(self, info: dict[str, Any], index: int) -> Arrays:
         """It is too late to ask the copy for its last mask, so unless `info` has that, all is allowed."""
         spaces, given = self.spaces, info.get("final_info", {})
         arrays = read_observation(spaces, info["final_obs"][index], np.ones(sum(spaces.choices), bool))

@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import Any, cast
 
 from gymnasium import Env
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, async_vector_env
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from lightning_rl.backend.processes import die_with_parent, ignore_signals, signals_held
+from lightning_rl.backend.processes import become_helper
+from lightning_rl.backend.signals import signals_held
 from lightning_rl.envs.seeding import SEEDS, seed_globals
 
 
@@ -23,17 +24,19 @@ def hush_workers() -> None:
 def start_workers(makers: Sequence[Callable[[], Any]], **options: Any) -> AsyncVectorEnv:
     hush_workers()
     with signals_held():
-        return AsyncVectorEnv(seeded(makers), context="spawn", worker=_work, **options)
+        return AsyncVectorEnv(seeded(makers, become_helper), context="spawn", **options)
 
 
-def seeded(makers: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
-    """Makers that first seed the global generators of another process, from those of this one."""
-    return [functools.partial(_make, make, random.randrange(SEEDS), os.getpid()) for make in makers]
+def seeded(makers: Sequence[Callable[[], Any]], *steps: Callable[[], None]) -> list[Callable[[], Any]]:
+    """Makers that first seed the global generators of another process, from this one's, and take `steps`."""
+    return [functools.partial(_make, make, random.randrange(SEEDS), os.getpid(), steps) for make in makers]
 
 
-def _make(make: Callable[[], Any], seed: int, parent: int) -> Any:
+def _make(make: Callable[[], Any], seed: int, parent: int, steps: Sequence[Callable[[], None]]) -> Any:
     if os.getpid() != parent:  # One is also made here, to learn its spaces.
         seed_globals(seed)
+        for step in steps:
+            step()
     return make()
 
 
@@ -65,10 +68,3 @@ class _Door:
 def _open_door() -> str:
     Env.lightning_rl_call = lambda env, function, *args: function(env, *args)  # type: ignore[attr-defined]
     return "lightning_rl_call"
-
-
-def _work(*args: Any) -> None:
-    ignore_signals()
-    die_with_parent()
-    with suppress(BrokenPipeError):  # The parent was killed.
-        async_vector_env._async_worker(*args)

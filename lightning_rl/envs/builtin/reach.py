@@ -1,11 +1,11 @@
 """A goal task with continuous actions, as numbers or as small pictures."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
 
-from lightning_rl.errors import at_least, one_of
+from lightning_rl.config.schema import NonNegative, check_options
 
 View = Literal["state", "pictures", "scene"]
 #: A dot's standard deviation.
@@ -34,13 +34,12 @@ class Reach(gym.Env):
     def __init__(
         self,
         view: View = "state",
-        speed: float = 0.25,
-        tolerance: float = 0.1,
-        noise: float = 0.0,
+        speed: NonNegative = 0.25,
+        tolerance: NonNegative = 0.1,
+        noise: NonNegative = 0.0,
         render_mode: str | None = None,
     ) -> None:
-        one_of(get_args(View), "data.env_kwargs", view=view)
-        at_least(0, "data.env_kwargs", speed=speed, tolerance=tolerance, noise=noise)
+        check_options(Reach, "data.env_kwargs", locals())
         self.view, self.render_mode = view, render_mode
         self.speed, self.tolerance, self.noise = speed, tolerance, noise
         self.action_space = gym.spaces.Box(-1, 1, (2,), np.float32)

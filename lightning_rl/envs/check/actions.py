@@ -1,8 +1,10 @@
 """Random valid actions, for trying an environment out with no policy."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from lightning_rl.envs.adapters.gymnasium import EnvBatch
+from lightning_rl.functional.tensors import Observation
 from lightning_rl.spaces import MASK, Leaf, Spaces
 
 
@@ -25,9 +27,9 @@ class RandomActions:
             parts.append(values.astype(leaf.dtype))
         return parts
 
-    def suit(self, envs: EnvBatch) -> list[np.ndarray]:
-        """Actions for what `envs` shows now."""
-        return self.draw(envs.num_envs, envs.obs[MASK] if self.spaces.masked else None)
+    def suit(self, obs: Observation) -> list[Tensor]:
+        mask = obs[MASK].numpy() if self.spaces.masked else None
+        return list(map(torch.from_numpy, self.draw(len(next(iter(obs.values()))), mask)))
 
     def _numbers(self, leaf: Leaf, batch: int) -> np.ndarray:
         low, high = leaf.low.astype(float), leaf.high.astype(float)

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from lightning_rl.envs.adapters.gymnasium import EnvBatch
+from lightning_rl.backend.processes import usable_cores
+from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.check.actions import RandomActions
 from lightning_rl.envs.check.contract import Finding, finding
 from lightning_rl.envs.source import EnvSource, Vectorization
@@ -33,38 +33,21 @@ class Timing(NamedTuple):
         return self.num_envs / (self.num_envs / self.steps_per_second + ACTING_SECONDS)
 
 
-def _timed(call: Callable[..., Any], *args: Any) -> float:
-    start = time.perf_counter()
-    call(*args)
-    return time.perf_counter() - start
-
-
-def _durations(measure: Callable[[], float], seconds: float) -> list[float]:
-    deadline, durations = time.perf_counter() + seconds, [measure()]
-    while time.perf_counter() < deadline:
-        durations.append(measure())
-    return durations
-
-
 def time_envs(source: EnvSource, num_envs: int, seconds: float) -> Timing:
-    start = time.perf_counter()
-    envs: Any = source.open(num_envs)
-    with contextlib.closing(envs):
-        gymnasium = isinstance(envs, EnvBatch)
-        num_envs = envs.num_envs if gymnasium else envs.batch_size[0]
-        reset = (lambda: envs.reset(0)) if gymnasium else envs.reset
-        reset()
-        startup = time.perf_counter() - start
-        resets = _durations(lambda: _timed(reset), seconds / 10)
-        if gymnasium:
-            actions = RandomActions(envs.spaces, 0)
-            steps = _durations(lambda: _timed(envs.step, actions.suit(envs)), seconds)
-        else:
-            steps = _durations(
-                lambda: _timed(lambda: envs.rollout(20, break_when_any_done=False)) / 20, seconds
-            )
-    rate = num_envs / statistics.fmean(steps)
-    return Timing(source.vectorization, num_envs, startup, statistics.median(resets) / num_envs, rate)
+    began, resets, steps = time.perf_counter(), list[float](), list[float]()
+    with contextlib.closing(open_batch(source, num_envs)) as envs:
+        obs, actions = envs.reset(0), RandomActions(envs.spaces, 0)
+        startup = time.perf_counter() - began
+        while not resets or time.perf_counter() < began + startup + seconds / 10:
+            start, obs = time.perf_counter(), envs.reset(0)
+            resets.append(time.perf_counter() - start)
+        deadline = time.perf_counter() + seconds
+        while not steps or time.perf_counter() < deadline:
+            action = actions.suit(obs)
+            start, obs = time.perf_counter(), envs.step(action).obs
+            steps.append(time.perf_counter() - start)
+    count, rate = envs.num_envs, envs.num_envs / statistics.fmean(steps)
+    return Timing(source.vectorization, count, startup, statistics.median(resets) / count, rate)
 
 
 def time_layouts(source: EnvSource, max_envs: int, seconds: float) -> tuple[list[Timing], list[Finding]]:
@@ -74,7 +57,6 @@ def time_layouts(source: EnvSource, max_envs: int, seconds: float) -> tuple[list
     timings, findings = [time_envs(dataclasses.replace(source, vectorization=modes[0]), 1, seconds)], []
     if timings[0].num_envs > 1:  # The user built a batch, which keeps its size.
         return timings, []
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for mode in modes:
         for count in sorted({min(2**power, max_envs) for power in range(1, max_envs.bit_length() + 1)} - {1}):
             best = max(timing.steps_per_second for timing in timings)
@@ -85,7 +67,7 @@ def time_layouts(source: EnvSource, max_envs: int, seconds: float) -> tuple[list
                 break
             # A simulator that mostly waits gains from more processes than cores.
             gained = timings[-1].steps_per_second * GOOD_ENOUGH > best
-            if mode == "subprocess" and count >= cores and not gained:
+            if mode == "subprocess" and count >= usable_cores() and not gained:
                 break
     return timings, findings
 

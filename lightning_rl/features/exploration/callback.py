@@ -2,15 +2,13 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl.config.registry import BONUSES
 from lightning_rl.core.bonus import Bonus
+from lightning_rl.core.run import run_of
 from lightning_rl.errors import ConfigError, suggest
-from lightning_rl.features.navigation.bonuses import PlaceBonus
-from lightning_rl.features.navigation.learners import DistanceLearner
 from lightning_rl.imports import import_object
 
 
@@ -60,7 +58,7 @@ class Exploration(Callback):
             raise ConfigError(f"--explore.{foreign[0]} does not apply to the {bonus} bonus.")
         self.bonus = kind(**given)
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        pl_module.extensions["bonus"] = self.bonus
-        if isinstance(self.bonus, PlaceBonus) and "distance" not in pl_module.extensions:
-            pl_module.extensions["distance"] = DistanceLearner()
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        run.add_ons.add("explore")
+        self.bonus.join_extensions(run.algorithm)

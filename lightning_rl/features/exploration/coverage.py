@@ -8,16 +8,20 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_rl.config.schema import Count, Positive, Whole, check_options
+from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Round
+from lightning_rl.core.bonus import Bonus
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.randomness import own_randomness
-from lightning_rl.data.collect.messages import to_arrays, to_tensors
+from lightning_rl.core.run import Run, run_of
+from lightning_rl.data.online import collecting
 from lightning_rl.envs.positions import floor_plan, overlay
-from lightning_rl.errors import ConfigError, at_least, notices, positive
+from lightning_rl.errors import ConfigError, notices
 from lightning_rl.features.exploration.maps import Chart
-from lightning_rl.features.navigation.bonuses import Landmarks
+from lightning_rl.functional.tensors import to_arrays, to_tensors
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.pictures import dispensable
 
@@ -41,18 +45,15 @@ class Coverage(Callback):
 
     def __init__(
         self,
-        every: int | None = None,
-        pictures: int = 4,
-        cell: float | list[float] = 1.0,
+        every: Count | None = None,
+        pictures: Whole = 4,
+        cell: Positive | list[Positive] = 1.0,
         bounds: list[list[float]] | None = None,
     ) -> None:
-        at_least(1, "coverage", every=every)
-        at_least(0, "coverage", pictures=pictures)
+        check_options(Coverage, "coverage", locals())
         if np.shape(cell) not in ((), (2,)):
             raise ConfigError(f"--coverage.cell must be one number or two, but is {cell}.")
-        for size in np.ravel(cell):
-            positive("coverage", cell=size)
-        self.cadence, self.pictures = Cadence("coverage", every, None), pictures
+        self.cadence, self.pictures = Cadence(every), pictures
         self.chart = Chart(np.broadcast_to(np.asarray(cell, float), 2), np.zeros(2), None)
         self.bounded = bounds is not None
         if bounds is not None:
@@ -66,18 +67,19 @@ class Coverage(Callback):
                 raise ConfigError(f"--coverage.bounds hold over {MAX_CELLS:,} cells. Raise --coverage.cell.")
             self.chart = Chart(self.chart.cell, low, np.ones(shape.astype(int), bool))
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
         #: Steps that ended in each cell.
         self.visits: Counter[tuple[int, ...]] = Counter()
         #: Each environment's running path; the latest whole ones; their cells since the last report.
         self._running: dict[int, np.ndarray] = {}
         self._paths: list[np.ndarray] = []
         self._episode_cells: list[int] = []
-        self.cadence.default_to(trainer.datamodule.clock.budget // 50)
+        self.cadence.default_to(run.clock.budget // 50)
         self.cadence.done(0)
         if not self.bounded and (self.chart.cell == 1).all():
-            source, plans = trainer.datamodule.source, []
-            for make in [partial(source.make_task, task) for task in source.tasks] or [source.make]:
+            source, plans = collecting(run, "--coverage.enabled").source, []
+            for make in [partial(source.make_task, task) for task in source.tasks] or [partial(source.make)]:
                 with own_randomness(0), closing(make()) as env:
                     if (plan := floor_plan(env)) is not None:
                         plans.append(plan)
@@ -87,9 +89,10 @@ class Coverage(Callback):
             notices.warning("explore/coverage needs --coverage.bounds; only counts of cells will be logged.")
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Round, *args: object
     ) -> None:
-        rollout, clock = batch.rollout, pl_module.clock
+        run = run_of(trainer)
+        rollout, clock = batch.rollout, run.clock
         steps = None
         if rollout is not None and rollout.position is not None:
             steps = [part.numpy() for part in (rollout.position, rollout.first, rollout.done, rollout.valid)]
@@ -102,14 +105,14 @@ class Coverage(Callback):
                 "elsewhere, add the wrapper lightning_rl.envs.wrappers.Position."
             )
         if self.cadence.due(clock) or clock.over:
-            self._report(pl_module)
+            self._report(run.algorithm)
         due = (
             steps * self.pictures // clock.budget
             for steps in (clock.env_steps - batch.steps, clock.env_steps)
         )
         if self.pictures and clock.ranks.rank == 0 and (next(due) < next(due) or clock.over):
             with clock.timing("log"):
-                self._draw(trainer, pl_module)
+                self._draw(run)
 
     def _follow(
         self, rank: int, position: np.ndarray, first: np.ndarray, done: np.ndarray, valid: np.ndarray
@@ -126,7 +129,7 @@ class Coverage(Callback):
                     self._paths = [*self._paths, path][-PATHS:]
                     self._episode_cells.append(len(set(self.chart.cells(path))))
 
-    def _report(self, algorithm: Any) -> None:
+    def _report(self, algorithm: Algorithm) -> None:
         metrics: dict[str, float] = {"explore/cells": len(self.visits)}
         if self._episode_cells:
             metrics["explore/episode_cells"] = fmean(self._episode_cells)
@@ -136,19 +139,16 @@ class Coverage(Callback):
         self.cadence.done(algorithm.clock.env_steps)
         algorithm.report(metrics)
 
-    def _draw(self, trainer: Trainer, algorithm: Any) -> None:
-        folder = RunFolder(trainer.default_root_dir).artifacts / "explore"
-        name = f"step_{algorithm.clock.env_steps:09d}.png"
+    def _draw(self, run: Run) -> None:
+        folder = RunFolder(run.path).artifacts / "explore"
+        name = f"step_{run.clock.env_steps:09d}.png"
         with dispensable("the coverage pictures"):
             self.chart.save(folder / "heat_map" / name, self.chart.heat_map, self.visits)
             paths = self._paths or list(self._running.values())[:PATHS]
             self.chart.save(folder / "paths" / name, self.chart.paths, paths)
-            for part in algorithm.extensions.values():
-                if isinstance(part, Landmarks):
-                    graph = part.latest or part.memories[0]
-                    self.chart.save(
-                        folder / "landmarks" / name, self.chart.graph, graph.positions, graph.edges
-                    )
+            for part in run.algorithm.extensions.values():
+                if isinstance(part, Bonus) and (graph := part.landmark_graph()):
+                    self.chart.save(folder / "landmarks" / name, self.chart.graph, *graph)
 
     def state_dict(self) -> dict[str, Any]:
         paths = to_tensors({"running": self._running, "paths": self._paths})

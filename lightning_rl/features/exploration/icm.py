@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_rl.config.schema import Positive, check_options
 from lightning_rl.core.algorithm import Algorithm, Metrics
-from lightning_rl.core.batches import Observation
-from lightning_rl.errors import positive
 from lightning_rl.features.exploration.prediction import PredictionBonus
+from lightning_rl.functional.tensors import Observation
 from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.embedding import ActionHead, Embedding
 from lightning_rl.networks.mlp import MLP
@@ -30,9 +30,9 @@ class ICM(PredictionBonus):
 
     name = "icm"
 
-    def __init__(self, scale: float = 0.05, cap: float = 0.1, **kwargs: Any) -> None:
+    def __init__(self, scale: float = 0.05, cap: Positive = 0.1, **kwargs: Any) -> None:
         super().__init__(scale=scale, **kwargs)
-        positive("explore", cap=cap)
+        check_options(ICM, "explore", locals())
         self.cap = cap
 
     def build(self, algorithm: Algorithm) -> None:

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_rl.runs.pictures import save_figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Visits = Mapping[tuple[int, ...], int]
 #: A heat map of more cells along a side joins them.
@@ -36,17 +39,17 @@ class Chart:
         unexpected = sum(not self.free[cell] for cell in visits)
         return len(visits) / (int(self.free.sum()) + unexpected)
 
-    def _extent(self, low: Any, high: Any) -> list[float]:
-        return (self.origin + np.array([low, high]) * self.cell).T.ravel().tolist()
+    def _extent(self, low: Any, high: Any) -> tuple[float, float, float, float]:
+        return tuple((self.origin + np.array([low, high]) * self.cell).T.ravel().tolist())
 
-    def walls(self, axes: Any) -> None:
+    def walls(self, axes: "Axes") -> None:
         if self.free is not None:
             extent = self._extent([0, 0], self.free.shape)
             shade = np.where(self.free, 1.0, 0.6).T
             axes.imshow(shade, "gray", vmin=0, vmax=1, origin="lower", extent=extent, aspect="auto")
             axes.set(xlim=extent[:2], ylim=extent[:1:-1] if self.downward else extent[2:])
 
-    def heat_map(self, axes: Any, visits: Visits, most: float | None = None) -> Any:
+    def heat_map(self, axes: "Axes", visits: Visits, most: float | None = None) -> Any:
         from matplotlib.colors import LogNorm
 
         cells = np.array(list(visits))
@@ -62,7 +65,7 @@ class Chart:
             axes.figure.colorbar(image, label="Steps")
         return image
 
-    def paths(self, axes: Any, paths: Sequence[np.ndarray]) -> None:
+    def paths(self, axes: "Axes", paths: Sequence[np.ndarray]) -> None:
         self.walls(axes)
         for index, path in enumerate(paths):
             # Each a little aside, or on a grid they would hide one another.
@@ -70,7 +73,7 @@ class Chart:
             axes.plot(*aside.T, "-o", markevery=[-1] if len(path) else None, linewidth=1.2, alpha=0.8)
 
     def graph(
-        self, axes: Any, positions: Sequence[Sequence[float]], edges: Iterable[tuple[int, int]]
+        self, axes: "Axes", positions: Sequence[Sequence[float]], edges: Iterable[tuple[int, int]]
     ) -> None:
         self.walls(axes)
         nodes = np.reshape(positions, (-1, 2))

@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from lightning_rl.backend.compilation import Compiled
+from lightning_rl.config.schema import Count, Positive, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
-from lightning_rl.core.batches import Observation, Rollout, Transitions
+from lightning_rl.core.batches import Drawn, Rollout, Transitions
 from lightning_rl.core.bonus import Bonus, forgone
-from lightning_rl.errors import at_least, positive
-from lightning_rl.features.goals.relabelling import Relabelling
+from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.functional.losses import weighted_mean
+from lightning_rl.functional.tensors import Observation, each, merge_steps
 from lightning_rl.networks.encoders import ENCODED_AT_ONCE
 
 #: Fresh steps per update of a bonus's own networks.
@@ -31,11 +32,10 @@ class PredictionBonus(Bonus):
     """
 
     def __init__(
-        self, lr: float = 1e-3, hidden: Sequence[int] = (128,), features: int = 32, **kwargs: Any
+        self, lr: Positive = 1e-3, hidden: Sequence[Count] = (128,), features: Count = 32, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        positive("explore", lr=lr)
-        at_least(1, "explore", hidden=min(hidden, default=1), features=features)
+        check_options(PredictionBonus, "explore", locals())
         self.lr, self.hidden, self.features = lr, hidden, features
 
     # What a subclass supplies, besides `build`.
@@ -60,8 +60,6 @@ class PredictionBonus(Bonus):
             return super().refusal(algorithm)
         if replay.length:
             return "it rewrites transitions, not sequences. Use PPO, DQN, SAC or TD3."
-        if replay.n_step > 1 and any(isinstance(part, Relabelling) for part in algorithm.extensions.values()):
-            return "with relabelled goals, --model.n_step must be 1."
         return None
 
     def configure_optimizers(self) -> Sequence[Adam]:
@@ -70,7 +68,7 @@ class PredictionBonus(Bonus):
 
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
         if algorithm.needs.replay is not None:  # `of_rollout` cannot wait for this hook.
-            self.watch(algorithm, {name: part.flatten(0, 1) for name, part in rollout.next_obs.items()})
+            self.watch(algorithm, merge_steps(rollout.next_obs))
 
     def _update(self, algorithm: Algorithm, weight: Tensor, *steps: Any) -> Metrics:
         error, loss, parts = self.assess(*steps)
@@ -89,19 +87,15 @@ class PredictionBonus(Bonus):
         return error
 
     def of_rollout(self, algorithm: Algorithm, rollout: Rollout) -> Tensor:
-        obs, next_obs = (
-            {k: v.flatten(0, 1) for k, v in part.items()} for part in (rollout.obs, rollout.next_obs)
+        steps, weight = (
+            merge_steps((rollout.obs, rollout.action, rollout.next_obs)),
+            rollout.valid.flatten().float(),
         )
-        action, weight = rollout.action.flatten(0, 1), rollout.valid.flatten().float()
 
         def take(rows: Tensor) -> tuple[Observation, Tensor, Observation]:
-            return (
-                {k: v[rows] for k, v in obs.items()},
-                action[rows],
-                {k: v[rows] for k, v in next_obs.items()},
-            )
+            return each(lambda part: part[rows], steps)
 
-        self.watch(algorithm, next_obs)
+        self.watch(algorithm, steps[2])
         order = torch.arange(len(weight), device=weight.device)
         with torch.no_grad():
             error = torch.cat([self.assess(*take(rows))[0] for rows in order.split(ENCODED_AT_ONCE)])
@@ -109,15 +103,12 @@ class PredictionBonus(Bonus):
             self._learn(algorithm, weight[rows], *take(rows))
         return self.pay(algorithm, error).view_as(rollout.reward)
 
-    def rewrite(self, algorithm: Algorithm, batch: Any) -> Any:
-        if not isinstance(batch, Transitions):
-            return super().rewrite(algorithm, batch)
-        steps, discounts = batch, torch.ones_like(batch.reward).unsqueeze(0)
-        needs: Any = algorithm.needs.replay
+    def rewrite_drawn(self, algorithm: Algorithm, drawn: Drawn) -> Transitions:
+        batch, replay = drawn.batch, cast(Replay, drawn.source)
+        steps, discounts, needs = batch, torch.ones_like(batch.reward).unsqueeze(0), replay.needs
         if needs.n_step > 1:
             # The batch has only a sum's two ends, and each step between them earns a bonus.
-            replay = algorithm.trainer.datamodule.replay
-            steps, discounts = replay.steps(replay.drawn)
+            steps, discounts = replay.steps(drawn.rows)
         obs, next_obs = steps.obs, steps.next_obs
         if algorithm.frame_stack > 1:
             stacked = algorithm.policy.preprocess.names

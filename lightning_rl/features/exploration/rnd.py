@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.algorithm import Algorithm, Metrics
-from lightning_rl.core.batches import Observation, move
 from lightning_rl.features.exploration.prediction import PredictionBonus
+from lightning_rl.functional.tensors import Observation, move
 from lightning_rl.networks.embedding import Tower
 from lightning_rl.networks.normalizers import Normalizer
 from lightning_rl.networks.preprocess import Preprocess

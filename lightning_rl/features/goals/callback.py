@@ -1,20 +1,20 @@
 """Learning from goals that were reached in place of those that were set."""
 
-from typing import Any
+from functools import partial
 
 import gymnasium as gym
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_rl.config.schema import Proportion, check_options
 from lightning_rl.core.randomness import own_randomness
+from lightning_rl.core.run import Run, run_of
+from lightning_rl.data.online import EnvDataModule, collecting
+from lightning_rl.data.pairing import require_transitions
 from lightning_rl.envs.making import construct
-from lightning_rl.errors import ConfigError, between, one_of
+from lightning_rl.errors import ConfigError
 from lightning_rl.features.goals.functions import find_leaf, goal_function
 from lightning_rl.features.goals.relabelling import GoalSpace, Relabelling, Strategy
 from lightning_rl.features.goals.spaces import EnvGoals, LatentGoals
-from lightning_rl.features.vae.callback import NAME as VAE
-from lightning_rl.features.vae.callback import OnlineVAE, install, require_transitions
-from lightning_rl.features.vae.preprocess import choose_keys
-from lightning_rl.networks.preprocess import Preprocess
 from lightning_rl.spaces import Leaf, label
 from lightning_rl.spaces.layout import ACHIEVED, DESIRED
 
@@ -33,36 +33,38 @@ class Goals(Callback):
         prior: The share whose goal is drawn from the VAE's prior. Default: 0.5 for latent goals.
     """
 
-    def __init__(self, relabel: Strategy = "future", kept: float = 0.2, prior: float | None = None) -> None:
-        one_of(("future", "final"), "goals", relabel=relabel)
-        between(0, 1, "goals", kept=kept, prior=prior)
+    def __init__(
+        self, relabel: Strategy = "future", kept: Proportion = 0.2, prior: Proportion | None = None
+    ) -> None:
+        check_options(Goals, "goals", locals())
         if kept + (prior or 0) > 1 + 1e-9:
             raise ConfigError(
                 f"--goals.kept and --goals.prior are shares, but add up to {kept + (prior or 0):g}."
             )
         self.relabel, self.kept, self.prior = relabel, kept, prior
-        self._env: Any = None
+        self._env: gym.Env | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        data = trainer.datamodule
-        require_transitions("--goals.relabel", pl_module, data)
-        vae = next((c for c in trainer.callbacks if isinstance(c, OnlineVAE)), None)
-        encoded = []
-        if vae is not None:
-            vae.setup(trainer, pl_module, stage)  # So that the order of the callbacks does not matter.
-            encoded = choose_keys(Preprocess(data.spaces, 1, False).shapes, vae.options["keys"])
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        data = collecting(run, "--goals.relabel")
+        require_transitions("--goals.relabel", run.algorithm)
+        run.add_ons.add("goals")
+        run.ready.subscribe(partial(self._extend, run, data))
+
+    def _extend(self, run: Run, data: EnvDataModule) -> None:
+        encoded = run.latent_space.encoded(data.spaces) if run.latent_space else []
         achieved, desired = self._leaves(data, encoded)
         goals: GoalSpace
-        if desired.name in encoded:
-            goals = LatentGoals(pl_module.extensions[VAE], achieved, desired)
+        if run.latent_space and desired.name in encoded:
+            goals = LatentGoals(run.latent_space, achieved, desired)
             prior = min(LATENT_PRIOR, 1 - self.kept) if self.prior is None else self.prior
         elif self.prior:
             raise ConfigError(f"--goals.prior needs latent goals: a {DESIRED} that --vae.latents encodes.")
         else:
             goals, prior = self._env_goals(data, achieved, desired), 0.0
-        install(pl_module, "goals", Relabelling(goals, self.relabel, self.kept, prior), after=VAE)
+        run.algorithm.extensions["goals"] = Relabelling(goals, self.relabel, self.kept, prior)
 
-    def _leaves(self, data: Any, encoded: list[str]) -> tuple[Leaf, Leaf]:
+    def _leaves(self, data: EnvDataModule, encoded: list[str]) -> tuple[Leaf, Leaf]:
         achieved, desired = find_leaf(data.spaces, ACHIEVED), find_leaf(data.spaces, DESIRED)
         if desired is not None and desired.name in encoded:
             achieved = achieved or find_leaf(data.spaces, "observation")
@@ -79,7 +81,7 @@ class Goals(Callback):
             raise ConfigError(f"--goals.relabel needs --vae.keys to name both of {pair}, or neither.")
         return achieved, desired
 
-    def _env_goals(self, data: Any, achieved: Leaf, desired: Leaf) -> EnvGoals:
+    def _env_goals(self, data: EnvDataModule, achieved: Leaf, desired: Leaf) -> EnvGoals:
         source = data.source
         if source.action_repeat > 1:
             raise ConfigError(
@@ -101,10 +103,10 @@ class Goals(Callback):
             terminated = goal_function(env, "compute_terminated", desired)
         return EnvGoals(achieved, desired, reward, terminated, data.reward_clip)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         env, self._env = self._env, None
         if env is not None:
             env.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")

@@ -29,10 +29,10 @@ class EpisodeEnds:
 
     def _catch_up(self) -> None:
         frames = self.frames
-        oldest = max(frames.time - (frames.rows - frames.stack), 0)
+        oldest = max(frames.time - (frames.ring.rows - frames.stack), 0)
         # The step that was newest is read again, since `cut` may have ended its episode since.
         times = np.arange(max(self._read - 1, oldest), frames.time)
-        row, env = np.nonzero(frames.slot[frames.cell(times[:, None], np.arange(frames.num_envs))] >= 0)
+        row, env = np.nonzero(frames.ended(times[:, None], np.arange(frames.num_envs)))
         if len(row):
             self._keys = np.union1d(self._keys[self._keys % STRIDE >= oldest], env * STRIDE + times[row])
         self._read = frames.time

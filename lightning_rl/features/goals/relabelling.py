@@ -1,31 +1,22 @@
 """Hindsight experience replay (Andrychowicz et al., arXiv 1707.01495), as a rewrite of sampled batches."""
 
-from typing import Any, Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.batches import Observation, Rollout, Transitions
+from lightning_rl.core.batches import Drawn, Rollout, Transitions
+from lightning_rl.core.bonus import Bonus
 from lightning_rl.core.extension import Extension
-from lightning_rl.core.policy import rows
+from lightning_rl.data.pairing import transitions_refusal
 from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.features.goals.episode_ends import EpisodeEnds
 from lightning_rl.functional.returns import n_step_return
+from lightning_rl.functional.tensors import Observation, rows
 
 Strategy = Literal["future", "final"]
-
-
-def replay_of(algorithm: Any) -> Replay:
-    """Looked up each time, since a sequence of tasks replaces it."""
-    return algorithm.trainer.datamodule.replay
-
-
-def transitions_refusal(algorithm: Algorithm) -> str | None:
-    if (replay := algorithm.needs.replay) is None or replay.length:
-        return "it needs a replay of transitions. Use SAC, TD3 or DQN."
-    return None
 
 
 class GoalSpace:
@@ -63,6 +54,7 @@ class Relabelling(Extension):
     """
 
     name = "goals"
+    precedence = -1  # A reward that it replaces must hold no bonus yet.
 
     def __init__(self, goals: GoalSpace, strategy: Strategy, kept: float, prior: float) -> None:
         super().__init__()
@@ -71,6 +63,9 @@ class Relabelling(Extension):
 
     @classmethod
     def refusal(cls, algorithm: Algorithm) -> str | None:
+        replay, others = algorithm.needs.replay, algorithm.extensions.values()
+        if replay and replay.n_step > 1 and any(isinstance(part, Bonus) for part in others):
+            return "with a bonus, --model.n_step must be 1."
         return transitions_refusal(algorithm)
 
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
@@ -80,10 +75,10 @@ class Relabelling(Extension):
         algorithm.policy.preprocess.observe(reached, algorithm.clock.ranks)
 
     @torch.no_grad()
-    def rewrite(self, algorithm: Algorithm, batch: Transitions) -> Transitions:
-        replay, key = replay_of(algorithm), self.goals.key(self.goals.desired)
-        goal, changed = self._choose(replay, newest(replay, batch.next_obs[key]))
-        reward, discount = self._score(replay, batch, goal, changed)
+    def rewrite_drawn(self, algorithm: Algorithm, drawn: Drawn) -> Transitions:
+        batch, replay, key = drawn.batch, cast(Replay, drawn.source), self.goals.key(self.goals.desired)
+        goal, changed = self._choose(replay, drawn.rows, replay.frames.newest(batch.next_obs[key]))
+        reward, discount = self._score(replay, drawn, goal, changed)
         algorithm.meter.add({"replay/relabelled_reward": reward.mean()})
 
         def aim(obs: Observation) -> Observation:
@@ -94,7 +89,7 @@ class Relabelling(Extension):
             obs=aim(batch.obs), reward=reward, discount=discount, next_obs=aim(batch.next_obs)
         )
 
-    def _choose(self, replay: Replay, original: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose(self, replay: Replay, index: np.ndarray, original: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's goal, and whether it is a new one."""
         goals, goal = self.goals, original.clone()
         # From torch's generator, which a checkpoint holds.
@@ -103,33 +98,28 @@ class Relabelling(Extension):
         if (chosen := np.flatnonzero(changed & ~reached)).size:
             goal[torch.from_numpy(chosen)] = goals.imagine(len(chosen))
         if (chosen := np.flatnonzero(reached)).size:
-            time, env = replay.locate(replay.drawn[chosen])
+            time, env = replay.locate(index[chosen])
             if self._ends is None or self._ends.frames is not replay.frames:
                 self._ends = EpisodeEnds(replay.frames)
             later = self._ends.last(time, env)
             if self.strategy == "future":
                 later = time + (place[chosen] * (later - time + 1)).astype(np.int64)
-            stored = newest(replay, replay.frames.next_observation(later, env)[goals.achieved])
+            stored = replay.frames.newest(replay.frames.next_observation(later, env)[goals.achieved])
             goal[torch.from_numpy(chosen)] = goals.read(goals.achieved, stored.to(goal.device)).to(goal.dtype)
         return goal, torch.from_numpy(changed).to(goal.device)
 
-    def _score(
-        self, replay: Replay, batch: Transitions, goal: Tensor, changed: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _score(self, replay: Replay, drawn: Drawn, goal: Tensor, changed: Tensor) -> tuple[Tensor, Tensor]:
         """The rewards and discounts. A sum over n steps stops early where the new goal ends the episode."""
         goals, n, gamma = self.goals, replay.needs.n_step, replay.needs.gamma
         if n == 1:
-            achieved = newest(replay, batch.next_obs[goals.key(goals.achieved)])
+            batch = drawn.batch
+            achieved = replay.frames.newest(batch.next_obs[goals.key(goals.achieved)])
             reward, ends = goals.judge(achieved, goal, batch.discount == 0)
             return reward, gamma * ~ends
-        steps, weight = replay.steps(replay.drawn)
+        steps, weight = replay.steps(drawn.rows)
         names = (goals.achieved, goals.desired)
-        achieved, original = (goals.read(name, newest(replay, steps.next_obs[name])) for name in names)
+        achieved, original = (goals.read(name, replay.frames.newest(steps.next_obs[name])) for name in names)
         goal = torch.cat([goal] * n).where(rows(changed.repeat(n), original), original)
         reward, ends = (part.view(n, -1) for part in goals.judge(achieved, goal, steps.discount == 0))
         ended_before = ends.cumsum(0) > ends
         return n_step_return(reward, ends, ((weight > 0) & ~ended_before).sum(0), gamma)
-
-
-def newest(replay: Replay, stacked: Tensor) -> Tensor:
-    return stacked[:, -1] if replay.frames.stack > 1 else stacked

@@ -5,11 +5,10 @@ from torch import Tensor
 
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout
+from lightning_rl.core.run import LatentSpace
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.features.goals.functions import GoalFunction
 from lightning_rl.features.goals.relabelling import GoalSpace
-from lightning_rl.features.vae.extension import Latents
-from lightning_rl.features.vae.preprocess import latent_key
 from lightning_rl.spaces import Leaf
 
 #: Goals are stored in float32, which can put a rare step on the other side of a threshold.
@@ -74,14 +73,14 @@ class EnvGoals(GoalSpace):
 class LatentGoals(GoalSpace):
     """Goals in a VAE's latent space, with the reward −‖z − z_goal‖ (Nair et al., arXiv 1807.04742)."""
 
-    def __init__(self, latents: Latents, achieved: Leaf, desired: Leaf) -> None:
+    def __init__(self, latents: LatentSpace, achieved: Leaf, desired: Leaf) -> None:
         self.latents, self.achieved, self.desired = latents, achieved.name, desired.name
 
     def key(self, name: str) -> str:
-        return latent_key(name)
+        return self.latents.key(name)
 
     def read(self, name: str, stored: Tensor) -> Tensor:
-        return self.latents.stage.embed(name, stored)
+        return self.latents.embed(name, stored)
 
     def imagine(self, count: int) -> Tensor:
         return self.latents.imagine(count)

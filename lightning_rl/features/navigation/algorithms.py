@@ -3,11 +3,20 @@
 from typing import Any
 
 from lightning_rl.algorithms.random import RandomPlay
-from lightning_rl.errors import as_section
-from lightning_rl.features.navigation.learners import DistanceLearner, LocomotionLearner
+from lightning_rl.config.schema import as_section
+from lightning_rl.features.navigation.learners import DistanceLearner, LocomotionLearner, TrajectoryLearner
+from lightning_rl.spaces import Spaces
 
 
-class Distance(RandomPlay):
+class _Alone(RandomPlay):
+    def build(self, spaces: Spaces) -> None:
+        super().build(spaces)
+        for learner in self.extensions.values():
+            if isinstance(learner, TrajectoryLearner):
+                learner.make_network(spaces)  # Now, so that `load_from_checkpoint` gets it too.
+
+
+class Distance(_Alone):
     """Trains a distance network on random play.
 
     Args:
@@ -22,7 +31,7 @@ class Distance(RandomPlay):
             self.extensions["distance"] = DistanceLearner(**kwargs)
 
 
-class Locomotion(RandomPlay):
+class Locomotion(_Alone):
     """Trains a locomotion network on random play.
 
     Args:

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 import torch
 from scipy.special import expit
 from torch import Tensor
 
+from lightning_rl.config.schema import at_least, check_options
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.batches import Observation, Rollout
+from lightning_rl.core.batches import Rollout
 from lightning_rl.core.bonus import Bonus
-from lightning_rl.data.collect.messages import to_arrays, to_tensors
-from lightning_rl.errors import at_least
+from lightning_rl.core.run import run_of
+from lightning_rl.features.navigation.learners import DistanceLearner
 from lightning_rl.features.navigation.networks import DistanceNetwork
+from lightning_rl.functional.tensors import Observation, merge_steps, to_arrays, to_tensors
 
 #: An observation's arrays by name.
 Seen = dict[str, np.ndarray]
@@ -58,26 +60,29 @@ class Places:
 
 
 class PlaceBonus(Bonus):
-    """Needs a `DistanceLearner` among the algorithm's extensions, as `distance`.
+    """Goes by the algorithm's `distance` extension.
 
     Args:
         memory_size: The most observations that an episode's memory holds.
     """
 
-    def __init__(self, memory_size: int = 200, **kwargs: Any) -> None:
+    def __init__(self, memory_size: Annotated[int, at_least(2)] = 200, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        at_least(2, "explore", memory_size=memory_size)
+        check_options(PlaceBonus, "explore", locals())
         self.memory_size = memory_size
 
     def visit(self, places: Places, distances: np.ndarray) -> tuple[float, int | None]:
         """The bonus for a step at these distances from the places, and the slot to remember it in."""
         raise NotImplementedError
 
+    def join_extensions(self, algorithm: Algorithm) -> None:
+        super().join_extensions(algorithm)
+        if "distance" not in algorithm.extensions:
+            algorithm.extensions["distance"] = DistanceLearner()
+
     def build(self, algorithm: Algorithm) -> None:
-        learner: Any = algorithm.extensions["distance"]
-        trainer: Any = algorithm.trainer
-        self._features = learner.sizes["features"]
-        self.memories = [self._empty() for _ in range(trainer.datamodule.num_envs)]
+        self._features = _learner(algorithm).sizes["features"]
+        self.memories = [self._empty() for _ in range(run_of(algorithm.trainer).data.num_envs)]
         #: The memory of the episode that ended last.
         self.latest = self._empty()
 
@@ -85,11 +90,11 @@ class PlaceBonus(Bonus):
         return Places(self.memory_size, self._features)
 
     def of_rollout(self, algorithm: Algorithm, rollout: Rollout) -> Tensor:
-        network: DistanceNetwork = algorithm.extensions["distance"].network  # type: ignore[assignment]
+        network = _learner(algorithm).network
         offset, bonus = network.offset.item(), np.zeros(rollout.reward.shape, np.float32)
         self._refresh(network)
         first, valid, done = (flag.cpu().numpy() for flag in (rollout.first, rollout.valid, rollout.done))
-        arrivals = _with_embeddings(network, {k: v.flatten(0, 1) for k, v in rollout.next_obs.items()})
+        arrivals = _with_embeddings(network, merge_steps(rollout.next_obs))
         starts = _with_embeddings(network, {k: v[rollout.first] for k, v in rollout.obs.items()})
         unknown = torch.full((*bonus.shape, 2), math.nan)
         positions = (unknown if rollout.position is None else rollout.position).tolist()
@@ -120,6 +125,10 @@ class PlaceBonus(Bonus):
     def restore(self, saved: dict[str, Any]) -> None:
         for places, state in zip((*self.memories, self.latest), saved["places"], strict=True):
             places.load_state_dict(state)
+
+
+def _learner(algorithm: Algorithm) -> DistanceLearner:
+    return cast(DistanceLearner, algorithm.extensions["distance"])
 
 
 def _with_embeddings(network: DistanceNetwork, obs: Observation) -> Iterator[tuple[Seen, np.ndarray]]:
@@ -160,6 +169,10 @@ class Landmarks(PlaceBonus):
     #: A step at least this far from every landmark is a new one; within `ARRIVED` of one, it is there.
     NEW, ARRIVED = 0.9, 0.6
     REWARD, STEP_COST, REVISIT_COST = 0.2, 0.001, 0.01
+
+    def landmark_graph(self) -> tuple[list[list[float]], set[tuple[int, int]]]:
+        graph = self.latest or self.memories[0]
+        return graph.positions, graph.edges
 
     def visit(self, places: Places, distances: np.ndarray) -> tuple[float, int | None]:
         nearest, came_from = int(distances.argmin()), places.current

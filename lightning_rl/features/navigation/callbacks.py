@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl.callbacks.warm_start import earlier_run, read_like_earlier_run
+from lightning_rl.callbacks.warm_start import EarlierRun
+from lightning_rl.core.run import run_of
 from lightning_rl.errors import ConfigError
 from lightning_rl.features.navigation.learners import DistanceLearner, LocomotionLearner, TrajectoryLearner
 from lightning_rl.runs.loading import weights_under
-from lightning_rl.spaces import Spaces
 
 
 class _Learning(Callback):
@@ -17,24 +17,24 @@ class _Learning(Callback):
     learner: TrajectoryLearner
     init_from: str | None
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if type(pl_module).__name__.lower() == (name := self.learner.name):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        if type(run.algorithm).__name__.lower() == (name := self.learner.name):
             raise ConfigError(
                 f"{name.title()} is itself the {name} network: use --model and --init_from, not --{name}."
             )
-        pl_module.extensions[name] = self.learner
-        if self.init_from is not None:
-            read_like_earlier_run(trainer, pl_module, self.init_from)
+        run.algorithm.extensions[name] = self.learner
+        run.add_ons.add(name)
+        self._earlier = None if self.init_from is None else EarlierRun(run, self.init_from)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.init_from is None or trainer.ckpt_path is not None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._earlier is None or (taken := self._earlier.take(trainer)) is None:
             return
+        (saved, was), now = taken, run_of(trainer).data.spaces
         name, network = self.learner.name, self.learner.network
-        saved = earlier_run(trainer, self.init_from)
         theirs = weights_under(saved["state_dict"], f"extensions.{name}.network.")
         if not theirs:
             raise ConfigError(f"{self.init_from} has no {name} network.")
-        was, now = Spaces.from_description(saved["policy"]["spaces"]), pl_module.policy.spaces
         sees_alike = [leaf.signature for leaf in was.inputs] == [leaf.signature for leaf in now.inputs]
         acts_alike = [leaf.path for leaf in was.action.leaves] == [leaf.path for leaf in now.action.leaves]
         if not sees_alike or (name == "locomotion" and not acts_alike):

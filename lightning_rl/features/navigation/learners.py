@@ -1,21 +1,25 @@
 """Training the distance and locomotion networks on whatever an agent does."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map
 
+from lightning_rl.algorithms.random import RandomPlay
+from lightning_rl.config.schema import Count, NonNegative, Positive, at_least, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.extension import Extension
-from lightning_rl.errors import ConfigError, at_least, notices, positive
+from lightning_rl.core.run import run_of
+from lightning_rl.data.online import collecting
+from lightning_rl.errors import ConfigError, notices
 from lightning_rl.features.navigation.networks import DistanceNetwork, LocomotionNetwork
 from lightning_rl.features.navigation.trajectories import Spans, TrajectoryBuffer
+from lightning_rl.functional.tensors import move
 from lightning_rl.spaces import Spaces
 
 #: Steps between bursts of updates, each of which must first find the stored episodes' bounds.
@@ -40,24 +44,22 @@ class TrajectoryLearner(Extension):
 
     fixed_options: ClassVar[frozenset[str]] = frozenset({"buffer_size", "hidden", "features"})
     network: DistanceNetwork | LocomotionNetwork
-    network_class: ClassVar[Any]
+    network_class: ClassVar[type[DistanceNetwork | LocomotionNetwork]]
 
     def __init__(
         self,
-        lr: float = 1e-3,
-        batch_size: int = 128,
-        updates_per_step: float = 0.01,
-        buffer_size: int = 100_000,
-        hidden: Sequence[int] = (128,),
-        features: int = 32,
+        lr: Positive = 1e-3,
+        batch_size: Annotated[int, at_least(2)] = 128,
+        updates_per_step: NonNegative = 0.01,
+        buffer_size: Count = 100_000,
+        hidden: Sequence[Count] = (128,),
+        features: Count = 32,
     ) -> None:
         super().__init__()
-        positive(self.name, lr=lr)
-        at_least(0, self.name, updates_per_step=updates_per_step)
-        at_least(2, self.name, batch_size=batch_size)
-        at_least(1, self.name, buffer_size=buffer_size, hidden=min(hidden, default=1), features=features)
+        check_options(TrajectoryLearner, self.name, locals())
         self.lr, self.batch_size, self.updates_per_step = lr, batch_size, updates_per_step
-        self.buffer_size, self.sizes = buffer_size, {"hidden": list(hidden), "features": features}
+        self.buffer_size = buffer_size
+        self.sizes: dict[str, Any] = {"hidden": list(hidden), "features": features}
 
     # What a subclass supplies.
 
@@ -82,7 +84,7 @@ class TrajectoryLearner(Extension):
             self.network = self.network_class(spaces, **self.sizes)
 
     def build(self, algorithm: Algorithm) -> None:
-        data: Any = algorithm.trainer.datamodule
+        data = collecting(run_of(algorithm.trainer), f"The extension {self.name}")
         self.make_network(data.spaces)
         self.buffer = TrajectoryBuffer(data.spaces, self.buffer_size, data.num_envs, data.source.lifelong)
         self.updates, self._studied_at, self._credit, self._warned = 0, 0, 0.0, False
@@ -114,9 +116,11 @@ class TrajectoryLearner(Extension):
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         for _ in range(count):
             batch = self.examples(steps.draw(self.batch_size, rng), rng)
-            loss, _ = self.assess(*tree_map(lambda part: part.to(algorithm.device), batch))
+            loss, _ = self.assess(*move(batch, algorithm.device))
             algorithm.meter.add({f"loss/{self.name}": algorithm.minimize(loss.mean(), self.optimizers[0])})
         self.updates += count
+        if isinstance(algorithm, RandomPlay):  # It makes no updates of its own.
+            algorithm.clock.updates += count
 
     @torch.no_grad()
     def _test(self, algorithm: Algorithm) -> None:
@@ -124,7 +128,7 @@ class TrajectoryLearner(Extension):
         steps, errors = steps.where(rng.permutation(len(steps.time))[:TEST_EXAMPLES]), []
         for start in range(0, len(steps.time), 500):
             batch = self.examples(steps.where(np.arange(len(steps.time))[start : start + 500]), rng)
-            errors += self.assess(*tree_map(lambda part: part.to(algorithm.device), batch))[1].tolist()
+            errors += self.assess(*move(batch, algorithm.device))[1].tolist()
         if errors := [error for share in algorithm.clock.ranks.gather(errors) for error in share]:
             algorithm.report({f"explore/{self.name}_test_error": float(np.mean(errors))})
 
@@ -149,9 +153,9 @@ class DistanceLearner(TrajectoryLearner):
     network_class = DistanceNetwork
     network: DistanceNetwork
 
-    def __init__(self, near: int = 5, far: int = 25, **kwargs: Any) -> None:
+    def __init__(self, near: Annotated[int, at_least(2)] = 5, far: int = 25, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        at_least(2, self.name, near=near)
+        check_options(DistanceLearner, self.name, locals())
         if far < near:
             raise ConfigError(f"--distance.far is {far}, which is below --distance.near, {near}.")
         self.near, self.far = near, far
@@ -200,9 +204,9 @@ class LocomotionLearner(TrajectoryLearner):
     network_class = LocomotionNetwork
     network: LocomotionNetwork
 
-    def __init__(self, horizon: int = 5, **kwargs: Any) -> None:
+    def __init__(self, horizon: Count = 5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        at_least(1, self.name, horizon=horizon)
+        check_options(LocomotionLearner, self.name, locals())
         self.horizon = horizon
 
     def usable(self, steps: Spans) -> Spans:

@@ -4,18 +4,20 @@ import os
 from typing import Any
 
 import torch
+from torch import nn
 
-from lightning_rl.errors import CheckpointError, at_least
+from lightning_rl.config.schema import Count, check_options
+from lightning_rl.errors import CheckpointError
 from lightning_rl.features.navigation.navigator import Navigator
 from lightning_rl.features.navigation.networks import DistanceNetwork, LocomotionNetwork
 from lightning_rl.features.navigation.trajectories import TrajectoryBuffer
 from lightning_rl.runs.loading import load_checkpoint, weights_under
 from lightning_rl.spaces import Spaces
 
-Run = str | os.PathLike[str]
+RunName = str | os.PathLike[str]
 
 
-def _load(run: Run, name: str, network_class: Any) -> tuple[Any, Spaces, dict[str, Any]]:
+def _load(run: RunName, name: str, network_class: type[nn.Module]) -> tuple[Any, Spaces, dict[str, Any]]:
     saved = load_checkpoint(run)
     weights = weights_under(saved["state_dict"], f"extensions.{name}.network.")
     if not weights:
@@ -32,7 +34,7 @@ def _load(run: Run, name: str, network_class: Any) -> tuple[Any, Spaces, dict[st
     return network, spaces, snapshot["trails"]
 
 
-def load_navigator(run: Run, locomotion: Run | None = None, landmarks: int = 2048) -> Navigator:
+def load_navigator(run: RunName, locomotion: RunName | None = None, landmarks: Count = 2048) -> Navigator:
     """A policy that walks to any goal in the part of the world that a run has seen lately.
 
     Args:
@@ -40,7 +42,7 @@ def load_navigator(run: Run, locomotion: Run | None = None, landmarks: int = 204
         locomotion: The folder of a run with a locomotion network. Default: the same run.
         landmarks: The most landmarks. With too few, distant places that look alike share one.
     """
-    at_least(1, "", landmarks=landmarks)
+    check_options(load_navigator, "", locals())
     distance, spaces, kept = _load(run, "distance", DistanceNetwork)
     walker, other, _ = _load(run if locomotion is None else locomotion, "locomotion", LocomotionNetwork)
     named_alike = {x.name: x.path for x in spaces.inputs} == {x.name: x.path for x in other.inputs}

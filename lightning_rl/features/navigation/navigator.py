@@ -9,10 +9,10 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 from torch import Tensor
 
-from lightning_rl.core.batches import Observation, State
 from lightning_rl.core.policy import Policy
 from lightning_rl.features.navigation.networks import DistanceNetwork, LocomotionNetwork
 from lightning_rl.functional.distributions import MixedDistribution
+from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.networks.encoders import NoEncoder
 from lightning_rl.spaces import Spaces
 

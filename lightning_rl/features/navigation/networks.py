@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.core.batches import Observation
 from lightning_rl.functional.distributions import MixedDistribution
+from lightning_rl.functional.tensors import Observation
 from lightning_rl.networks.embedding import ActionHead, Embedding
 from lightning_rl.spaces import Spaces
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rl.core.batches import Observation, Rollout
-from lightning_rl.data.collect.messages import head
+from lightning_rl.core.batches import Rollout
+from lightning_rl.data.replay.ring import Columns, Ring
+from lightning_rl.functional.tensors import Observation, each
 from lightning_rl.spaces import Spaces
 
 #: One episode in this many is kept for testing.
@@ -33,20 +34,16 @@ class Spans(NamedTuple):
 
 
 class TrajectoryBuffer:
-    """A ring of [time, environment] steps. `Replay` keeps no episode bounds, and PPO has none."""
+    """Steps with their episodes' numbers. `Replay` keeps no episode bounds, and PPO has none."""
 
     def __init__(self, spaces: Spaces, capacity: int, num_envs: int, window: int | None = None) -> None:
         """For a lifelong run, each `window` of steps stands in for an episode."""
         self.window = window
         self.rows = math.ceil(min(capacity, MAX_BYTES // spaces.frame_bytes + 1) / num_envs)
-        cells = (self.rows, num_envs)
-        self.obs = {
-            name: torch.from_numpy(np.empty((*cells, *shape), dtype))
-            for name, (shape, dtype) in spaces.fields.items()
-        }
-        self.action = torch.empty(*cells, spaces.action_size)
+        self.obs = Ring(spaces.fields, self.rows, num_envs)
         #: Episodes are numbered as they begin; −1 marks a step that was spent on a reset.
-        self.episode = torch.empty(cells, dtype=torch.int64)
+        columns: Columns = {"action": ((spaces.action_size,), np.float32), "episode": ((), np.int64)}
+        self.steps, self._envs = Ring(columns, self.rows, num_envs), np.arange(num_envs)
         self.running, self.begun, self.time = torch.full((num_envs,), -1), 0, 0
 
     def extend(self, rollout: Rollout) -> None:
@@ -57,19 +54,16 @@ class TrajectoryBuffer:
         numbers = torch.where(first, first.flatten().cumsum(0).view_as(first) - 1 + self.begun, self.running)
         episode = numbers.cummax(0).values
         self.running, self.begun = episode[-1].clone(), self.begun + int(first.sum())
-        rows = torch.arange(self.time, self.time + len(first))[-self.rows :] % self.rows
-        fresh = [*(rollout.obs[name] for name in self.obs), rollout.action, episode.where(rollout.valid, -1)]
-        for stored, values in zip(self._columns(), fresh, strict=True):
-            stored[rows] = values[-self.rows :]
+        times = np.arange(self.time, self.time + len(first))[-self.rows :, None]
+        steps = {"action": rollout.action, "episode": episode.where(rollout.valid, -1)}
+        for ring, values in ((self.obs, rollout.obs), (self.steps, steps)):
+            ring.write(times, self._envs, each(lambda part: part[-self.rows :], values))
         self.time += len(first)
-
-    def _columns(self) -> list[Tensor]:
-        return [*self.obs.values(), self.action, self.episode]
 
     def spans(self, held_out: bool | None = None) -> Spans:
         """The steps of the test episodes, of the others, or of all; episode by episode, in order of time."""
         times = np.arange(max(self.time - self.rows, 0), self.time)
-        episode = self.episode.numpy()[times % self.rows].T.ravel()
+        episode = self.steps.read(times, self._envs[:, None], ["episode"])["episode"].numpy().ravel()
         env, time = np.divmod(np.arange(len(episode)), len(times))
         starts = np.flatnonzero(np.diff(episode, prepend=-2))
         lengths = np.diff(starts, append=len(episode))
@@ -80,22 +74,18 @@ class TrajectoryBuffer:
             chosen &= (episode % HELD_OUT_EVERY == 1) == held_out
         return Spans(time, env, start, start + (lengths - 1).repeat(lengths)).where(chosen)
 
-    def _take(self, stored: Tensor, time: np.ndarray, env: np.ndarray) -> Tensor:
-        return stored.flatten(0, 1).index_select(
-            0, torch.from_numpy(time % self.rows * stored.shape[1] + env)
-        )
-
     def observations(self, time: np.ndarray, env: np.ndarray) -> Observation:
-        return {name: self._take(part, time, env) for name, part in self.obs.items()}
+        return self.obs.read(time, env)
 
     def actions(self, time: np.ndarray, env: np.ndarray) -> Tensor:
-        return self._take(self.action, time, env)
+        return self.steps.read(time, env, ["action"])["action"]
 
     def state_dict(self) -> dict[str, Any]:
-        columns = [head(part, self.time) for part in self._columns()]
+        columns = [part for ring in (self.obs, self.steps) for part in ring.first_rows(self.time).values()]
         return {"columns": columns, "running": self.running, "begun": self.begun, "time": self.time}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for stored, saved in zip(self._columns(), state["columns"], strict=True):
-            stored[: len(saved)] = saved
+        *obs, action, episode = state["columns"]
+        self.obs.load(dict(zip(self.obs.columns, obs, strict=True)))
+        self.steps.load({"action": action, "episode": episode})
         self.running, self.begun, self.time = state["running"], state["begun"], state["time"]

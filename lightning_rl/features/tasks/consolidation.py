@@ -1,38 +1,50 @@
 """Penalties that hold a policy near the weights with which it solved earlier tasks."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal, Protocol, cast, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.batches import Observation
 from lightning_rl.core.extension import Extension
+from lightning_rl.core.policy import Policy
+from lightning_rl.functional.distributions import MixedDistribution
+from lightning_rl.functional.tensors import Observation
 
 Kind = Literal["ewc", "dm"]
 #: Bounds the memory of per-state gradients: states at once times weights.
 VALUES_AT_ONCE = 2**23
 
 
+@runtime_checkable
+class GivesProbabilities(Protocol):
+    def action_distribution(self, obs: Observation) -> MixedDistribution: ...
+
+
 class _LogProb(nn.Module):
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
 
     def forward(self, obs: Observation, action: Tensor) -> Tensor:
         one = {name: part.unsqueeze(0) for name, part in obs.items()}
-        return self.policy.action_distribution(one).log_prob(action.unsqueeze(0)).sum()
+        return (
+            cast(GivesProbabilities, self.policy).action_distribution(one).log_prob(action.unsqueeze(0)).sum()
+        )
 
 
-def reference_actions(policy: Any, obs: Observation) -> Tensor:
+def reference_actions(policy: Policy, obs: Observation) -> Tensor:
     """Greedy choices, and sampled numbers: at a Gaussian's mean, the gradient in the mean is 0."""
     with torch.no_grad():
-        distribution, count = policy.action_distribution(obs), policy.spaces.continuous
+        distribution, count = (
+            cast(GivesProbabilities, policy).action_distribution(obs),
+            policy.spaces.continuous,
+        )
         return torch.cat([distribution.sample()[:, :count], distribution.sample(True)[:, count:]], -1)
 
 
-def importances(kind: Kind, policy: nn.Module, obs: Observation, action: Tensor) -> Tensor:
+def importances(kind: Kind, policy: Policy, obs: Observation, action: Tensor) -> Tensor:
     """One per weight: the mean over states of (∇ log π(a|s))² for EWC, and of |∇ π(a|s)| for DM."""
     module = _LogProb(policy)
     params = {name: param.detach() for name, param in module.named_parameters()}
@@ -65,9 +77,9 @@ class Consolidation(Extension):
 
     @classmethod
     def refusal(cls, algorithm: Algorithm) -> str | None:
-        if not hasattr(algorithm.policy, "action_distribution"):
+        if not isinstance(algorithm.policy, GivesProbabilities):
             return "it needs a policy that gives each action a probability. Use PPO, PolicyGradient or SAC."
-        if getattr(algorithm.policy, "memory_size", 0):
+        if algorithm.policy.options.get("memory_size"):
             return "it weighs single states, so leave out --model.recurrent."
         return None
 

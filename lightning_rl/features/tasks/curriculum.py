@@ -2,15 +2,18 @@
 
 import statistics
 from collections import deque
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl.callbacks.evaluation import find_evaluation
+from lightning_rl.config.schema import Count, Finite, Positive, Proportion, Requires, UsedWith, check_options
 from lightning_rl.core.batches import Round
-from lightning_rl.errors import ConfigError, at_least, between, idle, one_of, positive
+from lightning_rl.core.run import Run, run_of
+from lightning_rl.data.online import collecting
+from lightning_rl.errors import ConfigError
 from lightning_rl.features.tasks.scores import chances, slope
 
+OPTION = "--curriculum.teacher"
 Teacher = Literal["slope", "uniform", "hardest", "ordered"]
 
 
@@ -32,32 +35,21 @@ class Curriculum(Callback):
     def __init__(
         self,
         teacher: Teacher = "slope",
-        window: int = 10_000,
-        epsilon: float = 0.1,
-        temperature: float | None = None,
-        absolute: bool = True,
-        threshold: float | None = None,
-        episodes: int = 25,
+        window: Count = 10_000,
+        epsilon: Annotated[Proportion, UsedWith("teacher", "slope")] = 0.1,
+        temperature: Annotated[Positive | None, Requires("teacher", "slope")] = None,
+        absolute: Annotated[bool, UsedWith("teacher", "slope")] = True,
+        threshold: Annotated[Finite | None, Requires("teacher", "ordered")] = None,
+        episodes: Annotated[Count, UsedWith("teacher", "ordered")] = 25,
     ) -> None:
-        one_of(("slope", "uniform", "hardest", "ordered"), "curriculum", teacher=teacher)
-        at_least(1, "curriculum", window=window, episodes=episodes)
-        between(0, 1, "curriculum", epsilon=epsilon)
-        between(-1e30, 1e30, "curriculum", threshold=threshold)
-        positive("curriculum", temperature=temperature)
-        if temperature is not None and teacher != "slope":
-            raise ConfigError("--curriculum.temperature needs --curriculum.teacher slope.")
-        if threshold is not None and teacher != "ordered":
-            raise ConfigError("--curriculum.threshold needs --curriculum.teacher ordered.")
-        if teacher != "slope":
-            reason = "without --curriculum.teacher slope"
-            idle(Curriculum, "curriculum", reason, epsilon=epsilon, absolute=absolute)
-        if teacher != "ordered":
-            idle(Curriculum, "curriculum", "without --curriculum.teacher ordered", episodes=episodes)
+        check_options(Curriculum, "curriculum", locals())
         self.teacher, self.window, self.epsilon, self.temperature = teacher, window, epsilon, temperature
         self.absolute, self.threshold, self.episodes = absolute, threshold, episodes
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._tasks = trainer.datamodule.claim_tasks("--curriculum.teacher")
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        self._tasks = collecting(run, OPTION).claim_tasks(OPTION)
+        run.add_ons.add("curriculum")
         lacking = [task.name for task in self._tasks[:-1] if task.solved_at is None]
         if self.teacher == "ordered" and self.threshold is None and lacking:
             raise ConfigError(f"Task {lacking[0]} needs a solved_at, or pass --curriculum.threshold.")
@@ -66,22 +58,21 @@ class Curriculum(Callback):
         #: For `ordered`: the present task, and its latest returns.
         self._stage, self._returns = 0, deque[float](maxlen=self.episodes)
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        evaluation = find_evaluation(trainer)
-        self._target = evaluation.target if evaluation else None
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._gains = [self._gain(points) for points in self._points]
-        self._teach(trainer)
+        self._teach(run_of(trainer))
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Round, *args: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Round, *args: object
     ) -> None:
+        run = run_of(trainer)
         if batch.episodes:
-            self._take_in(batch, pl_module.clock.env_steps)
-            self._teach(trainer)
+            self._take_in(batch, run.clock.env_steps)
+            self._teach(run)
         for task, gain, chance in zip(self._tasks, self._gains, self._chances, strict=True):
-            pl_module.meter.add({f"task/{task.name}/chance": chance})
+            run.algorithm.meter.add({f"task/{task.name}/chance": chance})
             if gain is not None:
-                pl_module.meter.add({f"task/{task.name}/slope": gain})
+                run.algorithm.meter.add({f"task/{task.name}/slope": gain})
 
     def _take_in(self, batch: Round, step: int) -> None:
         # By each episode's own stamp: it may have begun long before the chances last changed.
@@ -111,7 +102,7 @@ class Curriculum(Callback):
         per_step = slope(points)
         return None if per_step is None else per_step * self.window
 
-    def _teach(self, trainer: Any) -> None:
+    def _teach(self, run: Run) -> None:
         count = len(self._tasks)
         if self.teacher == "slope":
             gains = [abs(gain) if gain and self.absolute else gain for gain in self._gains]
@@ -119,10 +110,11 @@ class Curriculum(Callback):
         elif self.teacher == "uniform":
             self._chances = [1 / count] * count
         else:
-            hardest = count - 1 if self._target is None else self._target
+            target = run.evaluation.target if run.evaluation else None
+            hardest = count - 1 if target is None else target
             chosen = self._stage if self.teacher == "ordered" else hardest
             self._chances = [float(task == chosen) for task in range(count)]
-        trainer.datamodule.set_tasks(weights=self._chances)
+        collecting(run, OPTION).set_tasks(weights=self._chances)
 
     def state_dict(self) -> dict[str, Any]:
         return {"points": list(map(list, self._points)), "stage": self._stage, "returns": list(self._returns)}

@@ -4,10 +4,13 @@ import math
 import numbers
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl.config.files import flatten
-from lightning_rl.errors import ConfigError, between
+from lightning_rl.config.schema import Proportion, check_options
+from lightning_rl.core.run import Run, run_of
+from lightning_rl.data.online import collecting
+from lightning_rl.errors import ConfigError
 from lightning_rl.functional.schedules import anneal
 
 Ranges = dict[str, tuple[float, float]]
@@ -38,10 +41,10 @@ class ParameterSchedule(Callback):
     def __init__(
         self,
         start: dict[str, Any] | None = None,
-        fraction: float | None = 0.5,
+        fraction: Proportion | None = 0.5,
         end: dict[str, Any] | None = None,
     ) -> None:
-        between(0, 1, "schedule", fraction=fraction)
+        check_options(ParameterSchedule, "schedule", locals())
         self.start, self.end, self.fraction = _ranges("start", start), _ranges("end", end), fraction
         if not (self.start or self.end):
             raise ConfigError("A schedule needs a --schedule.start or a --schedule.end.")
@@ -58,9 +61,16 @@ class ParameterSchedule(Callback):
             factors[path] = last if moved >= 1 else (low, high)  # Exactly.
         return factors
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        trainer.datamodule.set_tasks(factors=self.factors(pl_module.clock.progress))
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run_of(trainer).add_ons.add("schedule")
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
-        trainer.datamodule.set_tasks(factors=(factors := self.factors(pl_module.clock.progress)))
-        pl_module.meter.add({f"task/factor/{path}": sum(ends) / 2 for path, ends in factors.items()})
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._apply(run_of(trainer))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
+        factors = self._apply(run := run_of(trainer))
+        run.algorithm.meter.add({f"task/factor/{path}": sum(ends) / 2 for path, ends in factors.items()})
+
+    def _apply(self, run: Run) -> Ranges:
+        collecting(run, "A schedule").set_tasks(factors=(factors := self.factors(run.clock.progress)))
+        return factors

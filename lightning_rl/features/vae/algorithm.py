@@ -1,19 +1,30 @@
 """The β-VAE (Higgins et al., 2017) of recorded observations, and its variant for sets of related ones."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
+from lightning_rl.config.schema import (
+    Count,
+    NonNegative,
+    Positive,
+    UsedWith,
+    at_least,
+    between,
+    check_options,
+)
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Groups, Needs, ReplayNeeds, Transitions
-from lightning_rl.errors import ConfigError, at_least, between, idle, one_of, positive
+from lightning_rl.core.run import run_of
+from lightning_rl.data.offline import table_of
+from lightning_rl.errors import ConfigError
 from lightning_rl.features.vae.gallery import draw_gallery
 from lightning_rl.features.vae.networks import VAEDecoder, elbo_terms, vae_options
 from lightning_rl.features.vae.policy import EncodingPolicy
-from lightning_rl.functional.schedules import SCHEDULES, Schedule, anneal
+from lightning_rl.functional.schedules import Schedule, anneal
 from lightning_rl.functional.variational import Gaussian, gaussian_kl, moment_match, set_statistics
 from lightning_rl.spaces import Spaces
 
@@ -44,39 +55,34 @@ class VAE(Algorithm):
 
     def __init__(
         self,
-        latents: int = 16,
-        channels: Sequence[int] | None = None,
-        hidden: Sequence[int] = (128,),
+        latents: Count = 16,
+        channels: Sequence[Count] | None = None,
+        hidden: Sequence[Count] = (128,),
         keys: Sequence[str] | None = None,
-        beta: float = 1.0,
+        beta: NonNegative = 1.0,
         beta_schedule: Schedule = "linear",
-        beta_fraction: float = 0.3,
-        set_weight: float = 0.0,
-        set_size: int | None = None,
-        lr: float = 1e-3,
-        batch_size: int = 64,
+        beta_fraction: Annotated[
+            Positive, between(0, 1), UsedWith("beta_schedule", "linear", "cosine")
+        ] = 0.3,
+        set_weight: NonNegative = 0.0,
+        set_size: Annotated[int, at_least(2)] | None = None,
+        lr: Positive = 1e-3,
+        batch_size: Count = 64,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        positive("model", lr=lr, beta_fraction=beta_fraction)
-        between(0, 1, "model", beta_fraction=beta_fraction)
-        at_least(0, "model", beta=beta, set_weight=set_weight)
-        at_least(1, "model", batch_size=batch_size)
-        at_least(2, "model", set_size=set_size)
-        one_of(SCHEDULES, "model", beta_schedule=beta_schedule)
+        check_options(VAE, "model", locals())
         if self.frame_stack > 1 or self.policy_options["encoder"] or self.policy_options["encoder_kwargs"]:
             raise ConfigError(
                 "VAE reads single frames itself: it takes no --model.frame_stack or --model.encoder."
             )
-        if beta_schedule == "constant":
-            idle(VAE, "model", "with --model.beta_schedule constant", beta_fraction=beta_fraction)
         self.set_size = set_size or (8 if set_weight else None)
         if self.set_size and batch_size % self.set_size:
             raise ConfigError(f"--model.batch_size must be a multiple of --model.set_size, {self.set_size}.")
         groups = Groups(batch_size // self.set_size, "episode") if self.set_size else None
         replay = ReplayNeeds(self.set_size or batch_size, gamma=1.0, groups=groups)
         self.needs = Needs(1, 1, replay, learns_from="dataset", acts=False)
-        self.policy_options["vae"] = vae_options("model", latents, channels, hidden, keys)
+        self.policy_options["vae"] = vae_options(latents, channels, hidden, keys)
         self.lr, self.beta, self.set_weight = lr, beta, set_weight
         self.beta_schedule, self.beta_fraction = beta_schedule, beta_fraction
         self.register_buffer("ramp", torch.ones(()), persistent=False)
@@ -87,7 +93,7 @@ class VAE(Algorithm):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        table = self.trainer.datamodule.table
+        table = table_of(run_of(self.trainer))
         if self.set_size and (table.ends - table.starts).max() < 2:
             raise ConfigError(
                 f"A set is some steps of one episode, but each episode of {table.name} has one."
@@ -133,7 +139,7 @@ class VAE(Algorithm):
         error = (self.decoder.mean(posterior.mean) - x).square().flatten(1).sum(1).mean()
         return terms | {"loss": loss, "squared_error": error}
 
-    def review(self, batches: Iterator[Transitions]) -> Metrics:
+    def summarize_held_out(self, batches: Iterator[Transitions]) -> Metrics:
         stage = self.policy.preprocess
         examples = [stage.seen(batch.obs) for batch in batches]
         draw_gallery(stage.encoder, self.decoder, examples[0], self.trainer.default_root_dir, self.clock.step)

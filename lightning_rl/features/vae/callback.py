@@ -1,20 +1,23 @@
 """Acting on the latents of a VAE that is trained alongside."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, cast
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl.callbacks.warm_start import earlier_run, read_like_earlier_run
+from lightning_rl.callbacks.warm_start import EarlierRun
+from lightning_rl.config.schema import Count, NonNegative, Positive, UsedWith, Whole, check_options
 from lightning_rl.core.clock import Cadence
-from lightning_rl.core.extension import Extension
-from lightning_rl.errors import ConfigError, at_least, idle, positive
-from lightning_rl.features.goals.relabelling import transitions_refusal
+from lightning_rl.core.run import run_of
+from lightning_rl.data.online import collecting
+from lightning_rl.data.pairing import require_transitions
+from lightning_rl.errors import ConfigError
 from lightning_rl.features.vae.extension import Latents
 from lightning_rl.features.vae.networks import vae_options
 from lightning_rl.runs.loading import weights_under
 
 NAME = "vae"
+TRAINED = UsedWith("frozen", False)
 
 
 class OnlineVAE(Callback):
@@ -39,49 +42,49 @@ class OnlineVAE(Callback):
 
     def __init__(
         self,
-        latents: int = 16,
-        channels: Sequence[int] | None = None,
-        hidden: Sequence[int] = (128,),
+        latents: Count = 16,
+        channels: Sequence[Count] | None = None,
+        hidden: Sequence[Count] = (128,),
         keys: Sequence[str] | None = None,
-        beta: float = 1.0,
-        lr: float = 1e-3,
-        batch_size: int = 64,
-        first_updates: int = 2000,
-        updates: int = 100,
-        every: int = 1000,
+        beta: Annotated[NonNegative, TRAINED] = 1.0,
+        lr: Annotated[Positive, TRAINED] = 1e-3,
+        batch_size: Count = 64,
+        first_updates: Annotated[Whole, TRAINED] = 2000,
+        updates: Annotated[Whole, TRAINED] = 100,
+        every: Whole = 1000,
         frozen: bool = False,
         init_from: str | None = None,
     ) -> None:
-        positive(NAME, lr=lr)
-        at_least(0, NAME, beta=beta, first_updates=first_updates, updates=updates, every=every)
-        at_least(1, NAME, batch_size=batch_size)
+        check_options(OnlineVAE, NAME, locals())
         #: The policy's `vae` option.
-        self.options = vae_options(NAME, latents, channels, hidden, keys)
-        if frozen:
-            training = {"beta": beta, "lr": lr, "first_updates": first_updates, "updates": updates}
-            idle(OnlineVAE, NAME, "with --vae.frozen true", **training)
+        self.options = vae_options(latents, channels, hidden, keys)
         self.every, self.init_from = every, init_from
         self.training = (*((0, 0) if frozen else (first_updates, updates)), batch_size, beta, lr)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        require_transitions("--vae.latents", pl_module, trainer.datamodule)
-        if hasattr(pl_module, "policy") and pl_module.policy.options.get("vae") != self.options:
-            raise ConfigError(f"This {type(pl_module).__name__} was built with another VAE, or with none.")
-        pl_module.policy_options["vae"] = self.options
-        if self.init_from is not None:
-            read_like_earlier_run(trainer, pl_module, self.init_from)
-        if NAME not in pl_module.extensions:  # A second `fit` keeps the decoder.
-            install(pl_module, NAME, Latents(Cadence(NAME, self.every, None), *self.training))
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = run_of(trainer)
+        algorithm = run.algorithm
+        collecting(run, "--vae.latents")
+        require_transitions("--vae.latents", algorithm)
+        if algorithm.built_for is not None and algorithm.policy.options.get("vae") != self.options:
+            raise ConfigError(f"This {type(algorithm).__name__} was built with another VAE, or with none.")
+        algorithm.policy_options["vae"] = self.options
+        if NAME not in algorithm.extensions:  # A second `fit` keeps the decoder.
+            algorithm.extensions[NAME] = Latents(self.options["keys"], Cadence(self.every), *self.training)
+        run.latent_space = cast(Latents, algorithm.extensions[NAME])
+        run.add_ons.add(NAME)
+        self._earlier = None if self.init_from is None else EarlierRun(run, self.init_from)
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self.init_from is None or trainer.ckpt_path is not None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._earlier is None or (taken := self._earlier.take(trainer)) is None:
             return
-        saved, latents = earlier_run(trainer, self.init_from), pl_module.extensions[NAME]
+        saved, algorithm = taken[0], run_of(trainer).algorithm
+        latents = cast(Latents, algorithm.extensions[NAME])
         if (theirs := saved["policy"]["options"].get("vae")) is None:
             raise ConfigError(f"--vae.init_from {self.init_from} holds no VAE.")
         standardised = (
             options["normalize_observations"]
-            for options in (saved["policy"]["options"], pl_module.policy.options)
+            for options in (saved["policy"]["options"], algorithm.policy.options)
         )
         if not latents.decoder.is_image and any(standardised):
             raise ConfigError(
@@ -102,18 +105,3 @@ class OnlineVAE(Callback):
                 ]
                 advice = f"Pass {' '.join(needed)}." if needed else "It was trained on another shape."
                 raise ConfigError(f"The VAE in {self.init_from} does not fit. {advice}") from error
-
-
-def require_transitions(option: str, algorithm: Any, data: Any) -> None:
-    """Asked before the networks are built, where a fault of the observations would hide this one."""
-    if data.clock.offline:
-        raise ConfigError(f"{option} serves training in an environment, and not from a data set.")
-    if reason := transitions_refusal(algorithm):
-        raise ConfigError(f"{option} cannot extend {type(algorithm).__name__}: {reason}")
-
-
-def install(algorithm: Any, name: str, extension: Extension, after: str | None = None) -> None:
-    """Put an extension first, or else second to `after`: a reward that it replaces must hold no bonus yet."""
-    others = {key: algorithm.extensions.pop(key) for key in list(algorithm.extensions) if key != after}
-    others.pop(name, None)
-    algorithm.extensions.update({name: extension} | others)

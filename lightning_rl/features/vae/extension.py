@@ -1,7 +1,7 @@
 """Acting on the latents of a VAE that learns from the agent's replay (Nair et al., arXiv 1807.04742)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,11 +11,16 @@ from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout, Transitions
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.extension import Extension
+from lightning_rl.core.run import run_of
+from lightning_rl.data.online import collecting
+from lightning_rl.data.pairing import transitions_refusal
+from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.errors import ConfigError
-from lightning_rl.features.goals.relabelling import newest, replay_of, transitions_refusal
 from lightning_rl.features.vae.gallery import draw_gallery
 from lightning_rl.features.vae.networks import VAEDecoder, elbo_terms
-from lightning_rl.features.vae.preprocess import LatentPreprocess, latent_key
+from lightning_rl.features.vae.preprocess import LatentPreprocess, choose_keys, latent_key
+from lightning_rl.networks.preprocess import Preprocess
+from lightning_rl.spaces import Spaces
 
 #: Batches from which the latents' mean and spread are estimated.
 CALIBRATION_BATCHES = 16
@@ -30,16 +35,24 @@ class Latents(Extension):
     """
 
     name = "vae"
+    precedence = -2  # The others read the latents that it adds.
     #: Each latent's standard deviation over the replay, in the policy's units.
     spread: Tensor
     #: Whether it has had its first training.
     begun: bool
 
     def __init__(
-        self, cadence: Cadence, first_updates: int, updates: int, batch_size: int, beta: float, lr: float
+        self,
+        keys: Sequence[str] | None,
+        cadence: Cadence,
+        first_updates: int,
+        updates: int,
+        batch_size: int,
+        beta: float,
+        lr: float,
     ) -> None:
         super().__init__()
-        self.cadence, self.first_updates, self.updates = cadence, first_updates, updates
+        self.keys, self.cadence, self.first_updates, self.updates = keys, cadence, first_updates, updates
         self.batch_size, self.beta, self.lr = batch_size, beta, lr
 
     @classmethod
@@ -50,7 +63,7 @@ class Latents(Extension):
         if not isinstance(algorithm.policy.preprocess, LatentPreprocess):
             raise ConfigError(f"--vae.latents needs {type(algorithm).__name__} to pass on `policy_options`.")
         # In a tuple, or it would be a child of this module too, and be saved twice.
-        self._stage: tuple[Any] = (algorithm.policy.preprocess,)
+        self._stage: tuple[LatentPreprocess] = (algorithm.policy.preprocess,)
         if not hasattr(self, "decoder"):
             self.decoder = VAEDecoder(self.stage.encoder)
             self.register_buffer("spread", torch.ones_like(self.stage.center))
@@ -64,25 +77,27 @@ class Latents(Extension):
         return [Adam([*self.stage.encoder.parameters(), *self.decoder.parameters()], self.lr)]
 
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
-        clock, replay = algorithm.clock, replay_of(algorithm)
+        clock, data = algorithm.clock, collecting(run_of(algorithm.trainer), "--vae.latents")
+        replay = cast(Replay, data.replay)
         # By the replay and not the clock, since a sequence of tasks empties it.
-        warmup = algorithm.trainer.datamodule.warmup_steps / clock.ranks.size
+        warmup = data.warmup_steps / clock.ranks.size
         if len(replay) >= min(warmup, replay.capacity) and (not self.begun or self.cadence.due(clock)):
-            self._train(algorithm, self.updates if self.begun else self.first_updates)
-            self._calibrate(algorithm)
+            self._train(algorithm, replay, self.updates if self.begun else self.first_updates)
+            self._calibrate(algorithm, replay)
             self.cadence.done(clock.env_steps)
             self.begun = True
 
-    def _draw(self, algorithm: Algorithm) -> Tensor:
-        replay, stage = replay_of(algorithm), self.stage
+    def _draw(self, replay: Replay) -> Tensor:
         obs = replay.frames.observation(
             *replay.locate(torch.randint(len(replay), (self.batch_size,)).numpy())
         )
-        return stage.seen({name: newest(replay, obs[name]).to(algorithm.device) for name in stage.keys})
+        return self.stage.seen(
+            {name: replay.frames.newest(obs[name]).to(self.spread.device) for name in self.stage.keys}
+        )
 
-    def _train(self, algorithm: Algorithm, updates: int) -> None:
+    def _train(self, algorithm: Algorithm, replay: Replay, updates: int) -> None:
         for _ in range(updates):
-            x = self._draw(algorithm)
+            x = self._draw(replay)
             reconstruction, kl = elbo_terms(self.stage.encoder(x), self.decoder, x)
             algorithm.minimize(reconstruction + self.beta * kl, self.optimizers[0])
             algorithm.meter.add(
@@ -93,18 +108,27 @@ class Latents(Extension):
             draw_gallery(self.stage.encoder, self.decoder, x, run_dir, algorithm.clock.step)
 
     @torch.no_grad()
-    def _calibrate(self, algorithm: Algorithm) -> None:
+    def _calibrate(self, algorithm: Algorithm, replay: Replay) -> None:
         """Give the replay's latents a mean of 0 and a total variance of 1.
 
         The agent's inputs and rewards then keep their size as the encoder changes. One scale serves all
         latents, or those that the VAE does not use would be blown up into noise.
         """
         stage, ranks = self.stage, algorithm.clock.ranks
-        z = torch.cat([stage.encoder(self._draw(algorithm)).mean for _ in range(CALIBRATION_BATCHES)])
+        z = torch.cat([stage.encoder(self._draw(replay)).mean for _ in range(CALIBRATION_BATCHES)])
         stage.center.copy_(ranks.mean(z.mean(0)))
         variance = ranks.mean((z - stage.center).square().mean(0))
         stage.scale.copy_(variance.sum().sqrt().where(variance.sum() > MIN_SCALE**2, 1.0))
         self.spread.copy_(variance.sqrt() / stage.scale)
+
+    def encoded(self, spaces: Spaces) -> list[str]:
+        return choose_keys(Preprocess(spaces, 1, False).shapes, self.keys)
+
+    def key(self, name: str) -> str:
+        return latent_key(name)
+
+    def embed(self, name: str, stored: Tensor) -> Tensor:
+        return self.stage.embed(name, stored)
 
     def imagine(self, count: int) -> Tensor:
         """Latents from the prior that fits the replay. In N(0, I), unused latents would be out of reach."""

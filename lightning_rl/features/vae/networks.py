@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_rl.errors import at_least
 from lightning_rl.functional.variational import Gaussian, gaussian_kl
 from lightning_rl.networks.mlp import MLP
 
@@ -20,14 +19,9 @@ LOG_VAR_RANGE = (-20.0, 5.0)
 
 
 def vae_options(
-    section: str,
-    latents: int,
-    channels: Sequence[int] | None,
-    hidden: Sequence[int],
-    keys: Sequence[str] | None,
+    latents: int, channels: Sequence[int] | None, hidden: Sequence[int], keys: Sequence[str] | None
 ) -> dict[str, Any]:
-    """A policy's `vae` option, from a user's, which are checked."""
-    at_least(1, section, latents=latents, hidden=min(hidden, default=1), channels=min(channels or [1]))
+    """A policy's `vae` option, from a user's."""
     return {
         "latents": latents,
         "channels": None if channels is None else list(channels),

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rl.core.batches import Observation
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.features.vae.networks import Shape, VAEEncoder
+from lightning_rl.functional.tensors import Observation
 from lightning_rl.networks.preprocess import Preprocess
 from lightning_rl.spaces import Spaces
 from lightning_rl.spaces.layout import DESIRED

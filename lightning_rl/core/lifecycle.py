@@ -1,0 +1,234 @@
+"""An algorithm outside its rounds: building its networks, and saving and restoring them."""
+
+import copy
+import pkgutil
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+
+from lightning_rl.backend.compiled_steps import CompiledSteps
+from lightning_rl.backend.lightning_internals import has_trainer
+from lightning_rl.config.registry import CALLBACKS, DEFAULT_CALLBACKS
+from lightning_rl.config.schema import flag
+from lightning_rl.core.clock import Clock
+from lightning_rl.core.extension import Extension
+from lightning_rl.core.meter import Meter
+from lightning_rl.core.modes import Modes
+from lightning_rl.core.optimizer_state import make_resumable
+from lightning_rl.core.policy import Policy
+from lightning_rl.core.run import DataSource, Run, run_of
+from lightning_rl.core.trainer_checks import check_trainer
+from lightning_rl.errors import ConfigError, TrainingError, notice_once
+from lightning_rl.imports import path_of, plain
+from lightning_rl.spaces import Spaces
+from lightning_rl.version import FORMAT_VERSION
+
+
+class Lifecycle(LightningModule):
+    """The half of `Algorithm` that Lightning calls before, between and after rounds."""
+
+    policy: Policy
+    #: What every policy's constructor takes.
+    policy_options: dict[str, Any]
+    clock: Clock
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.extensions = nn.ModuleDict()
+        self.meter = Meter()
+        #: The run's options, kept in its checkpoints.
+        self.run_config: dict[str, Any] | None = None
+        self._modes, self._compiled_steps = Modes(), CompiledSteps()
+        self._extension_states: dict[str, Any] = {}
+        #: The modules that each extension had before it was first built.
+        self._unbuilt: dict[Extension, set[str]] = {}
+
+    @property
+    def _extensions(self) -> Mapping[str, Extension]:
+        return cast(Mapping[str, Extension], self.extensions)
+
+    @classmethod
+    def refusal(cls, spaces: Spaces) -> str | None:
+        """Why this algorithm cannot serve these spaces, and which one can; None if it can."""
+        return None
+
+    def build(self, spaces: Spaces) -> None:
+        """Create `self.policy` and the other networks."""
+        raise NotImplementedError
+
+    @property
+    def built_for(self) -> Spaces | None:
+        """The spaces of the networks, if there are any yet."""
+        return None if getattr(self, "policy", None) is None else self.policy.spaces
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Any) -> None:
+        """The budget ends a run. This is the only hook before Lightning warns of an unset `max_epochs`."""
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if trainer is not None and trainer.fit_loop.max_epochs is None:
+            trainer.fit_loop.max_epochs = 1000  # Its own default. A run is one epoch.
+
+    def configure_callbacks(self) -> list[Callback]:
+        # Lightning would replace the trainer's own callbacks of these classes.
+        kinds = map(pkgutil.resolve_name, DEFAULT_CALLBACKS)
+        return [
+            kind()
+            for kind in kinds
+            if not any(isinstance(x, kind) for x in cast(Any, self.trainer).callbacks)
+        ]
+
+    def setup(self, stage: str) -> None:
+        run = run_of(self.trainer)
+        check_trainer(self.trainer)
+        self.clock = run.clock
+        run.ready.emit()
+        for name, _ in sorted(self._extensions.items(), key=lambda entry: entry[1].precedence):
+            self.extensions[name] = self.extensions.pop(name)
+        self._build_all(run)
+        if isinstance(self.trainer.strategy, DDPStrategy):
+            # torch's wrapper expects one `backward` per `forward`. `minimize` averages the gradients instead.
+            self.trainer.strategy.configure_ddp = lambda: None  # type: ignore[method-assign]
+
+    def _build_all(self, run: Run) -> None:
+        data, name = run.data, type(self).__name__
+        if reason := self.refusal(data.spaces):
+            raise ConfigError(f"{name} cannot serve {data.spaces.action.space}: {reason}")
+        for extension in self._extensions.values():
+            self._unbuilt.setdefault(extension, {name for name, _ in extension.named_children()})
+        if self.built_for is None:
+            self._build_for(data)
+        elif not self.built_for.same_as(data.spaces):
+            raise ConfigError(f"This {name} was built for an environment with other spaces.")
+        self.policy.spaces = data.spaces  # The order of a flat mask may differ.
+        for extension in self._extensions.values():
+            if reason := extension.refusal(run.algorithm):
+                raise ConfigError(f"{extension.name} cannot extend {name}: {reason}")
+            extension.build(run.algorithm)
+        self._compiled_steps = CompiledSteps()
+
+    def _build_for(self, data: DataSource) -> None:
+        try:
+            self.build(data.spaces)
+        except ConfigError as error:
+            # An encoder may have been written for format 1's guess at pictures.
+            if not (self.policy_options["encoder"] and data.read_like(data.spaces.by_shorter_ends())):
+                raise
+            try:
+                self.build(data.spaces)
+            except ConfigError:
+                raise error from error.__cause__
+            notice_once(
+                "The encoder does not take two equal sides as the picture, so it gets the shapes "
+                f"{self.policy.preprocess.shapes}. Choose a reading with --model.images."
+            )
+        self._modes.note_built(self)
+        for remark in self.policy.preprocess.remarks() if self.policy_options["encoder"] else ():
+            notice_once(remark)
+
+    def _rebuild(self, run: Run) -> None:
+        """Lightning opens a checkpoint only after `setup`, and its parts may be in another order."""
+        for extension in self._extensions.values():
+            for name in dict(extension.named_children()).keys() - self._unbuilt[extension]:
+                delattr(extension, name)
+        self.policy = None  # type: ignore[assignment]  # Deleting it would change the parameters' order.
+        self._build_all(run)
+
+    def on_fit_start(self) -> None:
+        # Target networks and frozen backbones are meant to be, and `Modes` sees to the rest.
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode", module="lightning")
+        if self.clock.ranks.size > 1:  # Networks that were built before `fit` were not seeded by it.
+            for part in (*self.parameters(), *self.buffers()):
+                torch.distributed.broadcast(in_order := part.detach().contiguous(), 0)
+                part.detach().copy_(in_order)
+        for optimizer in self.trainer.optimizers:
+            make_resumable(optimizer, self)
+        states, self._extension_states = self._extension_states, {}
+        for name, extension in self._extensions.items():
+            extension.optimizers = extension.configure_optimizers()
+            for optimizer in extension.optimizers:
+                make_resumable(optimizer, self)
+            if name in states:
+                extension.restore(states[name]["snapshot"])
+                for optimizer, state in zip(extension.optimizers, states[name]["optimizers"], strict=True):
+                    optimizer.load_state_dict(state)
+
+    def describe_run(self) -> dict[str, Any]:
+        """The CLI's config; or, from Python, the same form for the model and the data."""
+        if self.run_config is not None:
+            return self.run_config
+        data = run_of(self.trainer).data
+        model = {"class_path": path_of(type(self)), "init_args": plain(dict(self.hparams))}
+        return {"seed": data.seed, "steps": self.clock.budget, "model": model} | data.describe()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for name, value in checkpoint["state_dict"].items():
+            if isinstance(value, Tensor) and name.startswith("policy.") and not value.isfinite().all():
+                raise TrainingError(f"The weights {name} are not finite at step {self.clock.step:,}.")
+        checkpoint["format_version"] = FORMAT_VERSION
+        checkpoint["step"], checkpoint["env_steps"] = self.clock.step, self.clock.env_steps
+        checkpoint["policy"] = self.policy.describe()
+        checkpoint["policy_options"] = plain(self.policy_options)
+        run, checkpoint["config"] = run_of(self.trainer), self.describe_run()
+        checkpoint["add_ons"] = [key for key in CALLBACKS if key in run.add_ons]
+        run.data.stamp(checkpoint)
+        checkpoint["meter"] = self.meter.state_dict()
+        # Modules keep what belongs to a rank's own environments as extra state.
+        extra = {
+            name: part for name, part in checkpoint["state_dict"].items() if name.endswith("_extra_state")
+        }
+        checkpoint["extra_states"] = self.clock.ranks.gather_at_first(extra)[1:]
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(dict(self.hparams))
+        if "optimizer_states" in checkpoint:
+            states = {
+                name: {"snapshot": part.snapshot(), "optimizers": [o.state_dict() for o in part.optimizers]}
+                for name, part in self._extensions.items()
+            }
+            checkpoint["extensions"] = self.clock.ranks.gather_at_first(states)
+        else:
+            # Lightning adds the datamodule, and so the replay, even when asked for weights only.
+            checkpoint.pop(type(run.data).__qualname__, None)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = Spaces.from_description(checkpoint["policy"]["spaces"])
+        if self.built_for is None:  # `load_from_checkpoint`, with no trainer.
+            # A callback may have added some, which are not among the arguments.
+            self.policy_options = checkpoint["policy_options"] | self.policy_options
+            self.build(saved)
+            self._modes.note_built(self)
+            weights, mine = checkpoint["state_dict"].items(), set(self.state_dict())
+            checkpoint["state_dict"] = {
+                k: v for k, v in weights if k in mine or not k.startswith("extensions.")
+            }
+        elif has_trainer(self):
+            self._prepare_to_resume(run_of(self.trainer), checkpoint["add_ons"], saved)
+        if not saved.same_as(now := self.policy.spaces):
+            raise ConfigError(
+                f"The environment's spaces have changed. The checkpoint has {saved.summary()}; now they are "
+                f"{now.summary()}. Start a new run, with --init_from to keep the weights that fit."
+            )
+        self.policy.spaces = replace(now, heeds_masks=now.heeds_masks and saved.heeds_masks)
+        self.meter.load_state_dict(checkpoint["meter"])
+        if 0 < self.global_rank <= len(checkpoint["extra_states"]):
+            checkpoint["state_dict"].update(checkpoint["extra_states"][self.global_rank - 1])
+        if self.global_rank < len(checkpoint.get("extensions", ())):
+            # Copied, since a checkpoint's tensors are mapped from its file.
+            self._extension_states = copy.deepcopy(checkpoint["extensions"][self.global_rank])
+        # The clock says where the run stands. Lightning's own counters would call a stopped epoch done.
+        checkpoint.pop("loops", None)
+
+    def _prepare_to_resume(self, run: Run, add_ons: list[str], saved: Spaces) -> None:
+        if lost := next((key for key in add_ons if key not in run.add_ons), None):
+            # Its last task weights or factors would otherwise stay for good.
+            raise ConfigError(
+                f"A resumed run cannot turn off {flag(lost, CALLBACKS[lost].example)} (from Python, "
+                f"{CALLBACKS[lost].name}). Give it again; or start a new run, with --init_from to keep "
+                "the weights."
+            )
+        if run.data.read_like(saved):
+            self._rebuild(run)

@@ -1,0 +1,158 @@
+"""Where the parts of one `fit` meet: the protocols that they offer, and the events that they subscribe to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Protocol, cast
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_rl.core.batches import Rollout, Round
+from lightning_rl.core.clock import Cadence, Clock
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.envs.tasks import Task
+from lightning_rl.errors import ConfigError
+from lightning_rl.spaces import Spaces
+
+if TYPE_CHECKING:
+    from lightning_rl.core.algorithm import Algorithm
+
+P = ParamSpec("P")
+
+
+class Event(Generic[P]):
+    def __init__(self) -> None:
+        self._listeners: list[Callable[P, None]] = []
+
+    def subscribe(self, listener: Callable[P, None]) -> None:
+        self._listeners.append(listener)
+
+    def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        for listener in self._listeners:
+            listener(*args, **kwargs)
+
+
+class DataSource(Protocol):
+    """What every datamodule offers. `data.online.collecting` gives the replay and the choice of tasks."""
+
+    spaces: Spaces
+    seed: int
+    num_envs: int
+    #: Seconds to wait for another process.
+    timeout: float
+
+    @property
+    def source(self) -> EnvSource | None:
+        """Where the policy is evaluated, if anywhere."""
+
+    def own_seed(self, *keys: int) -> int:
+        """A stream of the run's seed that no other rank has."""
+
+    def read_like(self, trained_on: Spaces) -> bool:
+        """After `setup`: suit weights that are about to be loaded. Returns whether `spaces` changed."""
+
+    def metrics(self) -> dict[str, float]:
+        """About the replay or the data set."""
+
+    def validate(self) -> dict[str, float]:
+        """The algorithm's losses on data that it does not learn from, if there is any."""
+
+    def describe(self) -> dict[str, Any]:
+        """Its part of a run's config."""
+
+    def stamp(self, checkpoint: dict[str, Any]) -> None:
+        """Add what even a weights-only checkpoint says of the data."""
+
+    def left_out(self) -> AbstractContextManager[None]:
+        """For weights-only saves. Lightning asks for the state even then, and that waits for runners."""
+
+
+class EvaluationResult(NamedTuple):
+    step: int
+    #: The mean return; or with no environment, minus the held-out loss.
+    score: float
+    #: The mean return on each task.
+    scores: list[float]
+    #: The algorithm's state at that step, if it may have moved on since.
+    state: dict[str, Tensor] | None = None
+    #: With `keep_rollouts`: this rank's steps, in rollouts that begin and end with episodes.
+    rollouts: Sequence[Rollout] = ()
+
+
+class Evaluating(Protocol):
+    cadence: Cadence
+    deterministic: bool
+    max_steps: int
+    #: The place of the one task that the score goes by.
+    target: int | None
+    keep_rollouts: bool
+
+    def poll(self, run: "Run") -> None:
+        """Take in an evaluation that has ended, and begin one if it is time. Any callback may ask."""
+
+    def evaluate(self, run: "Run") -> EvaluationResult:
+        """Of the present policy; played at most once per step."""
+
+
+class Criterion(Protocol):
+    """Says when a task is solved."""
+
+    def follow(self, task: int) -> None:
+        """Judge this task of a sequence, and leave it to the caller of `passes` to act on that."""
+
+    def passes(self, run: "Run", batch: Round) -> bool:
+        """Take in a round, and say whether the present policy solves the task."""
+
+
+class LatentSpace(Protocol):
+    """A learned encoding that the policy sees in place of some leaves."""
+
+    def encoded(self, spaces: Spaces) -> list[str]:
+        """Those leaves' names."""
+
+    def key(self, name: str) -> str:
+        """Where a sampled batch has a leaf's latents."""
+
+    def embed(self, name: str, stored: Tensor) -> Tensor:
+        """The latents of a leaf as the replay stores it."""
+
+    def imagine(self, count: int) -> Tensor:
+        """Latents from the prior."""
+
+
+@dataclass(eq=False)
+class Run:
+    """Callbacks offer and subscribe in `setup`. From `ready` on, they may rely on what the others offered."""
+
+    algorithm: "Algorithm"
+    data: DataSource
+    clock: Clock
+    #: The run's folder.
+    path: str
+    #: Every callback is set up, and the networks are about to be built.
+    ready: Event[[]] = field(default_factory=Event)
+    #: Metrics were logged, at a step.
+    reported: Event[[Mapping[str, float], int]] = field(default_factory=Event)
+    evaluated: Event[[EvaluationResult]] = field(default_factory=Event)
+    evaluation: Evaluating | None = None
+    criterion: Criterion | None = None
+    latent_space: LatentSpace | None = None
+    #: The option of the one callback that chooses among the tasks.
+    tasks_claimed_by: str = ""
+    #: The sections that change what is learned, and that a resumed run therefore cannot turn off.
+    add_ons: set[str] = field(default_factory=set)
+    #: The MLflow store that the user named.
+    tracking_uri: str | None = None
+
+    @property
+    def tasks(self) -> Sequence[Task]:
+        """Those that are evaluated."""
+        return self.data.source.tasks if self.data.source else ()
+
+
+def run_of(trainer: Trainer) -> Run:
+    """The datamodule makes it in `setup`, which Lightning calls before any other part's."""
+    if not isinstance(run := getattr(cast(Any, trainer).datamodule, "current_run", None), Run):
+        raise ConfigError("Pass an EnvDataModule or an OfflineDataModule to Trainer.fit.")
+    return run

@@ -1,0 +1,74 @@
+"""Stepping a Gymnasium vector environment in any autoreset mode."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from lightning_rl.envs.adapters.gymnasium import GymnasiumBatch
+from lightning_rl.envs.batch import Step
+from lightning_rl.envs.positions import POSITION, coordinates
+from lightning_rl.envs.reading import END_REASON, LOG_PREFIX, Arrays, check_all
+from lightning_rl.spaces import Spaces
+
+
+class VectorStepping(GymnasiumBatch):
+    def __init__(self, vector: VectorEnv, spaces: Spaces) -> None:
+        super().__init__(vector, spaces)
+        self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.always_valid = self.mode != AutoresetMode.NEXT_STEP
+
+    def _begin(self, seed: int) -> Arrays:
+        return self._read(*self.vector.reset(seed=seed))
+
+    def _advance(self, action: Any) -> Step[np.ndarray]:
+        observation, reward, terminated, truncated, info = self.vector.step(action)
+        owed = self.mode == AutoresetMode.SAME_STEP or not np.all(terminated)
+        next_obs = obs = self._read(observation, info, owed)
+        reward = np.array(reward, float)
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        check_all(np.isfinite(reward), reward, "reward")
+        done, valid = terminated | truncated, self._all
+        logs, reasons = self._reports(info) if info else ({}, {})
+        first = done
+        if self.mode == AutoresetMode.NEXT_STEP:
+            # A copy that ended last time spent this step on its reset.
+            valid, first, self._resetting = ~self._resetting, self._resetting, done
+            truncated = truncated | ~valid
+        elif done.any():
+            if self.mode == AutoresetMode.SAME_STEP:
+                next_obs = {name: array.copy() for name, array in obs.items()}
+                for index in np.flatnonzero(done).tolist():
+                    for name, array in self._read_final(info, index).items():
+                        next_obs[name][index] = array
+                final_logs, final_reasons = self._reports(info.get("final_info", {}))
+                for key, values in final_logs.items():
+                    logs[key] = np.where(done, values, logs.get(key, np.nan))
+                reasons |= final_reasons
+            else:
+                fresh = self._read(*self.vector.reset(options={"reset_mask": done.copy()}))
+                obs = {name: array.copy() for name, array in obs.items()}
+                for name, array in fresh.items():
+                    obs[name][done] = array[done]
+        return Step(next_obs, reward, terminated, truncated, valid, obs, first, logs, reasons)
+
+    def _read(self, observation: Any, info: dict[str, Any], owed: bool = True) -> Arrays:
+        """`owed` is whether an action follows, and so whether a mask must be given."""
+        raise NotImplementedError
+
+    def _read_final(self, info: dict[str, Any], index: int) -> Arrays:
+        """One copy's last observation, from the step on which it was reset."""
+        raise NotImplementedError
+
+    def _reports(self, info: dict[str, Any]) -> tuple[Arrays, dict[int, str]]:
+        logs, reasons = {}, {}
+        for key, values in info.items():
+            if key == END_REASON:
+                given = np.flatnonzero(info.get(f"_{key}", self._all))
+                reasons = {int(index): str(values[index]) for index in given if values[index]}
+            elif key == POSITION:
+                for name, column in coordinates(values, (self.num_envs,)).items():
+                    logs[name] = np.where(info.get(f"_{key}", True), column, np.nan)
+            elif isinstance(key, str) and key.startswith(LOG_PREFIX) and np.shape(values) == (self.num_envs,):
+                logs[key] = np.where(info.get(f"_{key}", True), values, np.nan).astype(float)
+        return logs, reasons
