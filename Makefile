@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-heavy test-slow lint docs bench
+.PHONY: run install test test-unit test-heavy test-slow lint docs bench
 
 run: install
 	$(BIN)/python run.py $(ARGS)
@@ -10,6 +10,9 @@ install: .venv/.base
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not heavy" $(ARGS)
+
+test-unit: .venv/.dev
+	$(BIN)/python -m pytest -q tests/unit $(ARGS)
 
 test-heavy: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "heavy and not slow" $(ARGS)

@@ -38,7 +38,7 @@ def tracking_uri(empty_store, tmp_path):
 @pytest.fixture
 def quick_workers():
     """Runners are forked from the server that has the imports done, which saves seconds each."""
-    from tests import processes
+    from tests.support import processes
 
     processes.start(int).join()
     before = multiprocessing.get_start_method()

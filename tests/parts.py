@@ -1,4 +1,7 @@
-"""Environments whose spaces have parts, in an order of the caller's choice."""
+"""Environments whose spaces have parts, in an order of the caller's choice.
+
+Stored checkpoints name this module, so it stays outside `support`.
+"""
 
 import gymnasium as gym
 import numpy as np

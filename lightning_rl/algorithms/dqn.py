@@ -86,10 +86,8 @@ class DQN(Algorithm):
     def build(self, spaces: Spaces) -> None:
         self.policy = GreedyPolicy(spaces, self.hidden, self.activation, self.dueling, **self.policy_options)
         self.policy.epsilon.fill_(self.epsilon_range[0])
-        self.target_encoder, self.target_head = (
-            frozen_copy(self.policy.encoder),
-            frozen_copy(self.policy.head),
-        )
+        self.target_encoder = frozen_copy(self.policy.encoder)
+        self.target_head = frozen_copy(self.policy.head)
 
     def configure_optimizers(self) -> Any:
         self.optimizer = Adam(self.policy.parameters(), self.lr)

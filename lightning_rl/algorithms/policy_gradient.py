@@ -71,14 +71,9 @@ class PolicyGradient(Algorithm):
 
     def update(self, batch: Rollout) -> None:
         # With λ = 1 the advantage is return − V, the return being completed by V where an episode was cut.
+        scaler, ranks = self.reward_scaler, self.clock.ranks
         estimate = estimate_advantages(
-            batch,
-            self.policy,
-            self.critic,
-            self.gamma,
-            1.0,
-            scaler=self.reward_scaler,
-            ranks=self.clock.ranks,
+            batch, self.policy, self.critic, self.gamma, 1.0, scaler=scaler, ranks=ranks
         )
         obs = merge_steps(estimate.obs)
         advantage, weight = estimate.advantage.flatten(), batch.valid.flatten().float()

@@ -150,14 +150,9 @@ class PPO(Algorithm):
 
     def prepare(self, rollout: Rollout) -> Batch:
         """Advantages, value targets and the present policy's probabilities, as [time, environment, ...]."""
+        scaler, ranks = self.reward_scaler, self.clock.ranks
         estimate = estimate_advantages(
-            rollout,
-            self.policy,
-            self.critic,
-            self.gamma,
-            self.gae_lambda,
-            scaler=self.reward_scaler,
-            ranks=self.clock.ranks,
+            rollout, self.policy, self.critic, self.gamma, self.gae_lambda, scaler=scaler, ranks=ranks
         )
         data: Batch = {
             "obs": estimate.obs,

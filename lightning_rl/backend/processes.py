@@ -60,10 +60,8 @@ class Child:
         # Only a service's errors are kept, since it has no terminal to itself.
         self._errors = tempfile.TemporaryFile() if role == "service" else None  # noqa: SIM115
         # Pickled apart, so that the target's imports come after the process has taken on its role.
-        job, environment = (
-            pickle.dumps((target, args)),
-            dict(os.environ if environment is None else environment),
-        )
+        job = pickle.dumps((target, args))
+        environment = dict(os.environ if environment is None else environment)
         with theirs:
             if role in ("runner", "job"):
                 self._process: Any = _context(role).Process(
@@ -133,10 +131,8 @@ class Child:
             if self.wait() == 0:
                 return None
             self._errors.seek(0)
-            return (
-                self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-                or "its process was killed"
-            )
+            errors = self._errors.read().decode(errors="replace")
+        return errors.strip().rpartition("\n")[2] or "its process was killed"
 
 
 def end_all(children: Sequence[Child], patience: float) -> None:
@@ -237,7 +233,12 @@ def _die_with_parent() -> None:
 
 def _after_parent(action: Callable[[], object]) -> None:
     if (parent := multiprocessing.parent_process()) is not None:
-        threading.Thread(target=lambda: (parent.join(), action()), daemon=True).start()  # type: ignore[func-returns-value]
+
+        def follow() -> None:
+            parent.join()
+            action()
+
+        threading.Thread(target=follow, daemon=True).start()
 
 
 def _stop_then_exit() -> None:

@@ -82,11 +82,8 @@ class RankLauncher(_SubprocessScriptLauncher):
                 "MASTER_ADDR": cluster.main_address,
                 "MASTER_PORT": str(cluster.main_port),
             }
-            if (
-                self.num_nodes == 1
-                and "GLOO_SOCKET_IFNAME" not in os.environ
-                and "lo" in psutil.net_if_addrs()
-            ):
+            loopback = self.num_nodes == 1 and "lo" in psutil.net_if_addrs()
+            if loopback and "GLOO_SOCKET_IFNAME" not in os.environ:
                 shared["GLOO_SOCKET_IFNAME"] = "lo"
             torch.set_num_threads(share)
             self._children = []

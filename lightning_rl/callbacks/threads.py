@@ -30,18 +30,14 @@ class Threads(Callback):
         torch.set_num_threads(1)  # So that a seed's initial weights are the same on any number of cores.
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run = run_of(trainer)
-        assert self._before is not None
-        weights = sum(param.numel() for param in run.algorithm.parameters() if param.requires_grad)
-        length = (replay.length if (replay := run.algorithm.needs.replay) else None) or 1
-        useful = weights * run.algorithm.hparams.get("batch_size", 256) * length // WORK_PER_THREAD
-        if (
-            run.algorithm.policy.spaces.has_images
-        ):  # Convolutions do far more work than their weights suggest.
+        algorithm = run_of(trainer).algorithm
+        weights = sum(param.numel() for param in algorithm.parameters() if param.requires_grad)
+        length = (replay.length if (replay := algorithm.needs.replay) else None) or 1
+        useful = weights * algorithm.hparams.get("batch_size", 256) * length // WORK_PER_THREAD
+        if algorithm.policy.spaces.has_images:  # Convolutions do far more work than their weights suggest.
             useful = MAX_THREADS
-        automatic = (
-            self._before if "OMP_NUM_THREADS" in os.environ else min(useful, MAX_THREADS, self._before)
-        )
+        most = self._before or 1
+        automatic = most if "OMP_NUM_THREADS" in os.environ else min(useful, MAX_THREADS, most)
         torch.set_num_threads(self.count or max(automatic, 1))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

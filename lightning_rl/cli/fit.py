@@ -159,8 +159,10 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
 
 def _rank(cli: "FitCLI") -> int:
     """Known before `fit`, which sets it only once all ranks have met."""
+    from lightning.pytorch.strategies import ParallelStrategy
+
     trainer = cli.trainer
-    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    cluster = trainer.strategy.cluster_environment if isinstance(trainer.strategy, ParallelStrategy) else None
     if cluster is None or trainer.num_devices * trainer.num_nodes == 1:
         return 0
     if not cli.config.run_dir and (cluster.creates_processes_externally or trainer.num_nodes > 1):

@@ -1,9 +1,8 @@
 """Import paths that stored files hold, and that lead to code which lives elsewhere."""
 
-import importlib.util
+import functools
 import pkgutil
 import sys
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from lightning_rl.config.registry import POLICIES
@@ -18,24 +17,13 @@ ALIASES = POLICIES | {
 }
 
 
-class AliasImporter:
-    """Makes up the modules that `ALIASES` name."""
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return importlib.util.spec_from_loader(name, self) if _members(name) else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        """An ordinary one."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(
-            {name: pkgutil.resolve_name(path) for name, path in _members(module.__name__).items()}
-        )
-
-
-def _members(module: str) -> dict[str, str]:
-    return {old.rpartition(".")[2]: new for old, new in ALIASES.items() if old.rpartition(".")[0] == module}
+def _find(module: str, name: str) -> object:
+    if (path := ALIASES.get(f"{module}.{name}")) is None:
+        raise AttributeError(f"{module} has no {name}")
+    return pkgutil.resolve_name(path)
 
 
 def install() -> None:
-    sys.meta_path.append(AliasImporter())
+    """Make up the modules that `ALIASES` name. They import nothing until they are asked."""
+    for name in {path.rpartition(".")[0] for path in ALIASES}:
+        vars(sys.modules.setdefault(name, ModuleType(name)))["__getattr__"] = functools.partial(_find, name)

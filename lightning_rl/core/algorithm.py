@@ -196,7 +196,7 @@ class Algorithm(Lifecycle):
         if self.clock.over:
             self.trainer.should_stop = True
 
-    def on_train_batch_end(self, *args: Any) -> None:
+    def on_train_batch_end(self, *args: object) -> None:
         self._modes.rest()  # A callback may have called `train`.
         self.trainer.should_stop = self.clock.ranks.any(self.trainer.should_stop)
 

@@ -30,6 +30,11 @@ class Extension(nn.Module):
         #: What messages call it.
         self.name: str = getattr(type(self), "name", type(self).__name__)
 
+    @property
+    def has_networks(self) -> bool:
+        """A second `fit` calls `build` again, and should keep them."""
+        return any(True for _ in self.children())
+
     @classmethod
     def refusal(cls, algorithm: "Algorithm") -> str | None:
         """Why it cannot serve this algorithm, whose networks are built; None if it can."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
@@ -68,20 +68,16 @@ class Lifecycle(LightningModule):
         return None if getattr(self, "policy", None) is None else self.policy.spaces
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
-    def trainer(self, trainer: Any) -> None:
+    def trainer(self, trainer: Trainer | None) -> None:
         """The budget ends a run. This is the only hook before Lightning warns of an unset `max_epochs`."""
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None and trainer.fit_loop.max_epochs is None:
             trainer.fit_loop.max_epochs = 1000  # Its own default. A run is one epoch.
 
     def configure_callbacks(self) -> list[Callback]:
-        # Lightning would replace the trainer's own callbacks of these classes.
-        kinds = map(pkgutil.resolve_name, DEFAULT_CALLBACKS)
-        return [
-            kind()
-            for kind in kinds
-            if not any(isinstance(x, kind) for x in cast(Any, self.trainer).callbacks)
-        ]
+        """Only the missing ones, since Lightning would replace the trainer's own of the same class."""
+        kinds, present = map(pkgutil.resolve_name, DEFAULT_CALLBACKS), cast(Any, self.trainer).callbacks
+        return [kind() for kind in kinds if not any(isinstance(other, kind) for other in present)]
 
     def setup(self, stage: str) -> None:
         run = run_of(self.trainer)

@@ -73,10 +73,8 @@ class RoundDataModule(LightningDataModule):
     def _begin_run(self, data: DataSource, check: Callable[[Algorithm, int], None]) -> None:
         """`check` refuses an algorithm, or a number of ranks."""
         trainer = cast(Trainer, self.trainer)
-        algorithm, ranks = (
-            cast(Algorithm, trainer.lightning_module),
-            Ranks(trainer.global_rank, trainer.world_size),
-        )
+        algorithm = cast(Algorithm, trainer.lightning_module)
+        ranks = Ranks(trainer.global_rank, trainer.world_size)
         check(algorithm, ranks.size)
         notice_once.cache_clear()
         self.clock, self._saved_rng = Clock(self.clock.budget, ranks, self.clock.offline), None

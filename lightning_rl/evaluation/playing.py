@@ -1,14 +1,15 @@
 """Playing a policy to score or film it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning_rl.config.schema import Count, check_options
 from lightning_rl.core.batches import Episode, Rollout, Transitions
 from lightning_rl.core.policy import Policy
 from lightning_rl.core.randomness import own_randomness
+from lightning_rl.core.run import Run
 from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.collect.whole_episodes import (
     MAX_COPIES,
@@ -28,6 +29,14 @@ def copies_for(episodes: int, source: EnvSource, training_copies: int) -> int:
     """How many environments a run evaluates in. A process per episode would cost more than it saves."""
     most = training_copies if source.vectorization == "subprocess" else MAX_COPIES
     return max(min(episodes, most), 1)
+
+
+def collector_for(run: Run, episodes: int) -> AbstractContextManager[Collector]:
+    """For a run's present policy, in environments like those that it is evaluated in."""
+    source = cast(EnvSource, run.data.source)
+    return closing(
+        frozen_collector(run.algorithm.policy, source, copies_for(episodes, source, run.data.num_envs))
+    )
 
 
 def play_tasks(

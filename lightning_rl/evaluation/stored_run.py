@@ -27,10 +27,8 @@ FRESH_SEEDS = 1000
 
 def source_for(saved: dict[str, Any], options: argparse.Namespace) -> EnvSource:
     data = saved["config"]["data"]
-    source, trained = (
-        run_source(data, options.overrides, options.trust_code),
-        saved["config"].get("eval") or {},
-    )
+    source = run_source(data, options.overrides, options.trust_code)
+    trained = saved["config"].get("eval") or {}
     only = options.task or (None if "data.tasks" in options.overrides else trained.get("task"))
     _check_tasks(source, data.get("tasks") or [], options.overrides)
     return dataclasses.replace(source, only_task=None if only is None else str(only))

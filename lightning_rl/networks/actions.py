@@ -26,11 +26,9 @@ class _BoxAction(nn.Module):
     def __init__(self, leaf: Leaf, start: int) -> None:
         super().__init__()
         self.columns, self.shape, self.dtype = slice(start, start + leaf.size), leaf.shape, _torch_dtype(leaf)
-        low, high, bounded = (
-            leaf.low.astype(float).ravel(),
-            leaf.high.astype(float).ravel(),
-            leaf.bounded.ravel(),
-        )
+        low = leaf.low.astype(float).ravel()
+        high = leaf.high.astype(float).ravel()
+        bounded = leaf.bounded.ravel()
         self.integer = leaf.dtype.kind != "f"
         if self.integer:  # The largest 64-bit integers round up as doubles, and would overflow.
             low, high = low.clip(min=-(2.0**62)), high.clip(max=2.0**62)
@@ -95,7 +93,7 @@ class ActionMap(nn.ModuleList):
     def limits(self) -> tuple[Tensor, Tensor]:
         """The least and greatest continuous numbers of a flat action that make a difference."""
         boxes = [part for part in self if isinstance(part, _BoxAction)]
-        low, high = ([part.invert(getattr(part, end)) for part in boxes] for end in ("low", "high"))
+        low, high = [part.invert(part.low) for part in boxes], [part.invert(part.high) for part in boxes]
         return torch.cat([torch.zeros(0), *low]).float(), torch.cat([torch.zeros(0), *high]).float()
 
 

@@ -135,7 +135,7 @@ class DreamerV3(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         size = self.size
-        dimensions = {name: getattr(size, name) for name in POLICY_SIZES}
+        dimensions = {name: value for name, value in size._asdict().items() if name in POLICY_SIZES}
         self.policy = LatentPolicy(spaces, **dimensions, **self.policy_options)
         self.world = WorldModel(self.policy, size)
         self.critic = DreamerV3MLP(self.policy.rssm.size, size.bins, size.layers, size.hidden, outscale=0.0)

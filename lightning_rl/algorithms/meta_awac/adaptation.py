@@ -1,6 +1,5 @@
 """How a meta-learner's return on unseen tasks depends on its context."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -12,11 +11,11 @@ from lightning_rl.config.schema import Count, Whole, check_options
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.collect.episodes import mean_return
-from lightning_rl.data.collect.whole_episodes import MAX_EPISODE_STEPS, Play, frozen_collector
+from lightning_rl.data.collect.whole_episodes import MAX_EPISODE_STEPS, Play
 from lightning_rl.envs.seeding import CONTEXT
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError
-from lightning_rl.evaluation.playing import copies_for, play_tasks
+from lightning_rl.evaluation.playing import collector_for, play_tasks
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.pictures import dispensable, save_figure
 
@@ -91,8 +90,7 @@ class Adaptation(Callback):
         sizes = sorted(set(self.sizes or [0, usual, *(2**power for power in range(usual.bit_length()))]))
         kinds = ("return", "shuffled_return") if tasks > 1 else ("return",)
         scores: dict[str, dict[int, list[float]]] = {kind: {size: [] for size in sizes} for kind in kinds}
-        copies = copies_for(self.episodes, source, data.num_envs)
-        with contextlib.closing(frozen_collector(policy, source, copies)) as collector:
+        with collector_for(run, self.episodes) as collector:
             for draw in range(self.draws):
                 seed = data.own_seed(CONTEXT, run.clock.step, draw + 1)
                 donors = _others(tasks, seed)

@@ -15,7 +15,7 @@ from lightning_rl.core.batches import Groups, Needs, ReplayNeeds, Transitions
 from lightning_rl.core.run import run_of
 from lightning_rl.data.offline import table_of
 from lightning_rl.errors import ConfigError
-from lightning_rl.functional.posteriors import kl_from_standard
+from lightning_rl.functional.gaussians import kl_from_standard
 from lightning_rl.functional.tensors import each
 from lightning_rl.networks.action_values import ActionValues
 from lightning_rl.networks.mlp import MLP, Activation
@@ -70,10 +70,8 @@ class MetaAWAC(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         policy = ContextPolicy(spaces, self.hidden, self.activation, *self.sizes, **self.policy_options)
-        self.policy, self.critics = (
-            policy,
-            ActionValues(spaces, policy.features, self.hidden, self.activation),
-        )
+        self.policy = policy
+        self.critics = ActionValues(spaces, policy.features, self.hidden, self.activation)
         self.decoder = MLP([policy.features + policy.action_input.size, *self.hidden, 1], self.activation)
 
     def configure_optimizers(self) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_rl.core.batches import Transitions
-from lightning_rl.functional.posteriors import product_of_gaussians
+from lightning_rl.functional.gaussians import product_of_gaussians
 from lightning_rl.functional.tensors import Observation, State, move
 from lightning_rl.networks.actions import ActionInput
 from lightning_rl.networks.mlp import MLP

@@ -113,15 +113,9 @@ class FitCLI(UnseededCLI):
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add = parser.add_argument
         add("--seed", type=int, default=0, help="One seed for everything.")
-        add(
-            "--steps", type=int, default=100_000, help="The budget in environment steps; offline, in updates."
-        )
+        add("--steps", type=int, default=100_000, help="The budget in steps; offline, in updates.")
         add("--run_dir", type=str | None, help="The run's folder. The same command resumes it.")
-        add(
-            "--init_from",
-            type=str | None,
-            help="A run folder, checkpoint or MLflow run id to take weights from.",
-        )
+        add("--init_from", type=str | None, help="A run folder, checkpoint or MLflow run id to start from.")
         add("--init_weights", type=str, default="*", help="Take only the weights whose names match.")
         add("--threads", type=int | None, help="torch's threads. Default: by the networks' size.")
 

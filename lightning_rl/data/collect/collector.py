@@ -48,10 +48,8 @@ class Collector:
     def begin(self, seed: int) -> None:
         """Start new episodes."""
         count = self.envs.num_envs
-        self.obs, self.first = (
-            self.envs.reset(seed),
-            torch.ones(count, dtype=torch.bool, device=self.envs.device),
-        )
+        self.obs = self.envs.reset(seed)
+        self.first = torch.ones(count, dtype=torch.bool, device=self.envs.device)
         self.tracker, self.state = EpisodeTracker(count), self.policy.initial_state(count)
 
     def start(self, seed: int, tasks: TaskMix | None, saved: dict[str, Any] | None) -> int:

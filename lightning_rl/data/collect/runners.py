@@ -113,11 +113,9 @@ class RunnerPool:
         return sum(self._ask_all(lambda index: self._begin(index, snapshots[index])))
 
     def _launch(self, index: int) -> Worker:
-        policy, compiled, seed = (
-            self._algorithm.policy,
-            self._algorithm.compile_update,
-            derive_seed(self._seed, index),
-        )
+        policy = self._algorithm.policy
+        compiled = self._algorithm.compile_update
+        seed = derive_seed(self._seed, index)
         return Worker(policy, self._source, self._sizes[index], self.options.engine, seed, compiled)
 
     def _begin(self, index: int, saved: dict[str, Any] | None) -> Future:

@@ -36,7 +36,7 @@ class ICM(PredictionBonus):
         self.cap = cap
 
     def build(self, algorithm: Algorithm) -> None:
-        if hasattr(self, "embedding"):
+        if self.has_networks:
             return
         spaces = algorithm.policy.spaces
         self.embedding = Embedding(spaces, self.hidden, self.features)

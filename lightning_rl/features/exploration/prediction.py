@@ -87,10 +87,8 @@ class PredictionBonus(Bonus):
         return error
 
     def of_rollout(self, algorithm: Algorithm, rollout: Rollout) -> Tensor:
-        steps, weight = (
-            merge_steps((rollout.obs, rollout.action, rollout.next_obs)),
-            rollout.valid.flatten().float(),
-        )
+        steps = merge_steps((rollout.obs, rollout.action, rollout.next_obs))
+        weight = rollout.valid.flatten().float()
 
         def take(rows: Tensor) -> tuple[Observation, Tensor, Observation]:
             return each(lambda part: part[rows], steps)

@@ -29,7 +29,7 @@ class RND(PredictionBonus):
         super().__init__(scale=scale, **kwargs)
 
     def build(self, algorithm: Algorithm) -> None:
-        if hasattr(self, "target"):
+        if self.has_networks:
             return
         self.preprocess = Preprocess(algorithm.policy.spaces, 1, normalize=False)
         shapes = self.preprocess.shapes

@@ -80,7 +80,7 @@ class TrajectoryLearner(Extension):
         raise NotImplementedError
 
     def make_network(self, spaces: Spaces) -> None:
-        if not hasattr(self, "network"):
+        if not self.has_networks:
             self.network = self.network_class(spaces, **self.sizes)
 
     def build(self, algorithm: Algorithm) -> None:

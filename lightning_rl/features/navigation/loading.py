@@ -24,10 +24,8 @@ def _load(run: RunName, name: str, network_class: type[nn.Module]) -> tuple[Any,
         raise CheckpointError(f"{run} has no {name} network. Train one with --{name}.enabled true.")
     if "extensions" not in saved:
         raise CheckpointError(f"{run} holds only weights. Pass a run folder, or its last.ckpt.")
-    snapshot, spaces = (
-        saved["extensions"][0][name]["snapshot"],
-        Spaces.from_description(saved["policy"]["spaces"]),
-    )
+    snapshot = saved["extensions"][0][name]["snapshot"]
+    spaces = Spaces.from_description(saved["policy"]["spaces"])
     with torch.random.fork_rng(devices=[]):
         network = network_class(spaces, **snapshot["sizes"])
     network.load_state_dict(weights)

@@ -37,10 +37,8 @@ class _LogProb(nn.Module):
 def reference_actions(policy: Policy, obs: Observation) -> Tensor:
     """Greedy choices, and sampled numbers: at a Gaussian's mean, the gradient in the mean is 0."""
     with torch.no_grad():
-        distribution, count = (
-            cast(GivesProbabilities, policy).action_distribution(obs),
-            policy.spaces.continuous,
-        )
+        distribution = cast(GivesProbabilities, policy).action_distribution(obs)
+        count = policy.spaces.continuous
         return torch.cat([distribution.sample()[:, :count], distribution.sample(True)[:, count:]], -1)
 
 

@@ -1,6 +1,5 @@
 """Training through a sequence of tasks."""
 
-from contextlib import closing
 from typing import Annotated, Any, Literal, Protocol, cast, runtime_checkable
 
 import torch
@@ -9,13 +8,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_rl.config.schema import Count, NonNegative, Requires, UsedWith, check_options
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout, Round
-from lightning_rl.core.policy import Policy
 from lightning_rl.core.run import Run, run_of
-from lightning_rl.data.collect.whole_episodes import Play, frozen_collector
+from lightning_rl.data.collect.whole_episodes import Play
 from lightning_rl.data.online import EnvDataModule, collecting
 from lightning_rl.envs.seeding import IMPORTANCE
 from lightning_rl.errors import ConfigError, notices
-from lightning_rl.evaluation.playing import copies_for, play_tasks
+from lightning_rl.evaluation.playing import collector_for, play_tasks
 from lightning_rl.features.tasks.consolidation import Consolidation
 from lightning_rl.features.tasks.score_matrix import write_matrix
 from lightning_rl.features.tasks.scores import sequence_metrics
@@ -156,7 +154,7 @@ class TaskSequence(Callback):
         algorithm, data = run.algorithm, collecting(run, OPTION)
         if self._penalty is not None:
             with algorithm.clock.timing("evaluate"):
-                self._penalty.consolidate(algorithm, self.task, self._visit(data, algorithm.policy))
+                self._penalty.consolidate(algorithm, self.task, self._visit(run, data))
         if self.reset_critic:
             cast(ResetsCritic, algorithm).reset_critic()
         if not self.keep_replay:
@@ -164,9 +162,9 @@ class TaskSequence(Callback):
         self._starts.append(algorithm.clock.env_steps)
         self._turn(run)
 
-    def _visit(self, data: EnvDataModule, policy: Policy) -> Observation:
+    def _visit(self, run: Run, data: EnvDataModule) -> Observation:
         """Stacked states that the policy meets in the present task."""
-        seen, seed = [], data.own_seed(IMPORTANCE, self.task)
+        policy, seen, seed = run.algorithm.policy, [], data.own_seed(IMPORTANCE, self.task)
         generator = torch.Generator().manual_seed(seed)
 
         def keep(wave: Rollout) -> None:
@@ -175,9 +173,7 @@ class TaskSequence(Callback):
             seen.append({name: part.flatten(0, 1)[chosen] for name, part in obs.items()})
 
         play = Play(self.episodes, seed, False, self._evaluation.max_steps)
-        with closing(
-            frozen_collector(policy, data.source, copies_for(self.episodes, data.source, data.num_envs))
-        ) as collector:
+        with collector_for(run, self.episodes) as collector:
             play_tasks(collector, play, [data.source.each_task()[self.task]], keep=keep)
         return each(lambda *parts: torch.cat(parts), *seen)
 

@@ -24,8 +24,8 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.features.vae.gallery import draw_gallery
 from lightning_rl.features.vae.networks import VAEDecoder, elbo_terms, vae_options
 from lightning_rl.features.vae.policy import EncodingPolicy
+from lightning_rl.functional.gaussians import Gaussian, gaussian_kl, moment_match, set_statistics
 from lightning_rl.functional.schedules import Schedule, anneal
-from lightning_rl.functional.variational import Gaussian, gaussian_kl, moment_match, set_statistics
 from lightning_rl.spaces import Spaces
 
 

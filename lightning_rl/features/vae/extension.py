@@ -64,7 +64,7 @@ class Latents(Extension):
             raise ConfigError(f"--vae.latents needs {type(algorithm).__name__} to pass on `policy_options`.")
         # In a tuple, or it would be a child of this module too, and be saved twice.
         self._stage: tuple[LatentPreprocess] = (algorithm.policy.preprocess,)
-        if not hasattr(self, "decoder"):
+        if not self.has_networks:
             self.decoder = VAEDecoder(self.stage.encoder)
             self.register_buffer("spread", torch.ones_like(self.stage.center))
         self.restore({"begun": False, "last_step": 0})

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_rl.functional.variational import Gaussian, gaussian_kl
+from lightning_rl.functional.gaussians import Gaussian, gaussian_kl
 from lightning_rl.networks.mlp import MLP
 
 Shape = tuple[int, ...]

@@ -1,0 +1,1 @@
+"""Parts together, with real processes, stores and command lines."""

@@ -1,0 +1,298 @@
+"""The manual's commands and snippets run, and what its text names exists."""
+
+import ast
+import contextlib
+import csv
+import importlib
+import json
+import pkgutil
+import re
+import shutil
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+
+from lightning_rl import load_policy
+from lightning_rl.cli import COMMANDS
+from lightning_rl.cli.common.lightning_cli import model_class, model_parser, offline_parser
+from lightning_rl.cli.fit import parse
+from lightning_rl.config.files import presets
+from lightning_rl.config.layers import FREE_FORM, read_request
+from lightning_rl.config.registry import ALGORITHMS
+from lightning_rl.runs import store
+from tests.support.helpers import ROOT, command, fit
+from tests.support.manual import PAGES, Reader, check_unrun
+
+#: They start Ray or several ranks.
+SLOW = {"scaling.md", "studies.md"}
+#: The reader's own code, as the pages name it.
+MODULES = {
+    "my_envs": """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
+
+gymnasium.register("Arm-v0", lambda joints=1, **kwargs: PendulumEnv(**kwargs), max_episode_steps=20)
+gymnasium.register("Pole-v0", CartPoleEnv, max_episode_steps=20)
+""",
+    "my_code": "def controller(observation):\n    return -observation[2:].clip(-2, 2)\n",
+}
+TINY = "--steps 16 --data.num_envs 2 --data.rollout_steps 8 --eval.episodes 1 --eval.max_steps 10"
+PENDULUM = f"--config ppo/pendulum {TINY}"
+
+
+@pytest.fixture
+def reader(monkeypatch, tracking_uri):
+    def download(name, **options):
+        pytest.fail(f"The page would download {name}.")
+
+    monkeypatch.setattr("minari.download_dataset", download)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
+    monkeypatch.syspath_prepend(Path.cwd())
+    shutil.copytree(ROOT / "examples", "examples")
+    for name, text in MODULES.items():
+        Path(f"{name}.py").write_text(text)
+    yield Reader(monkeypatch)
+    for path in Path().rglob("*.py"):
+        sys.modules.pop(path.stem, None)
+    for name in ("Arm-v0", "Pole-v0"):
+        gymnasium.registry.pop(name, None)
+
+
+# What a page assumes comes before the `yield`, and what it promises after.
+
+
+@contextlib.contextmanager
+def tutorial(reader, capfd):
+    reader.tracked = set(COMMANDS) - (set() if reader.in_full else {"check-env", "sweep", "tune", "compare"})
+    yield
+    printed = capfd.readouterr().out
+    assert "passes the checks" in printed and "Warning:  " not in printed
+    assert Path("runs/docking.mp4").stat().st_size and Path("runs/report/report.html").stat().st_size
+    with open("runs/report/runs.csv", encoding="utf-8-sig") as table:
+        assert len(list(csv.DictReader(table))) == (10 if reader.in_full else 4)
+    client = store.open_client(store.resolve_uri(None))
+    assert client.get_model_version("docking", "1").tags["env"] == "examples.docking:Docking-v0"
+    run_id = json.loads(Path("runs/docking/summary.json").read_text())["mlflow_run_id"]
+    metrics = client.get_run(run_id).data.metrics
+    assert {"eval/log/speed_mean", "evaluate/last/return", "evaluate/best_wind_3/return"} <= metrics.keys()
+    if reader.in_full:
+        assert metrics["evaluate/last/return"] > 5 and metrics["eval/end/docked"]
+        assert printed.endswith("Docked.\n")
+
+
+@contextlib.contextmanager
+def from_sb3(reader, capfd):
+    reader.steps = 4096
+    yield
+    assert reader.names["mean"] > 50
+
+
+@contextlib.contextmanager
+def export(reader, capfd):
+    reader.tracked = {"export"}
+    fit(PENDULUM, "runs/pendulum")
+    yield
+    assert reader.names["actions"].shape == (1, 1)
+
+
+@contextlib.contextmanager
+def evaluating(reader, capfd):
+    fit(PENDULUM, "runs/pendulum")
+    yield
+    assert Path("heavy.mp4").stat().st_size
+
+
+@contextlib.contextmanager
+def mlflow(reader, capfd):
+    fit(PENDULUM, "runs/a")
+    yield
+    client = store.open_client(store.resolve_uri(None))
+    (run,) = client.search_runs([client.get_experiment_by_name("lightning_rl").experiment_id])
+    assert "eval/return" in run.data.metrics
+
+
+@contextlib.contextmanager
+def with_a_run(reader, capfd):
+    fit(PENDULUM, "runs/a")
+    yield
+
+
+@contextlib.contextmanager
+def meta_rl(reader, capfd):
+    steps = np.zeros((5, 2), np.float32)
+    reader.names |= {"observations": steps, "actions": steps, "rewards": steps[:, 0], "observation": steps[0]}
+    yield
+    assert reader.names["action"].shape == (2,)
+
+
+@contextlib.contextmanager
+def navigation(reader, capfd):
+    from lightning_rl.envs.wrappers import MiniGridSymbols
+
+    maze = MiniGridSymbols(gymnasium.make("LightningRL/Rooms-v0", random_start=True))
+    reader.names |= {"observation": maze.reset(seed=0)[0], "goal_observation": maze.reset(seed=1)[0]}
+    yield
+    assert reader.names["action"] in maze.action_space
+
+
+AROUND = {
+    "datasets.md": with_a_run,
+    "evaluating.md": evaluating,
+    "export.md": export,
+    "from-sb3.md": from_sb3,
+    "meta-rl.md": meta_rl,
+    "mlflow.md": mlflow,
+    "navigation.md": navigation,
+    "offline.md": with_a_run,
+    "tutorial.md": tutorial,
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.usefixtures("quick_workers")
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in PAGES if PAGES[name].blocks],
+)
+def test_a_page_runs(name, reader, capfd):
+    with AROUND[name](reader, capfd) if name in AROUND else contextlib.nullcontext():
+        reader.follow(PAGES[name])
+
+
+@pytest.mark.slow
+def test_the_tutorial_as_written_learns_to_dock(reader, capfd):
+    reader.in_full = True
+    with tutorial(reader, capfd):
+        reader.follow(PAGES["tutorial.md"])
+
+
+@pytest.mark.slow
+def test_the_onnx_loop_carries_a_policys_state(reader):
+    fit(f"{PENDULUM} --model.frame_stack 3")
+    command("export run")
+    (loop,) = [block.text for block in PAGES["export.md"].blocks if "def act(" in block.text]
+    reader.python(loop, "export.md")
+    policy, state = load_policy("run"), None
+    for step, observation in enumerate(np.eye(3, dtype=np.float32)):
+        wanted, state = policy.predict(observation, state)
+        assert reader.names["act"](observation, step == 0) == pytest.approx(wanted, abs=1e-6)
+
+
+def links():
+    """Each relative link's page, the file that it points to, and its anchor."""
+    for page in PAGES.values():
+        for link in page.links:
+            if not link.startswith(("http://", "https://")):
+                file, _, anchor = link.partition("#")
+                yield page, (page.path.parent / file).resolve() if file else page.path, anchor
+
+
+def test_links_and_anchors_resolve():
+    anchors = {page.path: page.anchors for page in PAGES.values()}
+    assert not [
+        f"{page.name}: {target.name}#{anchor}"
+        for page, target, anchor in links()
+        if not target.exists() or (anchor and anchor not in anchors.get(target, ()))
+    ]
+
+
+def test_every_image_is_shown_and_the_readme_links_every_page():
+    assert set(ROOT.glob("docs/images/*")) <= {target for _, target, _ in links()}
+    assert set(ROOT.glob("docs/*.md")) <= {target for page, target, _ in links() if page.name == "README.md"}
+    assert AROUND.keys() | SLOW <= PAGES.keys()
+
+
+#: git's, MLflow's and Ray's, and one that only shows how flags are written.
+OTHER_PROGRAMS_FLAGS = {
+    "--always",
+    "--dirty",
+    "--abbrev",
+    "--exclude",
+    "--backend-store-uri",
+    "--head",
+    "--name",
+}
+
+
+def real_options():
+    parsers = [parse(read_request([])).parser, offline_parser()]
+    parsers += [model_parser(model_class(name)) for name in ALGORITHMS]
+    modules = [f"lightning_rl.cli.{name.replace('-', '_')}" for name in COMMANDS if name != "fit"]
+    parsers += [importlib.import_module(module).parser() for module in modules]
+    flags = {flag for parser in parsers for action in parser._actions for flag in action.option_strings}
+    return flags | {"--help-all", "--version"}  # These are answered before any parser is built.
+
+
+def named_options(page):
+    """Those in inline code, also as `.short` after one of their section, or in a table under `--section.`."""
+    section = ""
+    for code in page.code:
+        if section and re.fullmatch(r"\.[a-z_]+(\.KEY)?", code) and code not in (".gif", ".onnx"):
+            yield section + code
+            continue
+        section = ""
+        if not re.match(r"make |python -m (benchmarks|pytest)|mlflow |pip |--(workloads|peer-)", code):
+            for flag in re.findall(r"(?<![\w-])--\w[\w.*…-]*", code):
+                section = flag.rpartition(".")[0]
+                yield re.sub(r"(?<=\.)(…|OPTION)?$", "*", flag)
+    for section, rows in re.findall(r"^\| `(--\w+\.)` \|.*\n((?:\|.*\n)+)", page.prose, re.MULTILINE):
+        for row in rows.splitlines():
+            yield from (section + name for name in re.findall(r"`([\w.]+)`", row.split("|")[1]))
+
+
+def test_the_options_named_are_real():
+    real = real_options()
+    open_ended = tuple(f"--{name}." for name in (*FREE_FORM, "schedule.start", "schedule.end"))
+    named = {(page.name, flag) for page in PAGES.values() for flag in named_options(page)}
+    assert {("vae.md", "--vae.frozen"), ("configuration.md", "--eval.every_seconds")} <= named
+    assert not [
+        f"{page}: {flag}"
+        for page, flag in sorted(named)
+        if not flag.startswith(open_ended) and not any(fnmatchcase(option, flag) for option in real)
+    ]
+
+
+def test_the_options_that_the_source_names_in_messages_are_real():
+    real, named = real_options(), set()
+    for path in ROOT.glob("lightning_rl/**/*.py"):
+        texts = [x.value for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.Constant)]
+        flags = (
+            flag
+            for text in texts
+            for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*(?:\.[a-z]\w*)?", str(text))
+        )
+        named |= {(path.name, flag) for flag in flags}
+    assert ("algorithm.py", "--model.max_grad_norm") in named
+    # A message may complete a flag as it runs.
+    unknown = {flag for _, flag in named if not any(option.startswith(flag) for option in real)}
+    assert unknown == OTHER_PROGRAMS_FLAGS
+
+
+def test_the_presets_named_exist():
+    families = "|".join({name.partition("/")[0] for name in presets()})
+    named = {
+        (page.name, name)
+        for page in PAGES.values()
+        for code in page.code
+        for name in re.findall(rf"(?<![\w/.])(?:{families})/[\w-]+(?![\w/.-])", code)
+    }
+    assert ("performance.md", "zoo/dqn-cartpole") in named
+    metrics = r"continual/(task|average|forgetting|\w+_transfer)|explore/(bonus|coverage)"
+    assert not [
+        f"{page}: {name}" for page, name in named if name not in presets() and not re.fullmatch(metrics, name)
+    ]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_commands_files_and_import_paths_named_exist(name):
+    for code in PAGES[name].code:
+        check_unrun(code)
+        if re.fullmatch(r"(tests|examples|benchmarks|lightning_rl)/[\w/.*]+", code):
+            assert list(ROOT.glob(code)), code
+        for path in re.findall(r"(?<![\w/])lightning_rl(?:\.\w+)+", code):
+            if path != "lightning_rl.role":  # An MLflow tag.
+                pkgutil.resolve_name(path)

@@ -1,0 +1,136 @@
+"""No option does nothing: each changes what is learned, or says that it cannot."""
+
+from typing import Literal, get_args, get_origin
+
+import pytest
+import torch
+
+import lightning_rl as rl
+from lightning_rl.cli.common.lightning_cli import model_parser
+from lightning_rl.config.registry import ALGORITHMS
+from lightning_rl.config.schema import members
+from tests.support.helpers import fit, train
+from tests.support.offline import train_offline
+from tests.support.user_code import CARTPOLE, REPLAY
+
+SMALL = {"hidden": [4], "batch_size": 8}
+TRAILS = SMALL | {"features": 2, "buffer_size": 300}
+#: Options under which all the others count.
+BASES = {
+    "PPO": SMALL | {"recurrent": True, "memory_size": 4, "sequence_length": 4, "epochs": 2, "lr": 0.05},
+    "PolicyGradient": {"hidden": [4], "value_steps": 2},
+    "DQN": SMALL | {"prioritized": True, "target_every": 4, "epsilon_fraction": 0.6, "lr": 0.05},
+    "SAC": SMALL,
+    "TD3": SMALL | {"target_noise_clip": 0.1},
+    "DreamerV3": {
+        "batch_size": 2,
+        "length": 4,
+        "horizon": 2,
+        "deter": 16,
+        "hidden": 4,
+        "layers": 2,
+        "bins": 6,
+    }
+    | {"latents": 2, "classes": 4, "depth": 2, "lr_warmup": 2, "lr": 0.01},
+    "Distance": TRAILS | {"near": 4, "far": 8},
+    "Locomotion": TRAILS,
+    "BC": SMALL,
+    "AWAC": SMALL,
+    "IQL": SMALL,
+    "MetaAWAC": SMALL | {"context_size": 4},
+    "VAE": SMALL | {"latents": 2, "set_weight": 1.0, "set_size": 4, "beta_fraction": 0.8},
+}
+#: Where halving a number, flipping a flag or taking the next choice will not do.
+OTHER = {
+    "encoder": "tests.integration.test_options.Squashing",
+    "encoder_kwargs": {"image_features": 3},
+    "frame_stack": 2,
+    "n_step": 2,
+    "repeat": 3,
+    "max_grad_norm": 1e-9,
+    "kl_stop": 1e-9,
+    "size": "12m",
+    "channels": [3],
+    "keys": ["achieved_goal"],
+    "images": "first",
+    "keep_shapes": True,
+}
+REFUSED = {(name, "frame_stack") for name in ("DreamerV3", "MetaAWAC", "VAE")}
+REFUSED |= {("VAE", "encoder"), ("VAE", "encoder_kwargs")}
+REFUSED |= {(name, "keep_shapes") for name in ALGORITHMS}  # With no encoder of the user's own.
+DATA = {"episodes": 4}
+ENV = "tests.support.anything:Anything"
+
+
+class Squashing(torch.nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+
+    def forward(self, inputs):
+        return torch.cat([part.flatten(1).tanh() for part in inputs.values()], -1)
+
+
+def other(name, hint, value):
+    if name in OTHER:
+        return OTHER[name]
+    if literal := next((part for part in members(hint) if get_origin(part) is Literal), None):
+        return next(choice for choice in get_args(literal) if choice != value)
+    if isinstance(value, bool | list):
+        return not value if isinstance(value, bool) else [*value, 3]
+    return value // 2 if type(value) is int else value / 2 if value else 0.3
+
+
+def outcome(name, options):
+    model = getattr(rl, name)(**options)
+    env_kwargs = {"observations": "nested", "actions": "discrete" if name == "DQN" else "bounded"}
+    if model.needs.learns_from != "environment":
+        train_offline(model, DATA, 20, env=ENV, env_kwargs=env_kwargs, tasks=[{"name": "a"}, {"name": "b"}])
+    else:
+        replay = {"warmup_steps": 16, "buffer_size": 100} if model.needs.replay else {}
+        steps, rollout = (512, 128) if hasattr(model, "repeat") else (64, 8)
+        ratio = [rl.ReplayRatio(0.25)] if replay else []
+        train(model, ENV, steps, ratio, env_kwargs=env_kwargs, num_envs=2, rollout_steps=rollout, **replay)
+    return torch.cat([torch.rand(1), *(part.flatten().float() for part in model.state_dict().values())])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "RandomAgent"])  # It has no weights.
+def test_every_option_of_an_algorithm_changes_what_it_learns(name):
+    base, idle = BASES[name], []
+    usual = outcome(name, base)
+    assert torch.equal(outcome(name, base), usual)
+    for action in model_parser(getattr(rl, name))._actions:
+        # Compiling should change nothing. A size only fills in what is not given.
+        if (option := action.dest.removeprefix("model.")) in (action.dest, "compile"):
+            continue
+        value = other(option, action._typehint, base.get(option, action.default))
+        value = {"depth": 1} if (name, option) == ("DreamerV3", "encoder_kwargs") else value
+        given = {key: base[key] for key in base if option != "size" or key != "depth"}
+        if (name, option) in REFUSED:
+            with pytest.raises(rl.ConfigError, match=option.removesuffix("_kwargs")):
+                outcome(name, given | {option: value})
+            continue
+        changed = outcome(name, given | {option: value})
+        if torch.equal(changed, usual if given == base else outcome(name, given)):
+            idle.append(option)
+    assert idle == []
+
+
+@pytest.mark.parametrize(
+    ("line", "notice"),
+    [
+        (f"{CARTPOLE} --model.memory_size 8", "--model.memory_size has no effect without --model.recurrent"),
+        (f"{CARTPOLE} --model.memory_size 8 --model.recurrent true", None),
+        (
+            f"--model DQN {REPLAY} --data.env CartPole-v1 --model.priority_beta 1",
+            "--model.priority_beta has no",
+        ),
+        (f"{CARTPOLE} --runners.restarts 1", "--runners.restarts has no effect"),
+        (f"{CARTPOLE} --data.tasks '[{{steps: 9}}]'", "A task's `steps` has no effect"),
+        ("--model BC --data.dataset steps --eval.episodes 3", "--eval.episodes has no effect"),
+    ],
+)
+def test_an_option_that_the_others_disable_gets_a_notice(line, notice, caplog):
+    rl.record("steps", "CartPole-v1", episodes=2)
+    fit(f"{line} --steps 30")
+    assert notice in caplog.text if notice else "has no effect" not in caplog.text

@@ -1,0 +1,1 @@
+"""Tasks with a known answer, and mechanisms against their ablations."""

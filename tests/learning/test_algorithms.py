@@ -1,0 +1,144 @@
+"""Each algorithm, and each of its mechanisms, on a task with a known answer."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient, ReplayRatio, evaluate_policy
+from lightning_rl.core.clock import Clock
+from tests.support.envs import Constant, Detour, Match
+from tests.support.helpers import train
+
+SMALL = {"hidden": [32], "lr": 3e-3}
+REPLAY = {"warmup_steps": 200, "buffer_size": 400, "rollout_steps": 10, "num_envs": 2}
+ACTOR_CRITIC = SMALL | {"batch_size": 64, "tau": 0.05}
+SETUPS = {
+    "ppo": (functools.partial(PPO, epochs=4, **SMALL), False, 2000, {"rollout_steps": 16}),
+    "ppo_continuous": (
+        functools.partial(PPO, epochs=4, log_std_init=-1, **SMALL),
+        True,
+        2000,
+        {"rollout_steps": 16},
+    ),
+    "ppo_kl": (
+        functools.partial(PPO, epochs=4, clip=None, kl_target=0.02, **SMALL),
+        False,
+        2000,
+        {"rollout_steps": 16},
+    ),
+    "pg": (functools.partial(PolicyGradient, hidden=[32], lr=0.01), False, 2500, {"rollout_steps": 16}),
+    "dqn": (functools.partial(DQN, target_every=10, epsilon_end=0.3, **SMALL), False, 1000, REPLAY),
+    "dqn_plain": (
+        functools.partial(
+            DQN, target_every=10, epsilon_end=0.3, n_step=1, double=False, dueling=False, **SMALL
+        ),
+        False,
+        1000,
+        REPLAY,
+    ),
+    "dqn_prioritized": (
+        functools.partial(DQN, target_every=10, epsilon_end=0.3, prioritized=True, **SMALL),
+        False,
+        1000,
+        REPLAY,
+    ),
+    "sac": (functools.partial(SAC, temperature=0.05, **ACTOR_CRITIC), True, 600, REPLAY),
+    "td3": (functools.partial(TD3, exploration_noise=0.5, **ACTOR_CRITIC), True, 600, REPLAY),
+}
+# Exploration starts out even, where stopping at once is better, so only credit passed back finds the detour.
+TASKS = {"match": Match, "detour": Detour}
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("name", SETUPS)
+def test_the_known_answer_is_learned(name, task):
+    make, continuous, steps, data = SETUPS[name]
+    env = functools.partial(TASKS[task], continuous)
+    train(model := make(), env, steps, **data)
+    assert np.mean([episode.total_reward for episode in evaluate_policy(model.policy, env)]) > 0.88
+
+
+def value_of(model):
+    features = model.policy.encode({"observation": torch.ones(1, 1)})
+    if isinstance(model, DQN):
+        return model.policy.head(features).mean().item()
+    if isinstance(model, SAC | TD3):
+        return (
+            model.critics(features, model.policy.act({"observation": features}, {}, torch.ones(1), True)[0])
+            .mean()
+            .item()
+        )
+    return model.critic(features).item()
+
+
+# With γ = 0.8, going on forever is worth 5. If one step in four is the last, it is 1 / (1 − 0.6).
+@pytest.mark.parametrize(("terminate", "expected"), [(False, 5.0), (True, 2.5)])
+@pytest.mark.parametrize("name", ["ppo", "pg", "dqn_plain", "sac", "td3"])
+def test_values_bootstrap_through_time_limits_but_not_terminations(name, terminate, expected):
+    make, continuous, steps, data = SETUPS[name]
+    options = {
+        "ppo": {"normalize_rewards": False, "gae_lambda": 0.0, "max_grad_norm": None, "lr": 0.03},
+        "pg": {"normalize_rewards": False, "value_lr": 0.03},
+        "dqn_plain": {"target_every": 5, "lr": 0.02},
+        "sac": {"temperature": 1e-4, "auto_temperature": False, "tau": 0.3},
+        "td3": {"tau": 0.5},
+    }[name]
+    if terminate and name == "pg":
+        expected = np.mean([(1 - 0.8**left) / 0.2 for left in (1, 2, 3, 4)])
+    if terminate and name == "dqn_plain":
+        expected = 3.33  # The Huber loss caps the rare terminal error at 1, so 0.75 · (1 − 0.2 Q) = 0.25.
+    model = make(gamma=0.8, normalize_observations=False, **options)
+    # A terminated step may also be at its time limit, and must still not bootstrap.
+    train(model, functools.partial(Constant, continuous, terminate), steps, **data)
+    assert value_of(model) == pytest.approx(expected, abs=0.35)
+
+
+def test_the_temperature_steers_the_entropy_to_its_target():
+    entropies = []
+    for target in (-1.5, 0.0):
+        model = SAC(target_entropy=target, temperature=0.2, **ACTOR_CRITIC | {"lr": 0.02})
+        train(model, functools.partial(Match, True), 600, **REPLAY)
+        entropies.append(-model.sample(torch.tensor([[-1.0], [1.0]]).repeat(500, 1))[1].mean().item())
+    assert entropies == pytest.approx([-1.5, 0.0], abs=0.3)
+
+
+def test_the_automatic_reward_scale_follows_its_formula_and_has_a_floor():
+    model = SAC(auto_reward_scale=True, reward_scale=10)
+    model.clock = Clock(1)
+    scaled = model.scale(torch.tensor([-2001.0, 3.0]))
+    assert scaled.tolist() == pytest.approx([-6670, 10], rel=1e-4)
+    model.reward_magnitude.fill_(1e-3)
+    model.scale(torch.zeros(2))
+    assert model.reward_magnitude.item() == pytest.approx(1e-3)
+
+
+def test_the_kl_stop_and_the_kl_penalty_each_hold_the_policy_back():
+    def run(**options):
+        train(model := PPO(lr=0.01, clip=None, **options), "CartPole-v1", 512, rollout_steps=16)
+        return model.meter.drain()["train/kl"], model.clock.updates
+
+    (free, updates), (stopped, fewer), (penalised, same) = run(), run(kl_stop=0.01), run(kl_target=0.001)
+    assert fewer < updates == same == 80
+    assert max(stopped, penalised) < free / 3
+
+
+def test_td3_delays_its_actor_and_dqn_copies_its_target_on_time():
+    train(model := TD3(policy_delay=3, hidden=[4]), "Pendulum-v1", 20, warmup_steps=10, buffer_size=20)
+    assert (model.critic_optimizer.count, model.actor_optimizer.count) == (10, 3)
+    for steps, in_step in ((14, False), (15, True)):
+        model = DQN(target_every=5, hidden=[4])
+        train(model, "CartPole-v1", steps, [ReplayRatio(1)], warmup_steps=10, rollout_steps=1, buffer_size=20)
+        assert (
+            all(map(torch.equal, model.target_head.parameters(), model.policy.head.parameters())) == in_step
+        )
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.9])
+def test_exploration_noise_has_the_asked_correlation(correlation):
+    train(model := SAC(noise_correlation=correlation, hidden=[4]), "Pendulum-v1", 1, buffer_size=9)
+    fresh, state = model.policy.noise(model.policy.initial_state(5000), torch.ones(5000, dtype=torch.bool))
+    later, _ = model.policy.noise(state, torch.zeros(5000, dtype=torch.bool))
+    expected = torch.tensor([[1, correlation], [correlation, 1]])
+    torch.testing.assert_close(torch.cat([fresh, later], 1).T.cov(), expected, atol=0.06, rtol=0)

@@ -1,0 +1,71 @@
+"""Every private name that `lightning_rl.backend` uses, so that an upgrade which drops one fails here."""
+
+import argparse
+import operator
+import pkgutil
+
+import gymnasium as gym
+import lightning
+import pytest
+import torch
+from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.strategies import DDPStrategy
+from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorStorage
+from torchrl.envs import GymWrapper
+
+IMPORTED = """
+torch:_foreach_norm torch:_foreach_lerp_ torch:_fused_adam_ torch:ops.aten._foreach_norm.Scalar
+torch:ops.aten.add_.Tensor._schema.is_mutable torch._inductor:standalone_compile torch._subclasses:FakeTensor
+torch._dynamo torch.utils._pytree:tree_flatten torch.utils._pytree:tree_unflatten
+torch.utils._python_dispatch:TorchDispatchMode torch.utils._python_dispatch:_disable_current_modes
+torch.distributed._functional_collectives:all_reduce torch.distributed._functional_collectives:wait_tensor
+lightning.pytorch.strategies.launchers:_SubprocessScriptLauncher lightning.pytorch.cli:LightningCLI._set_seed
+torchrl.envs:Transform._step torchrl.envs:Transform._reset
+ray._common.usage.usage_lib:get_cloud_from_metadata_requests ray._common.usage.usage_lib:usage_stats_enabled
+ray._common.usage.usage_lib:set_usage_stats_enabled_via_env_var
+ray._private.utils:set_sigterm_handler ray._private.utils:get_dashboard_dependency_error
+ray._private.services:get_ray_address_from_environment ray._private.services:start_ray_process
+ray._private.ray_constants:RAY_DISABLE_FAILURE_SIGNAL_HANDLER ray._private.ray_constants:ENABLE_RAY_CLUSTER
+ray._private.ray_constants:NUM_REDIS_GET_RETRIES ray._private.ray_constants:PROCESS_TYPE_DASHBOARD
+ray._private.node:Node.start_monitor ray._private.node:Node.start_log_monitor
+ray._private.node:Node.start_api_server
+"""
+
+
+@pytest.mark.parametrize("path", IMPORTED.split())
+def test_an_imported_name_exists(path):
+    assert pkgutil.resolve_name(path) is not None
+
+
+def typed_option():
+    return LightningArgumentParser().add_argument("--x", type=int | None)
+
+
+def stepped_optimizer():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    return optimizer
+
+
+HELD = {
+    "_signal_connector.teardown _signal_connector.received_sigterm "
+    "fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed": lambda: (
+        lightning.Trainer(logger=False, accelerator="cpu")
+    ),
+    "_trainer": lightning.LightningModule,
+    "_start_method _launcher _timeout _get_process_group_backend": DDPStrategy,
+    "_actions _action_groups": LightningArgumentParser,
+    "_typehint": typed_option,
+    "_negative_number_matcher _option_string_actions": argparse.ArgumentParser,
+    "_opt_called": stepped_optimizer,
+    "_len": lambda: TensorStorage(torch.zeros(2)),
+    "writer._cursor": ReplayBuffer,
+    "_sum_tree _min_tree _max_priority": lambda: PrioritizedSampler(2, 1, 1),
+    "_env": lambda: GymWrapper(gym.make("CartPole-v1")),
+}
+
+
+@pytest.mark.parametrize("names", HELD)
+def test_an_object_has_the_attributes_that_we_read_or_set(names):
+    operator.attrgetter(*names.split())(HELD[names]())
