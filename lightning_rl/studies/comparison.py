@@ -19,6 +19,8 @@ FEW_RUNS = 5
 
 #: The scores that count as 0 and 1, by task or by environment.
 Bounds = Mapping[str, Sequence[float]]
+#: Final scores, by task and then by group.
+Scores = dict[str, dict[str, list[float]]]
 ENV_STEPS = "environment steps"
 #: The metrics of which less is better begin with one of these.
 LOSSES = ("holdout/", "loss/")
@@ -96,15 +98,7 @@ def compare(groups: Groups, metric: str, bounds: Bounds | None = None) -> Compar
                 tasks.setdefault(run.task, {}).setdefault(label, []).append(run)
     if not tasks:
         raise _nothing_to_compare(groups, metric)
-    sections = [
-        Section(
-            task,
-            metric,
-            _ranked([_row(label, runs, metric) for label, runs in members.items()]),
-            _unit(members),
-        )
-        for task, members in tasks.items()
-    ]
+    sections = [_section(task, members, metric) for task, members in tasks.items()]
     scores = {section.title: {row.label: row.scores for row in section.rows} for section in sections}
     labels = [label for label in groups if any(label in members for members in tasks.values())]
     warnings = [*_left_out(groups, metric), *_unfair(tasks)]
@@ -128,9 +122,10 @@ def _negated(run: Run, metric: str) -> Run:
     return replace(run, summary=summary, curve=[(step, -value) for step, value in run.curve])
 
 
-def _unit(groups: Groups) -> str:
+def _section(task: str, groups: Groups, metric: str) -> Section:
+    rows = [_row(label, runs, metric) for label, runs in groups.items()]
     units = {"updates" if run.offline else ENV_STEPS for runs in groups.values() for run in runs}
-    return ", or offline, ".join(sorted(units))
+    return Section(task, metric, _ranked(rows), ", or offline, ".join(sorted(units)))
 
 
 def _nothing_to_compare(groups: Groups, metric: str) -> ConfigError:
@@ -174,7 +169,7 @@ def _curve(runs: list[Run]) -> Curve | None:
     return Curve(steps, *statistics.curve_band([np.interp(steps, *curve) for curve in curves]))
 
 
-def _overall(scores: dict[str, dict[str, list[float]]], labels: list[str], bounds: Bounds | None) -> Section:
+def _overall(scores: Scores, labels: list[str], bounds: Bounds | None) -> Section:
     """Returns of different tasks are on different scales, so each is first mapped to about 0 to 1."""
     scaled: dict[str, list[Array]] = {label: [] for label in labels}
     for task, members in scores.items():
@@ -195,7 +190,7 @@ def _overall(scores: dict[str, dict[str, list[float]]], labels: list[str], bound
     return Section(f"All {len(scores)} tasks", f"normalised score ({scale})", _ranked(rows))
 
 
-def _improvements(scores: dict[str, dict[str, list[float]]], labels: list[str]) -> list[Improvement]:
+def _improvements(scores: Scores, labels: list[str]) -> list[Improvement]:
     found = []
     for a, b in itertools.combinations(labels, 2):
         if shared := [members for members in scores.values() if a in members and b in members]:

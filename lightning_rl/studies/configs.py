@@ -18,9 +18,13 @@ def within(name: str, sections: tuple[str, ...]) -> bool:
     return any(name == section or name.startswith(f"{section}.") for section in sections)
 
 
+def without(flat: Mapping[str, Any], sections: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in flat.items() if not within(name, sections)}
+
+
 def essentials(config: Mapping[str, Any]) -> dict[str, Any]:
     """The options that make two runs the same experiment, by their flags' names."""
-    return {name: value for name, value in flatten(config).items() if not within(name, INCIDENTAL)}
+    return without(flatten(config), INCIDENTAL)
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
@@ -35,7 +39,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mappin
     return [f"--{name} was {show(old.get(name))} and is now {show(new.get(name))}" for name in names]
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """A value as it would be typed in a flag."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
@@ -44,7 +48,7 @@ def describe(options: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={show(value)}" for name, value in options.items())
 
 
-def digest(data: Any) -> str:
+def digest(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()[:8]
 
 
@@ -58,7 +62,7 @@ def subject(flat: Mapping[str, Any]) -> str:
     return flat.get("data.env") or flat.get("data.dataset") or ""
 
 
-def default_name(config: Mapping[str, Any], *more: Any) -> str:
+def default_name(config: Mapping[str, Any], *more: object) -> str:
     """The same name for the same options, so that repeating a command finds its folder.
 
     `config` holds only what the user gave, so that a release which adds an option keeps the name.

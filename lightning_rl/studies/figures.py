@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -43,7 +44,7 @@ def pens_for(labels: Sequence[str]) -> Pens:
 
 
 @contextmanager
-def _chart(svg: io.BytesIO, height: float) -> Iterator[Any]:
+def _chart(svg: io.BytesIO, height: float) -> Iterator[Axes]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(9, height), layout="constrained")

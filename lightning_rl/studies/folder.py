@@ -29,20 +29,17 @@ class StudyFolder:
         self.manifest: dict[str, Any] = {}
 
     def __enter__(self) -> "StudyFolder":
-        if os.path.isdir(self.path):
-            self._check_owner()
+        foreign = os.path.isdir(self.path) and read_manifest(self.path).get("kind") != self.kind
+        if foreign and any(self.path.glob("[!.]*")):
+            raise ConfigError(
+                f"{self.path} holds files that {self.kind} did not write. Choose another {self._option}."
+            )
         self._lock = claim(self.path, self._option)
         self.manifest = read_manifest(self.path)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
-
-    def _check_owner(self) -> None:
-        if read_manifest(self.path).get("kind") != self.kind and any(self.path.glob("[!.]*")):
-            raise ConfigError(
-                f"{self.path} holds files that {self.kind} did not write. Choose another {self._option}."
-            )
 
     def refuse_changes(
         self, old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mapping[str, Any]
@@ -53,6 +50,6 @@ class StudyFolder:
                 f"Undo that, or choose another {self._option}."
             )
 
-    def save(self, **entries: Any) -> None:
+    def save(self, **entries: object) -> None:
         self.manifest |= {"format_version": FORMAT_VERSION, "kind": self.kind} | entries
         write_json(self.path / MANIFEST, self.manifest)

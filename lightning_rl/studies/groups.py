@@ -17,8 +17,8 @@ LABEL_OPTIONS = 3
 
 def method(run: Run) -> dict[str, Any]:
     """How a run was trained, whatever its seed, its task and that task's goal."""
-    apart, options = (*configs.TASK, "solved"), configs.essentials(run.options).items()
-    return {k: v for k, v in options if v is not None and not configs.within(k, apart)}
+    options = configs.without(configs.essentials(run.options), (*configs.TASK, "solved"))
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def group_runs(runs: Sequence[Run]) -> Groups:
@@ -90,14 +90,8 @@ def _read(path: Path, metric: str) -> list[tuple[str | None, list[Run]]]:
         return _read(path / manifest["confirmation"], metric)
     if manifest:
         # The environments of a grid are tasks of one group, not groups of their own.
-        points = {label: entry["point"] for label, entry in manifest["variants"].items()}
         return [
-            (
-                configs.describe(
-                    {k: v for k, v in points[label].items() if not configs.within(k, configs.TASK)}
-                ),
-                runs,
-            )
+            (configs.describe(configs.without(manifest["variants"][label]["point"], configs.TASK)), runs)
             for label, runs in read_sweep(path, metric).items()
         ]
     for candidates in ([path], sorted(path.iterdir())):

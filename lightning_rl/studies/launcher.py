@@ -1,6 +1,6 @@
 """Starting training runs in a pool, and saying how they go."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,7 +44,7 @@ class Launcher:
 
     def __init__(self, pool: BasePool, check: Callable[..., Any], train: Callable[..., Any]) -> None:
         self.pool, self._check, self._train = pool, check, train
-        self._folders: dict[Any, tuple[str, RunFolder]] = {}
+        self._folders: dict[Hashable, tuple[str, RunFolder]] = {}
         self._warned = False
 
     def resolve(self, recipes: Mapping[str, Recipe]) -> dict[str, Resolved]:
@@ -58,7 +58,7 @@ class Launcher:
 
     def start(
         self,
-        key: Any,
+        key: Hashable,
         name: str,
         recipe: Recipe,
         folder: RunFolder,

@@ -21,6 +21,7 @@ from lightning_rl.errors import LightningRLError
 
 #: A job's way to put a question to its parent. The answer is None if the parent is stopping.
 Ask = Callable[[Any], Any]
+Work = Callable[[Ask], Any]
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Outcome:
 
 @dataclass
 class _Job:
-    key: Any
+    key: object
     child: Child
     answer: Ask | None
     outcome: Outcome | None = None
@@ -82,23 +83,25 @@ class BasePool(abc.ABC):
             "core(s), so the runs will slow each other down."
         )
 
-    def call(self, work: Callable[[Ask], Any]) -> Any:
-        """Run one job in an idle pool and return its result, or raise its error."""
-        self.start(None, work)
+    def run(self, work: Work, log: Path | None = None, answer: Ask | None = None) -> Outcome:
+        """Run one job in an idle pool, and wait for it."""
+        self.start(None, work, log, answer)
         ended = self.wait()
         assert ended is not None
-        if ended[1].error is not None:
-            raise ended[1].error
-        return ended[1].value
+        return ended[1]
+
+    def call(self, work: Work) -> Any:
+        """The result of `run`, or its error raised."""
+        if (outcome := self.run(work)).error is not None:
+            raise outcome.error
+        return outcome.value
 
     @abc.abstractmethod
     def _open(self, stack: contextlib.ExitStack) -> None:
         """Start what the jobs need. `stack` unwinds once they have stopped."""
 
     @abc.abstractmethod
-    def start(
-        self, key: Any, work: Callable[[Ask], Any], log: Path | None = None, answer: Ask | None = None
-    ) -> None:
+    def start(self, key: object, work: Work, log: Path | None = None, answer: Ask | None = None) -> None:
         """Run `work(ask)`, appending its output to `log`. `answer` runs here and replies to `ask`."""
 
     @abc.abstractmethod
@@ -116,9 +119,7 @@ class Pool(BasePool):
     def _open(self, stack: contextlib.ExitStack) -> None:
         preload(self._preload)
 
-    def start(
-        self, key: Any, work: Callable[[Ask], Any], log: Path | None = None, answer: Ask | None = None
-    ) -> None:
+    def start(self, key: object, work: Work, log: Path | None = None, answer: Ask | None = None) -> None:
         self._jobs.append(_Job(key, Child("job", _serve, work, log), answer))
 
     def wait(self, seconds: float = math.inf) -> tuple[Any, Outcome] | None:
@@ -148,12 +149,12 @@ def _read(job: _Job) -> None:
         try:
             message = job.child.receive()
         except EOFError:
-            return pipe.close()
+            pipe.close()
+            return
         if isinstance(message, Outcome):
             job.outcome = message
         else:
             job.child.send(job.answer(message) if job.answer else None)
-    return None
 
 
 def _died(code: int) -> Outcome:
@@ -161,10 +162,10 @@ def _died(code: int) -> Outcome:
     return Outcome(error=LightningRLError(f"Its process {how}."), stopped=code == -signal.SIGTERM)
 
 
-def _serve(pipe: Connection, work: Callable[[Ask], Any], log: Path | None) -> None:
+def _serve(pipe: Connection, work: Work, log: Path | None) -> None:
     """The body of a job's process."""
 
-    def ask(question: Any) -> Any:
+    def ask(question: object) -> Any:
         with contextlib.suppress(EOFError, OSError):
             pipe.send(question)
             return pipe.recv()

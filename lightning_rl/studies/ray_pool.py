@@ -11,18 +11,22 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_rl.backend.processes import GRACE_SECONDS
 from lightning_rl.backend.ray_cluster import connected
 from lightning_rl.backend.signals import handling
 from lightning_rl.errors import LightningRLError
-from lightning_rl.studies.pool import Ask, BasePool, Outcome, Pool
+from lightning_rl.studies.pool import Ask, BasePool, Outcome, Pool, Work
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.util.queue import Queue
 
 #: The starts of the names of the environment variables that follow a job. The rest are its machine's.
 FORWARDED = ("MLFLOW_", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -32,14 +36,14 @@ KILL_SECONDS = 5.0
 
 @dataclass
 class _Task:
-    key: Any
+    key: object
     name: str
-    ref: Any
+    ref: "ObjectRef"
     #: We wait on futures, since `ray.wait` loses the exit code of a signal's handler.
     future: futures.Future
     saves: bool
     answer: Ask | None
-    replies: Any
+    replies: "Queue | None"
 
 
 class RayPool(BasePool):
@@ -52,9 +56,9 @@ class RayPool(BasePool):
         self._address, self._dashboard = address, dashboard
         if address is not None:
             self.threads = 1
-        self._questions: Any = None
+        self._questions: Any = None  # A Queue, whose type hides its actor's remote calls.
         self._question: futures.Future = futures.Future()
-        self._spare_queues: list[Any] = []
+        self._spare_queues: list[Queue] = []
 
     def _open(self, stack: contextlib.ExitStack) -> None:
         self._ray = stack.enter_context(connected(self._address, self._dashboard, self.size))
@@ -72,9 +76,7 @@ class RayPool(BasePool):
             return None
         return f"No machine of the Ray cluster has {threads} CPU(s), so the runs wait until one joins."
 
-    def start(
-        self, key: Any, work: Callable[[Ask], Any], log: Path | None = None, answer: Ask | None = None
-    ) -> None:
+    def start(self, key: object, work: Work, log: Path | None = None, answer: Ask | None = None) -> None:
         name, relay, replies = uuid.uuid4().hex, None, None
         if answer is not None:
             if self._questions is None:
@@ -118,7 +120,7 @@ class RayPool(BasePool):
                     self._ray.cancel(task.ref, force=force)
                 futures.wait([task.future for task in tasks], KILL_SECONDS)
 
-    def _new_queue(self) -> Any:
+    def _new_queue(self) -> "Queue":
         from ray.util.queue import Queue
 
         # Beside us, so that losing another machine costs only its own jobs.
@@ -158,7 +160,7 @@ def _gist(error: Exception) -> str:
 
 
 def _host(
-    work: Callable[[Ask], Any],
+    work: Work,
     log: Path | None,
     answer: Ask | None,
     preload: Sequence[str],
@@ -181,18 +183,15 @@ def _host(
     with handling(signal.SIGINT, signal.default_int_handler), Pool(1, preload) as pool:
         if ray.get_runtime_context().is_canceled():
             raise KeyboardInterrupt
-        pool.start(None, partial(_apart, work), log, answer)
-        ended = pool.wait()
-    assert ended is not None
-    return ended[1]
+        return pool.run(partial(_apart, work), log, answer)
 
 
-def _relay(name: str, questions: Any, replies: Any, question: Any) -> Any:
+def _relay(name: str, questions: "Queue", replies: "Queue", question: object) -> Any:
     questions.put((name, question))
     return replies.get()
 
 
-def _apart(work: Callable[[Ask], Any], ask: Ask) -> Any:
+def _apart(work: Work, ask: Ask) -> Any:
     """In the job's process. Ray kills a dead worker's process group, and the job must first save."""
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)

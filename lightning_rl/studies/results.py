@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from lightning_rl.runs.journal import read_curve
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import read_manifest
 from lightning_rl.studies.launcher import COMPLETE
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 METRIC = "eval/return"
 
@@ -103,7 +106,7 @@ def read_experiment(uri: str, name: str, metric: str = METRIC) -> list[Run]:
     return [run for run in downloads if run]
 
 
-def _training_runs(client: Any, name: str) -> Iterator[str]:
+def _training_runs(client: "MlflowClient", name: str) -> Iterator[str]:
     experiment = client.get_experiment_by_name(name)
     if experiment is None or experiment.lifecycle_stage == "deleted":
         hint = suggest(name, (other.name for other in client.search_experiments()))
@@ -118,7 +121,7 @@ def _training_runs(client: Any, name: str) -> Iterator[str]:
             return
 
 
-def _download(client: Any, run_id: str, metric: str) -> Run | None:
+def _download(client: "MlflowClient", run_id: str, metric: str) -> Run | None:
     # The files rather than the parameters, which are text and keep a resumed run's first budget.
     with tempfile.TemporaryDirectory() as scratch:
         folder, present = RunFolder(scratch), {file.path for file in client.list_artifacts(run_id)}

@@ -4,10 +4,13 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.studies.configs import show, within
+
+if TYPE_CHECKING:
+    from optuna import Trial
 
 RANGE_KEYS = ("low", "high", "log", "step")
 FORMS = "a list of choices, or a range such as {low: 1e-4, high: 1e-2, log: true}"
@@ -21,10 +24,10 @@ class Choice:
     def extremes(self) -> list[Any]:
         return self.values
 
-    def describe(self) -> Any:
+    def describe(self) -> list[Any]:
         return self.values
 
-    def suggest(self, trial: Any, name: str) -> Any:
+    def suggest(self, trial: "Trial", name: str) -> Any:
         # As text, since Optuna cannot store a list, and takes 1 and true for the same choice.
         return json.loads(trial.suggest_categorical(name, [json.dumps(value) for value in self.values]))
 
@@ -39,16 +42,17 @@ class Range:
     step: float | None = None
 
     @property
-    def extremes(self) -> list[Any]:
+    def extremes(self) -> list[float]:
         return [self.low, self.high]
 
-    def describe(self) -> Any:
+    def describe(self) -> dict[str, float]:
         """As in YAML. Keys that are off are left out, so a later release may add some."""
         return {key: value for key, value in vars(self).items() if value is not None and value is not False}
 
-    def suggest(self, trial: Any, name: str) -> Any:
-        if all(isinstance(number, int) for number in (self.low, self.high, self.step or 1)):
-            return trial.suggest_int(name, self.low, self.high, log=self.log, step=self.step or 1)
+    def suggest(self, trial: "Trial", name: str) -> float:
+        step = self.step or 1
+        if isinstance(self.low, int) and isinstance(self.high, int) and isinstance(step, int):
+            return trial.suggest_int(name, self.low, self.high, log=self.log, step=step)
         value = trial.suggest_float(name, self.low, self.high, log=self.log, step=self.step)
         return float(f"{value:.12g}")  # Steps of 0.1 reach 0.30000000000000004.
 
@@ -82,7 +86,7 @@ def _leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield name, entry
 
 
-def _dimension(entry: Any) -> Choice | Range:
+def _dimension(entry: object) -> Choice | Range:
     if isinstance(entry, list) and entry:
         try:
             texts = [json.dumps(value) for value in entry]

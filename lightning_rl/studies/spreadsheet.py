@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.runs.folder import write_text
-from lightning_rl.studies.configs import show, within
+from lightning_rl.studies.configs import show, without
 from lightning_rl.studies.results import Run
 
 SUMMARY = ("env_steps", "updates", "solved_at_step", "wall_seconds", "mlflow_run_id")
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     """A spreadsheet runs text that starts like a formula; an apostrophe keeps it text."""
     if isinstance(value, str) and (value[:1] in ("\t", "\r") or value.lstrip()[:1] in ("=", "+", "-", "@")):
         return f"'{value}"
@@ -34,7 +34,7 @@ def write_runs(path: Path, groups: Mapping[str, Sequence[Run]]) -> None:
     rows = [
         {"group": label, "run": run.source, "status": run.status}
         | {name: run.summary.get(name) for name in SUMMARY}
-        | {name: value for name, value in run.options.items() if not within(name, ("mlflow",))}
+        | without(run.options, ("mlflow",))
         | run.summary.get("metrics", {})
         for label, runs in groups.items()
         for run in runs

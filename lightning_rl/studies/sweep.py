@@ -78,11 +78,8 @@ def _enrol(
         for label in known.keys() & options.keys():
             study.refuse_changes(known[label]["options"], options[label], resolved[label].defaults)
         if not known.keys() & options.keys():  # With no point in common, all but the grid must agree.
-            grid = tuple(after.point)
-            old, new = (
-                {name: value for name, value in flat.items() if not configs.within(name, grid)}
-                for flat in (before["options"], options[after.label])
-            )
+            old = configs.without(before["options"], tuple(after.point))
+            new = configs.without(options[after.label], tuple(after.point))
             study.refuse_changes(old, new, resolved[after.label].defaults)
     for variant in variants:
         fresh = {"point": variant.point, "options": options[variant.label], "seeds": []}

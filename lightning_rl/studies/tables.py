@@ -57,8 +57,7 @@ def print_table(table: Table) -> None:
     # As `Text`, since rich would read the brackets of a label as markup.
     shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, column in enumerate(table.columns):
-        justify = "left" if index < table.names else "right"
-        shown.add_column(Text(column), justify=justify, overflow="fold")  # type: ignore[arg-type]
+        shown.add_column(Text(column), justify="left" if index < table.names else "right", overflow="fold")
     for row in table.rows:
         shown.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()

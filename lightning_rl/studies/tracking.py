@@ -1,13 +1,16 @@
 """The MLflow run that stands for a whole sweep, search or comparison."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_rl.errors import notices
 from lightning_rl.runs import store
 from lightning_rl.studies.configs import show
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 PARENT_TAG = "mlflow.parentRunId"
 
@@ -22,7 +25,7 @@ class StudyRun:
     def __init__(self, settings: Mapping[str, Any], role: str, name: str, run_id: str | None = None) -> None:
         self.id = run_id
         self.failed = False
-        self._client: Any = None
+        self._client: MlflowClient | None = None
         if not settings.get("enabled", True):
             return
         self._uri = store.resolve_uri(settings.get("tracking_uri"))
@@ -30,8 +33,7 @@ class StudyRun:
             self._client = store.open_client(self._uri)
             experiment = store.experiment_id(self._client, settings["experiment"])
             name = settings.get("run_name") or name
-            found = run_id and self._client.search_runs([experiment], f"attributes.run_id = '{run_id}'")
-            if not found:
+            if not (self.id and self._client.search_runs([experiment], f"attributes.run_id = '{self.id}'")):
                 self.id = self._client.create_run(experiment, run_name=name).info.run_id
             self._client.update_run(self.id, status="RUNNING", name=name)
         self.annotate({}, {**(settings.get("tags") or {}), store.ROLE_TAG: role})
@@ -44,7 +46,7 @@ class StudyRun:
             status = "KILLED"
         else:
             status = "FAILED" if error or self.failed else "FINISHED"
-        self._call("set_terminated", status)
+        self._call(lambda client, run: client.set_terminated(run, status))
 
     @property
     def live(self) -> bool:
@@ -54,22 +56,22 @@ class StudyRun:
     def child_tags(self) -> dict[str, str]:
         return {PARENT_TAG: self.id} if self.id else {}
 
-    def annotate(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
-        if self.live and self.id:
-            with self._guard():
-                store.annotate(self._client, self.id, params, {k: show(value) for k, value in tags.items()})
+    def annotate(self, params: Mapping[str, object], tags: Mapping[str, object]) -> None:
+        def send(client: "MlflowClient", run: str) -> None:
+            store.annotate(client, run, params, {name: show(value) for name, value in tags.items()})
+
+        self._call(send)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
-        if self.live:
-            self._call("log_batch", store.points(metrics, step), synchronous=True)
+        self._call(lambda client, run: client.log_batch(run, store.points(metrics, step), synchronous=True))
 
     def log_file(self, path: Path) -> None:
-        self._call("log_artifact", str(path))
+        self._call(lambda client, run: client.log_artifact(run, str(path)))
 
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> None:
-        if self.live:
+    def _call(self, action: Callable[["MlflowClient", str], object]) -> None:
+        if self._client is not None and self.id:
             with self._guard():
-                getattr(self._client, method)(self.id, *args, **kwargs)
+                action(self._client, self.id)
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:

@@ -86,9 +86,8 @@ def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: S
         with StudyRun(config["mlflow"], "tune", name, run_id) as parent:
             folder.save(mlflow_run_id=parent.id)
             parent.annotate(identity, {"tune_dir": str(path.resolve())})
-            with contextlib.closing(
-                _Trials(launcher, path, recipe, space, search, objective, parent)
-            ) as trials:
+            trials = _Trials(launcher, path, recipe, space, search, objective, parent)
+            with contextlib.closing(trials):
                 trials.run()
                 result = trials.conclude()
             if search.confirm_seeds:
