@@ -11,7 +11,7 @@ from lightning_rl.cli.common.parser import Parser
 from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
 from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import replacing
+from lightning_rl.runs.folder import write_bytes
 
 if TYPE_CHECKING:
     from lightning_rl.export.graph import PolicyGraph
@@ -65,7 +65,10 @@ def main(args: list[str]) -> None:
     files = {}
     if options.output:
         content = exported[options.output.suffix].content
-        _write(options.output, content)
+        try:
+            write_bytes(options.output, content)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {options.output}: {error.strerror}.") from error
         result["output"] = str(options.output)
         files[f"exports/step_{saved['step']:09d}/{options.output.name}"] = content
     try:
@@ -79,14 +82,6 @@ def main(args: list[str]) -> None:
     finally:
         if files:
             results.publish(files)
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(content)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _register(

@@ -4,7 +4,7 @@ import re
 import shlex
 import statistics
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightning_rl.cli import program
 from lightning_rl.cli.common.options import (
@@ -83,7 +83,7 @@ def _names_function(name: str) -> bool:
 
 
 def _describe(dataset: "MinariDataset", names: list[str], output: str) -> str:
-    notes: list[Any] = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
+    notes = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
     lines = [f"Recorded {dataset.total_episodes:,} episodes with {dataset.total_steps:,} steps."]
     for part, name in enumerate(names):
         returns = [note["rewards_sum"] for note in notes if note["behaviour"] == part]

@@ -3,7 +3,6 @@
 import itertools
 import shlex
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -82,7 +81,7 @@ def read_grid(entries: list[str]) -> dict[str, list[str]]:
         name, _, text = entry.removeprefix("--").partition("=")
         listed = f"[{text}]"
         try:
-            tree: Any = yaml.compose(listed, yaml.SafeLoader)
+            tree = yaml.compose(listed, yaml.SafeLoader)
             nodes = tree.value if isinstance(tree, yaml.SequenceNode) else []
             values = [listed[node.start_mark.index : node.end_mark.index] for node in nodes]
         except (yaml.YAMLError, RecursionError):

@@ -14,14 +14,13 @@ from lightning_rl.errors import CheckpointError
 from lightning_rl.runs.folder import check_format, replacing
 
 
-def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+def read_checkpoint(path: Path) -> dict[str, Any]:
     """Tensors and plain data only. Mapped, so that a replay costs no memory until it is used."""
     try:
-        if verify:
-            # torch ignores the archive's checksums, and would load flipped bits as weights.
-            with zipfile.ZipFile(path) as archive:
-                if (member := archive.testzip()) is not None:
-                    raise ValueError(f"the checksum of {member} is wrong")
+        # torch ignores the archive's checksums, and would load flipped bits as weights.
+        with zipfile.ZipFile(path) as archive:
+            if (member := archive.testzip()) is not None:
+                raise ValueError(f"the checksum of {member} is wrong")
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name == "posix")
     except FileNotFoundError:
         raise CheckpointError(f"There is no checkpoint {path}.") from None
@@ -39,7 +38,9 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
 class AtomicCheckpointIO(CheckpointIO):
     """Lightning's own stages a save in the temp folder, so its move is not atomic, and hides some errors."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: dict[str, Any] | None = None
+    ) -> None:
         """`storage_options` are further entries: callbacks get no say in a weights-only checkpoint."""
         try:
             with replacing(Path(path)) as file:
@@ -53,9 +54,9 @@ class AtomicCheckpointIO(CheckpointIO):
             ) from error
 
     def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: Any = None
+        self, path: str | Path, map_location: object = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         return read_checkpoint(Path(path))
 
-    def remove_checkpoint(self, path: Any) -> None:
+    def remove_checkpoint(self, path: str | Path) -> None:
         Path(path).unlink(missing_ok=True)

@@ -13,7 +13,7 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
@@ -22,6 +22,9 @@ from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json, write_json
 from lightning_rl.runs.journal import read_entries
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
 
 POLL_SECONDS = 2.0
 ENTRIES_PER_WRITE = 200
@@ -46,7 +49,7 @@ class Delivery:
         store.annotate(self.client, self.run_id, self.request["params"], self.request["tags"])
         self.client.update_run(self.run_id, status="RUNNING", name=self.request["run_name"])
 
-    def _find_run(self) -> Any:
+    def _find_run(self) -> "Run":
         from mlflow.exceptions import MlflowException
 
         if run_id := self.state.get("run_id"):

@@ -5,17 +5,19 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
+from lightning_rl.backend.processes import variables
 from lightning_rl.errors import ConfigError
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Metric
 
 DEFAULT_EXPERIMENT = "lightning_rl"
 #: The command that made a run, or `trial`. Ordinary training runs have none.
@@ -69,16 +71,9 @@ def describe_error(error: Exception) -> str:
     return public(" ".join(str(error).split()))[:200]
 
 
-@contextmanager
-def impatient() -> Iterator[None]:
+def impatient() -> AbstractContextManager[None]:
     """Have MLflow give up on a dead server at once, unless the user has set its retries."""
-    added = CLIENT_ENVIRONMENT.keys() - os.environ.keys()
-    os.environ.update({name: CLIENT_ENVIRONMENT[name] for name in added})
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
+    return variables(**{name: value for name, value in CLIENT_ENVIRONMENT.items() if name not in os.environ})
 
 
 def safe_key(name: str) -> str:
@@ -87,7 +82,7 @@ def safe_key(name: str) -> str:
     return "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:250]
 
 
-def points(metrics: Mapping[str, float], step: int, when: float | None = None) -> list[Any]:
+def points(metrics: Mapping[str, float], step: int, when: float | None = None) -> list["Metric"]:
     """The finite metrics as MLflow's, at a Unix time or now."""
     from mlflow.entities import Metric
 

@@ -23,7 +23,7 @@ ENV_HELP = """\
 class _Override(argparse.Action):
     """Collects options of `fit` in `overrides`, under their flags' names."""
 
-    def __call__(self, parser: Any, options: Any, text: Any, option_string: str | None = None) -> None:
+    def __call__(self, parser: object, options: argparse.Namespace, text: Any, flag: object = None) -> None:
         options.overrides = options.overrides | {self.dest: flag_value(self.dest, text)}
 
 

@@ -14,7 +14,7 @@ from lightning_rl.cli.common.parser import Parser
 from lightning_rl.errors import notices
 from lightning_rl.runs import store
 from lightning_rl.runs.delivery import deliver
-from lightning_rl.runs.folder import RunFolder, read_json, replacing
+from lightning_rl.runs.folder import RunFolder, read_json, write_bytes
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -106,8 +106,7 @@ class Results:
         if self.folder is not None:
             try:
                 for name, content in files.items():
-                    with replacing(self.folder.artifacts / name) as file:
-                        file.write(content)
+                    write_bytes(self.folder.artifacts / name, content)
                 later = f" Deliver its files later with: lightning-rl sync {self.folder.path}" * self._tracked
             except OSError as error:
                 notices.warning(f"Cannot keep the result in {self.folder.artifacts}: {error.strerror}.")
