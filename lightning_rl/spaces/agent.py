@@ -140,9 +140,8 @@ class Spaces:
     def same_as(self, other: "Spaces") -> bool:
         """Whether networks built for the one are those built for the other."""
         mine, theirs = self.describe(), other.describe()
-        return all(mine[key] == theirs[key] for key in ("observation", "action", "masked", "channels")) and (
-            len(self.inputs) == len(other.inputs)
-        )
+        alike = all(mine[key] == theirs[key] for key in ("observation", "action", "masked", "channels"))
+        return alike and len(self.inputs) == len(other.inputs)
 
     def serves(self, other: "Spaces") -> bool:
         """Whether weights made for these can act in `other`, whose actions' bounds may lie within ours."""
@@ -184,9 +183,8 @@ class Spaces:
 
     def describe(self) -> dict[str, Any]:
         """Plain data from which `from_description` rebuilds these spaces without unpickling."""
-        action, declared = (
-            describe_space(part.space) for part in (self.action, self.declared or self.action)
-        )
+        action = describe_space(self.action.space)
+        declared = describe_space((self.declared or self.action).space)
         return {
             "observation": describe_space(self.observation.space),
             "action": action,

@@ -14,12 +14,8 @@ def _compact(array: np.ndarray) -> Any:
 
 def describe_space(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
-        keys = list(map(plain_key, space.spaces))
-        return {
-            "type": "Dict",
-            "keys": keys,
-            "parts": [describe_space(part) for part in space.spaces.values()],
-        }
+        keys, parts = map(plain_key, space.spaces), map(describe_space, space.spaces.values())
+        return {"type": "Dict", "keys": list(keys), "parts": list(parts)}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "parts": [describe_space(part) for part in space.spaces]}
     if is_text(space):

@@ -16,12 +16,8 @@ def pixel_range(low: np.ndarray, high: np.ndarray) -> bool:
 
 def guess_channels(low: np.ndarray, high: np.ndarray) -> Channels:
     """Two equal sides are the picture, as on a board with any number of planes."""
-    if (
-        low.ndim == 3
-        and low.shape[1] >= MIN_SIDE
-        and low.shape[1] in low.shape[::2]
-        and pixel_range(low, high)
-    ):
+    square = low.ndim == 3 and low.shape[1] in low.shape[::2]
+    if square and low.shape[1] >= MIN_SIDE and pixel_range(low, high):
         return "last" if low.shape[0] == low.shape[1] else "first"
     return guess_by_shorter_end(low, high)
 

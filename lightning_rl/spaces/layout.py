@@ -36,7 +36,7 @@ class Leaf:
     channels: Channels = "none"
 
     @property
-    def signature(self) -> tuple[Any, ...]:
+    def signature(self) -> tuple[object, ...]:
         """What a policy depends on. A Box's bounds may differ between an environment's variants."""
         values = self.kind == "discrete" and (self.low.tolist(), self.counts)
         return self.path, self.shape, self.channels, values
@@ -203,7 +203,7 @@ def leaf_of(name: str, path: Path, space: spaces.Space, channels: Channels | Non
     )
 
 
-def plain_key(key: Any) -> Key:
+def plain_key(key: object) -> Key:
     """A key that equals `key` and that a weights-only checkpoint can hold."""
     if isinstance(key, str):
         return str.__str__(key)

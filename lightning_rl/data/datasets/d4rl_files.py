@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import h5py
 import numpy as np
@@ -42,7 +42,7 @@ class _Packed:
             self.shape, self._fortran, self.dtype = header
             self._offset = file.tell()
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
+    def __getitem__(self, rows: slice) -> np.ndarray:
         if self._mapped is None:
             copy = self._stack.enter_context(tempfile.TemporaryFile(dir=self._scratch))  # noqa: SIM115
             with self._archive.open(self._member) as file:
@@ -50,6 +50,9 @@ class _Packed:
             copy.flush()
             self._mapped = np.memmap(copy, self.dtype, "r", self._offset, self.shape, "CF"[self._fortran])  # type: ignore[call-overload]
         return np.asarray(self._mapped[rows])
+
+
+Array: TypeAlias = h5py.Dataset | _Packed
 
 
 class D4RLFile:
@@ -64,8 +67,8 @@ class D4RLFile:
             self.steps = self._check(arrays)
 
     @contextmanager
-    def _open(self, scratch: Path | None = None) -> Iterator[dict[str, Any]]:
-        path, found = self.files[0], dict[str, Any]()
+    def _open(self, scratch: Path | None = None) -> Iterator[dict[str, Array]]:
+        path, found = self.files[0], dict[str, Array]()
         with ExitStack() as stack:
             if h5py.is_hdf5(path):
                 stack.enter_context(h5py.File(path, "r")).visititems(found.__setitem__)
@@ -77,7 +80,7 @@ class D4RLFile:
                 raise Unusable("it is neither a whole .npz file nor an HDF5 file")
             yield {key: array for key, array in found.items() if not isinstance(array, h5py.Group)}
 
-    def _check(self, arrays: dict[str, Any]) -> int:
+    def _check(self, arrays: dict[str, Array]) -> int:
         if "episode_0" in self._roots:
             raise Unusable("it is a part of a Minari data set. Name the folder that holds it")
         if missing := [key for key in REQUIRED if key not in self._roots]:
@@ -114,7 +117,7 @@ class D4RLFile:
             )
         return spaces
 
-    def _guess(self, arrays: dict[str, Any], key: str) -> gym_spaces.Space:
+    def _guess(self, arrays: dict[str, Array], key: str) -> gym_spaces.Space:
         if key not in arrays:
             parts = {name[len(key) + 1 :].partition("/")[0] for name in arrays if name.startswith(f"{key}/")}
             return gym_spaces.Dict({part: self._guess(arrays, f"{key}/{part}") for part in sorted(parts)})
@@ -137,7 +140,7 @@ class D4RLFile:
             return gym_spaces.Box(0, 255, shape, np.uint8)
         return gym_spaces.Box(-np.inf, np.inf, shape)
 
-    def _largest(self, array: Any) -> np.ndarray:
+    def _largest(self, array: Array) -> np.ndarray:
         # Values that are not finite are reported later, with their place.
         parts = (np.abs(array[span].astype(np.float32)) for span in self._spans(ROWS_AT_ONCE))
         return np.max([np.nan_to_num(part, posinf=0).max(0) for part in parts], 0)
@@ -162,7 +165,7 @@ class D4RLFile:
                 "rows of each episode together and in order."
             )
 
-    def _chunk(self, arrays: dict[str, Any], spaces: Spaces, span: slice) -> Steps:
+    def _chunk(self, arrays: dict[str, Array], spaces: Spaces, span: slice) -> Steps:
         # Two rows more: how the last step ends depends on the next, and how that ends on the one after.
         size, wider = span.stop - span.start, slice(span.start, span.stop + 2)
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
 
 from lightning_rl.data.datasets.storing import NOTE, noted_spaces, pick, stored_path
-from lightning_rl.data.datasets.writing import Steps, Unusable, with_mask
+from lightning_rl.data.datasets.writing import NO_MASKS, Steps, Unusable, with_mask
 from lightning_rl.envs.reading import find_spaces
 from lightning_rl.errors import ConfigError, notice_once, suggest
-from lightning_rl.spaces import MASK, Layout, Leaf, Spaces, label
+from lightning_rl.spaces import MASK, Key, Layout, Leaf, Spaces, label
 from lightning_rl.spaces.layout import children
 
 ID = re.compile(r"(\w[-\w/]*\w/)?\w[-\w]*-v\d+")
@@ -28,6 +28,8 @@ ID = re.compile(r"(\w[-\w/]*\w/)?\w[-\w]*-v\d+")
 TASK = "task"
 #: The entry that holds its return, where that is not the sum of the rewards that wrappers left.
 SCORE = "lightning_rl_score"
+#: Leaves, each with where it is stored.
+Paths = list[tuple[Leaf, tuple[Key, ...]]]
 
 
 def download_mark(dataset_id: str) -> Path:
@@ -105,25 +107,21 @@ class MinariFiles:
             return find_spaces(*self._own, has_masks, use_masks, like)
         own = find_spaces(*self._own, has_masks, wanted.masked, wanted)
         if wanted.masked and not own.masked:
-            raise Unusable("it lacks the environment's action masks. Pass --data.action_masks false")
+            raise Unusable(NO_MASKS)
         if _form(own) != _form(wanted):
             raise Unusable(f"it has {own.summary()}, but the environment has {wanted.summary()}")
         return replace(wanted, declared=own.declared)  # Its flat masks follow its own order.
 
     def read(self, spaces: Spaces, scratch: Path) -> Iterator[Steps]:
         notes = list(self._dataset.storage.get_episode_metadata(self._dataset.episode_indices))
-        paths = {
-            root: [(leaf, stored_path(own, leaf.path) if self._escaped else leaf.path) for leaf in leaves]
-            for root, own, leaves in zip(
-                ("observations", "actions"),
-                self._own,
-                (spaces.observation.leaves, spaces.action.leaves),
-                strict=True,
-            )
-        }
+        observed = self._paths(self._own[0], spaces.observation)
+        taken = self._paths(self._own[1], spaces.action)
         for episode, note in zip(self._dataset.iterate_episodes(), notes, strict=True):
-            if steps := len(episode.rewards):
-                yield _steps_of(episode, steps, spaces, paths, note)
+            if len(episode.rewards):
+                yield _steps_of(episode, spaces, observed, taken, note)
+
+    def _paths(self, own: gym.Space, layout: Layout) -> Paths:
+        return [(leaf, stored_path(own, leaf.path) if self._escaped else leaf.path) for leaf in layout.leaves]
 
 
 def _as_written(space: gym.Space, written: dict[str, Any]) -> gym.Space:
@@ -135,15 +133,17 @@ def _as_written(space: gym.Space, written: dict[str, Any]) -> gym.Space:
     return space
 
 
-def _form(spaces: Spaces) -> Any:
+def _form(spaces: Spaces) -> object:
     actions = [(leaf.signature, leaf.low.tolist(), leaf.high.tolist()) for leaf in spaces.action.leaves]
     return [leaf.signature for leaf in spaces.inputs], {x.path for x in spaces.mask_leaves}, actions
 
 
 def _steps_of(
-    episode: Any, steps: int, spaces: Spaces, paths: dict[str, list[tuple[Leaf, Any]]], note: dict[str, Any]
+    episode: minari.EpisodeData, spaces: Spaces, observed: Paths, taken: Paths, note: dict[str, Any]
 ) -> Steps:
-    def column(name: str, values: Any, rows: int) -> np.ndarray:
+    steps = len(episode.rewards)
+
+    def column(name: str, values: Sized, rows: int) -> np.ndarray:
         if len(values) != rows:
             raise Unusable(
                 f"episode {episode.id} has {steps:,} rewards, so {name} should have {rows:,} rows, but has "
@@ -151,11 +151,10 @@ def _steps_of(
             )
         return np.asarray(values)
 
-    def leaves(root: str, rows: int) -> dict[str, np.ndarray]:
-        parts = ((leaf, pick(getattr(episode, root), path)) for leaf, path in paths[root])
-        return {leaf.name: column(label(leaf.path, root), part, rows) for leaf, part in parts}
+    def leaves(root: str, value: object, paths: Paths, rows: int) -> dict[str, np.ndarray]:
+        return {leaf.name: column(label(leaf.path, root), pick(value, path), rows) for leaf, path in paths}
 
-    obs = leaves("observations", steps + 1)
+    obs = leaves("observations", episode.observations, observed, steps + 1)
     if spaces.masked:
         obs = with_mask(spaces, obs, steps + 1, None if spaces.mask_leaves else episode.infos[MASK])
     terminated = column("terminations", episode.terminations, steps).astype(bool).ravel()
@@ -163,7 +162,7 @@ def _steps_of(
     done[-1] = True
     return Steps(
         {name: part[:-1] for name, part in obs.items()},
-        list(leaves("actions", steps).values()),
+        list(leaves("actions", episode.actions, taken, steps).values()),
         episode.rewards,
         terminated,
         done,

@@ -1,7 +1,8 @@
 """A data set beside an online run's replay."""
 
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,12 @@ from lightning_rl.spaces import Spaces
 
 
 def open_prefill(
-    dataset: Any, source: EnvSource, spaces: Spaces, algorithm: Algorithm, seed: int, device: torch.device
+    dataset: str | os.PathLike[str] | Mapping[str, Any],
+    source: EnvSource,
+    spaces: Spaces,
+    algorithm: Algorithm,
+    seed: int,
+    device: torch.device,
 ) -> Sampler:
     from lightning_rl.data.datasets.opening import open_table  # Most runs need not import Minari.
 

@@ -94,9 +94,8 @@ def record_into(
     max_steps: Count,
 ) -> None:
     check_options(record_into, "", locals())
-    bounds = np.rint(
-        np.cumsum([0, *(part.share for part in behaviours)]) / sum(b.share for b in behaviours) * episodes
-    )
+    shares = [behaviour.share for behaviour in behaviours]
+    bounds = np.rint(np.cumsum([0, *shares]) / sum(shares) * episodes)
     if not (counts := np.diff(bounds).astype(int)).all():
         raise ConfigError(f"{episodes} episodes are too few to give every policy its share.")
     with own_randomness(0):
@@ -110,9 +109,8 @@ def record_into(
     tasks = [task.name for task in source.tasks]
     with progress_bar(f"Recording {source.name}", episodes * len(tasks or [None])) as advance:
         for part, (player, count) in enumerate(zip(players, counts.tolist(), strict=True)):
-            for place, buffers, scores in _waves(
-                player, spaces, source, count, derive_seed(seed, RECORDING, part), max_steps
-            ):
+            own_seed = derive_seed(seed, RECORDING, part)
+            for place, buffers, scores in _waves(player, spaces, source, count, own_seed, max_steps):
                 start = storage.total_episodes
                 storage.update_episodes(buffers)
                 notes = [

@@ -1,6 +1,7 @@
 """Drawing batches from some of a table's episodes."""
 
 import copy
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -66,14 +67,12 @@ class Sampler(BatchSource):
     def batches(self, count: int) -> Iterator[Transitions]:
         size, groups = self.needs.batch_size, self.needs.groups
         shape = (groups.count, 1 + size) if groups else (1 + size,)
-        at_once = max(
-            BYTES_PER_DRAW // (2 * self.stack * self.table.spaces.frame_bytes * int(np.prod(shape))), 1
-        )
+        batch_bytes = 2 * self.stack * self.table.spaces.frame_bytes * math.prod(shape)
+        at_once = max(BYTES_PER_DRAW // batch_bytes, 1)
         for done in range(0, count, at_once):
             uniform = self.generator.random((min(at_once, count - done), *shape))
-            drawn = self._steps(
-                (uniform[..., :1] * (len(self._bounds) - 1)).astype(np.int64), uniform[..., 1:]
-            )
+            group = (uniform[..., :1] * (len(self._bounds) - 1)).astype(np.int64)
+            drawn = self._steps(group, uniform[..., 1:])
             yield from (each(operator.itemgetter(index), drawn) for index in range(len(uniform)))
 
     def draw(self, count: int, progress: float) -> Iterator[Drawn]:
@@ -83,9 +82,8 @@ class Sampler(BatchSource):
         """Give a policy that standardises its observations the statistics of all of these."""
         size = steps_per_chunk(self.table.spaces)
         for start in range(0, len(self) if preprocess.normalize else 0, size):
-            preprocess.observe(
-                self.table.observation(self._rows(np.arange(start, min(start + size, len(self)))))
-            )
+            places = np.arange(start, min(start + size, len(self)))
+            preprocess.observe(self.table.observation(self._rows(places)))
 
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self.generator.bit_generator.state, "fingerprint": self.table.fingerprint}

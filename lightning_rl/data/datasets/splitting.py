@@ -41,10 +41,8 @@ def hold_out_tasks(table: Table, share: float | None) -> np.ndarray:
 
 def unseen_source(source: EnvSource, table: Table, held: np.ndarray) -> EnvSource:
     """The environment with only the tasks that are held out."""
-    unseen, listed = (
-        [table.tasks[place] for place in np.unique(table.task[held])],
-        {t.name: t for t in source.tasks},
-    )
+    unseen = [table.tasks[place] for place in np.unique(table.task[held])]
+    listed = {task.name: task for task in source.tasks}
     if not unseen:
         raise ConfigError("A meta-learner is evaluated on unseen tasks, and --data.holdout 0 leaves none.")
     if source.task_id:

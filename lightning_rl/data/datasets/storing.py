@@ -1,6 +1,7 @@
 """Any space in a form that Minari can store, and the note from which it is put together again."""
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
@@ -58,11 +59,9 @@ def stored_space(space: gym.Space) -> gym.Space:
         return restore_space(describe_space(space))  # With plain numbers, which Minari's JSON needs.
     inner = children(space) or {}
     built: list[Any] = [(stored, stored_space(inner[key])) for key, stored in parts.items()]
-    return (
-        gym.spaces.Dict(built)
-        if isinstance(space, gym.spaces.Dict)
-        else gym.spaces.Tuple(x for _, x in built)
-    )
+    if isinstance(space, gym.spaces.Dict):
+        return gym.spaces.Dict(built)
+    return gym.spaces.Tuple(part for _, part in built)
 
 
 def stored_path(space: gym.Space, path: Path) -> Path:
@@ -74,4 +73,4 @@ def stored_path(space: gym.Space, path: Path) -> Path:
 
 
 def pick(value: Any, path: Path) -> Any:
-    return functools.reduce(lambda part, key: part[key], path, value)
+    return functools.reduce(operator.getitem, path, value)

@@ -51,10 +51,8 @@ class Table:
             self.reward = self._map("reward", np.float32, steps)
             self.terminated = self._map("terminated", bool, steps)
             #: For each episode: the row after its last, and its place in `tasks` or −1.
-            self.ends, self.task = (
-                self._map("ends", np.int64, episodes),
-                self._map("task", np.int64, episodes),
-            )
+            self.ends = self._map("ends", np.int64, episodes)
+            self.task = self._map("task", np.int64, episodes)
         except (OSError, ValueError, KeyError) as error:
             raise ConfigError(f"The cached copy of {name} is damaged. Delete {folder}.") from error
         self.starts = np.concatenate([[0], self.ends[:-1]])
@@ -95,10 +93,8 @@ class Table:
         for name, values in next_obs.items():
             values.numpy()[ended] = self.finals[name][episode[ended]]
         if stack > 1:
-            obs, next_obs = (
-                self._stack(obs, rows, start, stack),
-                self._stack(next_obs, last + 1, start, stack),
-            )
+            obs = self._stack(obs, rows, start, stack)
+            next_obs = self._stack(next_obs, last + 1, start, stack)
         return Transitions(obs, torch.from_numpy(self.action.take(rows, 0)), reward, discount, next_obs)
 
     def _stack(self, newest: Observation, rows: np.ndarray, start: np.ndarray, depth: int) -> Observation:

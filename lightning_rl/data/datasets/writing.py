@@ -19,6 +19,7 @@ from lightning_rl.spaces import MASK, Leaf, Spaces, label
 
 # Rounding can leave an action on its bound just beyond it.
 TOLERANCE = 1e-4
+NO_MASKS = "it lacks the environment's action masks. Pass --data.action_masks false"
 
 
 class Unusable(ConfigError):
@@ -46,11 +47,11 @@ class Steps(NamedTuple):
 
 
 def with_mask(
-    spaces: Spaces, parts: dict[str, np.ndarray], rows: int, beside: Any = None
+    spaces: Spaces, parts: dict[str, np.ndarray], rows: int, beside: object = None
 ) -> dict[str, np.ndarray]:
     """An observation's leaves as `Spaces.fields`, by training's own reader of masks."""
     if beside is None and not spaces.mask_leaves:
-        raise Unusable("it lacks the environment's action masks. Pass --data.action_masks false")
+        raise Unusable(NO_MASKS)
     try:
         mask = mask_within(spaces, parts, (rows,)) if beside is None else read_mask(spaces, beside, (rows,))
     except EnvironmentFault as error:
@@ -79,9 +80,14 @@ class _Writer:
 
     def index(self) -> dict[str, Any]:
         content = b"".join(self._hashes[name].digest() for name in sorted(self._hashes))
-        counts = {name: getattr(self, name) for name in ("steps", "episodes", "clipped")}
-        counts["return"] = self.total_reward / (self.episodes + self.skipped_episodes)
-        return counts | {"tasks": list(self._places), "fingerprint": hashlib.sha256(content).hexdigest()}
+        return {
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "clipped": self.clipped,
+            "return": self.total_reward / (self.episodes + self.skipped_episodes),
+            "tasks": list(self._places),
+            "fingerprint": hashlib.sha256(content).hexdigest(),
+        }
 
     def add(self, chunk: Steps) -> None:
         rows, self._ends = np.arange(len(chunk.done)), np.flatnonzero(chunk.done)
@@ -117,13 +123,8 @@ class _Writer:
         if self.spaces.masked:
             chosen = flat[:, self.spaces.continuous :].long().numpy()
             allowed = ~forbidden(self.spaces, chunk.obs[MASK], flat.numpy())
-            self._require(
-                allowed,
-                chosen,
-                rows,
-                "the action",
-                "its mask forbids it. To learn from it anyway, pass --data.action_masks false",
-            )
+            why = "its mask forbids it. To learn from it anyway, pass --data.action_masks false"
+            self._require(allowed, chosen, rows, "the action", why)
         return flat.numpy()
 
     def _leaf(self, root: str, leaf: Leaf, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
