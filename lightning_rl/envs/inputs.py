@@ -18,7 +18,7 @@ from lightning_rl.envs.reading import (
 from lightning_rl.spaces import MASK, Spaces
 
 
-def read_input(spaces: Spaces, observation: Any, mask: Any, acting: bool) -> tuple[Arrays, bool]:
+def read_input(spaces: Spaces, observation: Any, mask: object, acting: bool) -> tuple[Arrays, bool]:
     """A batch of checked arrays, and whether it came as one. Unless `acting`, no mask is owed."""
     if mask is not None and not spaces.masked:
         raise EnvironmentFault("it was trained without action masks")
@@ -46,7 +46,7 @@ def _batch_of(spaces: Spaces, observation: Any) -> tuple[int, ...]:
     return shapes[0][:1] if more else ()
 
 
-def _mask_beside(spaces: Spaces, mask: Any, batch: tuple[int, ...]) -> np.ndarray:
+def _mask_beside(spaces: Spaces, mask: object, batch: tuple[int, ...]) -> np.ndarray:
     """A mask for each observation, or one for all."""
     try:
         return read_mask(spaces, mask, batch)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lightning_rl.envs.reading import END_REASON, EnvironmentFault
-from lightning_rl.envs.restorable import RestorableEnv
+from lightning_rl.envs.restorable import DescribedTask, RestorableEnv
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.tasks import Task, TaskMix
 
@@ -24,16 +24,16 @@ class LifelongEnv(RestorableEnv):
         super().__init__(*args, **kwargs)
         self.window = window
         #: While restoring: the changes to make again.
-        self._script: dict[int, Any] | None = None
+        self._script: dict[int, DescribedTask | None] | None = None
 
     def assign(self, mix: TaskMix) -> None:
         self._mix = mix  # There is no episode to abandon.
 
     def _begin(self, task: tuple[int, Task] | None) -> tuple[Any, dict[str, Any]]:
         self._steps, self._chunks = 0, list[list[np.ndarray]]()
-        self._changes: dict[int, Any] = {}
+        self._changes: dict[int, DescribedTask | None] = {}
         result = super()._begin(task)
-        self._first_task = super()._describe_task()
+        self._first_task = self._describe_task()
         return result
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

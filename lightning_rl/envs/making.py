@@ -8,7 +8,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -30,6 +30,7 @@ FAMILIES = {
 # Words of Gymnasium's own message about a missing dependency.
 DEPENDENCIES = {"box2d": "box2d", "mujoco": "mujoco", "opencv": "atari"}
 
+T = TypeVar("T")
 Factory = Callable[..., Any]
 _TAKEN: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
 
@@ -78,7 +79,7 @@ def accepts(factory: Factory, argument: str) -> bool:
         return False
 
 
-def construct(what: str, build: Callable[[], Any]) -> Any:
+def construct(what: str, build: Callable[[], T]) -> T:
     """Call `build`, turning its failure into a message about `what`."""
     try:
         with warnings.catch_warnings():
@@ -127,7 +128,7 @@ def own_copies(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return copies
 
 
-def _is_shared(value: Any) -> bool:
+def _is_shared(value: object) -> bool:
     """A method or a network is something live, such as an opponent. A read-only array needs no copy."""
     torch = sys.modules.get("torch")
     live = inspect.isroutine(value) or (torch is not None and isinstance(value, torch.nn.Module))

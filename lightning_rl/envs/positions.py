@@ -1,11 +1,15 @@
 """Where an agent is, for measuring coverage. Policies never see it."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import numpy as np
 
 from lightning_rl.envs.reading import LOG_PREFIX
+
+if TYPE_CHECKING:
+    from minigrid.minigrid_env import MiniGridEnv
 
 #: The key of `info` that holds (x, y).
 POSITION = "position"
@@ -29,13 +33,13 @@ def coordinates(position: Any, batch: tuple[int, ...] = ()) -> dict[str, Any]:
         return {}
 
 
-def minigrid_of(env: Any) -> Any:
+def minigrid_of(env: object) -> "MiniGridEnv | None":
     """The MiniGrid inside the wrappers, if any."""
     module, inner = sys.modules.get("minigrid.minigrid_env"), getattr(env, "unwrapped", None)
     return inner if module and isinstance(inner, module.MiniGridEnv) else None
 
 
-def floor_plan(env: Any) -> np.ndarray | None:
+def floor_plan(env: gym.Env) -> np.ndarray | None:
     """For a MiniGrid, which cells are not walls in some episode, as [x, y]."""
     if (inner := minigrid_of(env)) is None:
         return None

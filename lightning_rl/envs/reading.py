@@ -3,11 +3,13 @@
 import math
 import numbers
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lightning_rl.errors import TrainingError, notice_once
 from lightning_rl.spaces import MASK, Layout, Leaf, Spaces, label
@@ -36,11 +38,11 @@ def fault_from(error: Exception) -> EnvironmentFault:
     )
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     return isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1)
 
 
-def mask_method(env: gym.Env) -> Any:
+def mask_method(env: gym.Env) -> Callable[[], Any] | None:
     """A function that gives the environment's `action_masks`, be that a method or an attribute."""
 
     def read() -> Any:
@@ -72,7 +74,7 @@ def remark_on_masks(spaces: Spaces, keys: set[Any]) -> None:
 
 
 def read_observation(
-    spaces: Spaces, observation: Any, mask: Any = None, batch: tuple[int, ...] = ()
+    spaces: Spaces, observation: Any, mask: object = None, batch: tuple[int, ...] = ()
 ) -> Arrays:
     """Copies of an observation's arrays, as environments may reuse theirs. `batch` leads their shape.
 
@@ -96,7 +98,7 @@ def split_observation(layout: Layout, observation: Any) -> dict[str, Any]:
         raise EnvironmentFault(f"its observation does not have the structure of {layout.space}") from None
 
 
-def read_mask(spaces: Spaces, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+def read_mask(spaces: Spaces, mask: object, batch: tuple[int, ...] = ()) -> np.ndarray:
     if mask is None:
         raise EnvironmentFault("it gave an action mask at first, and now gives none")
     try:
@@ -131,7 +133,7 @@ def masks_as_given(spaces: Spaces, mask: np.ndarray) -> Arrays:
     return {leaf.name: piece.reshape((*batch, *leaf.shape)) for leaf, piece in pieces}
 
 
-def _shaped(leaf: Leaf, part: Any, batch: tuple[int, ...]) -> np.ndarray:
+def _shaped(leaf: Leaf, part: ArrayLike, batch: tuple[int, ...]) -> np.ndarray:
     array, shape = np.asarray(part), batch + leaf.shape
     if array.shape == shape:
         return array
@@ -140,7 +142,7 @@ def _shaped(leaf: Leaf, part: Any, batch: tuple[int, ...]) -> np.ndarray:
     return array.reshape(shape)
 
 
-def _read_leaf(leaf: Leaf, part: Any, batch: tuple[int, ...]) -> np.ndarray:
+def _read_leaf(leaf: Leaf, part: ArrayLike, batch: tuple[int, ...]) -> np.ndarray:
     array = _shaped(leaf, part, batch)
     if array.dtype == leaf.stored_dtype:
         return array.copy()

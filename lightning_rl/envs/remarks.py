@@ -1,8 +1,6 @@
 """What makes an environment's scores mislead, and cannot be mended from outside."""
 
-from typing import Any
-
-from lightning_rl.envs.scores import wrappers_of
+from lightning_rl.envs.scores import AnyEnv, wrappers_of
 
 PER_LIFE = (
     "Episodes end when a life is lost, so the logged returns are those of lives, and not of whole games."
@@ -16,7 +14,7 @@ def unsaved_statistics(name: str) -> str:
     )
 
 
-def remarks_on(env: Any) -> list[str]:
+def remarks_on(env: AnyEnv) -> list[str]:
     """About a single or vector environment and its wrappers, but not about a vector's copies."""
     remarks: list[str] = []
     for wrapper in wrappers_of(env):

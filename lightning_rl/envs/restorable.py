@@ -30,6 +30,9 @@ from lightning_rl.spaces import MASK, Layout, Spaces
 # Bounds the memory and the resume time of an episode that never ends.
 MAX_RECORDED_STEPS = 100_000
 
+#: A task's place in the mix, and its arguments.
+DescribedTask = tuple[int, dict[str, Any]]
+
 
 class RestorableEnv(gym.Env):
     """Seeds every episode and records its actions, so that replaying them restores the simulator.
@@ -86,7 +89,7 @@ class RestorableEnv(gym.Env):
         self._minigrid = minigrid_of(env)
         self._keeper = ScoreKeeper(env, self._raw_returns) or None
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             seed_spaces(self._own, seed)
         self._seed, self._episode = (self._seed, self._episode + 1) if seed is None else (seed, 0)
@@ -107,11 +110,11 @@ class RestorableEnv(gym.Env):
         if task and isinstance(self.env, ShowTask):
             self.env.place = task[0]
 
-    def _describe_task(self) -> Any:
+    def _describe_task(self) -> DescribedTask | None:
         return self._task and (self._task[0], self._task[1].describe())
 
     @staticmethod
-    def _read_task(description: Any) -> tuple[int, Task] | None:
+    def _read_task(description: DescribedTask | None) -> tuple[int, Task] | None:
         return description and (description[0], Task(**description[1]))
 
     def _begin(self, task: tuple[int, Task] | None) -> tuple[Any, dict[str, Any]]:

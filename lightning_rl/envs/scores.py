@@ -19,6 +19,9 @@ SCORE = f"{LOG_PREFIX}lightning_rl.score"
 #: The innermost environment's reward, where a wrapper of unknown purpose may have changed it.
 INNERMOST = f"{LOG_PREFIX}lightning_rl.innermost"
 
+AnyEnv = gym.Env | gym.vector.VectorEnv
+AnyWrapper = gym.Wrapper | gym.vector.VectorWrapper
+
 NORMALIZERS = (gym.wrappers.NormalizeReward, gym.wrappers.vector.NormalizeReward)
 REWARD_WRAPPERS = (gym.RewardWrapper, gym.vector.VectorRewardWrapper, *NORMALIZERS)
 #: The attribute of a wrapper that the run's or a task's `wrappers` added.
@@ -36,19 +39,19 @@ CHANGED = (
 )
 
 
-def wrappers_of(env: Any) -> Iterator[Any]:
+def wrappers_of(env: object) -> Iterator[AnyWrapper]:
     """Outermost first."""
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+    while isinstance(env, AnyWrapper):
         yield env
         env = env.env
 
 
-def mark_listed(env: Any, inner: Any) -> None:
+def mark_listed(env: object, inner: object) -> None:
     for wrapper in itertools.takewhile(lambda layer: layer is not inner, wrappers_of(env)):
         vars(wrapper)[LISTED] = True
 
 
-def may_change_rewards(wrapper: Any) -> bool:
+def may_change_rewards(wrapper: AnyWrapper) -> bool:
     known = type(wrapper).step.__module__.startswith(("gymnasium.", "lightning_rl."))
     return isinstance(wrapper, REWARD_WRAPPERS) or not known
 
@@ -62,14 +65,14 @@ class _Tap:
 
     _all: ClassVar["WeakValueDictionary[int, _Tap]"] = WeakValueDictionary()
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: AnyEnv) -> None:
         self._env, self._stepping, self._heard = env, False, False  # Kept, so that its id stays its own.
         self._total = np.zeros(env.num_envs if isinstance(env, gym.vector.VectorEnv) else ())
         if not isinstance(step := inspect.getattr_static(type(env), "step"), _TappedStep):
-            type(env).step = _TappedStep(step)
+            type(env).step = _TappedStep(step)  # type: ignore[assignment, method-assign]
 
     @classmethod
-    def on(cls, env: Any) -> "_Tap":
+    def on(cls, env: AnyEnv) -> "_Tap":
         return cls._all.setdefault(id(env), cls(env))
 
     def __call__(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +98,10 @@ class _Tap:
 class _TappedStep:
     """A class's `step`, which is unchanged but for the instances that have a tap."""
 
-    def __init__(self, step: Any) -> None:
+    def __init__(self, step: Callable[..., Any]) -> None:
         self._step = step
 
-    def __get__(self, env: Any, owner: type | None = None) -> Any:
+    def __get__(self, env: object, owner: type | None = None) -> Any:
         step, tap = self._step.__get__(env, owner), _Tap._all.get(id(env))
         return step if tap is None else functools.partial(tap, step)
 
@@ -111,7 +114,7 @@ class ScoreKeeper:
     count, and a notice says so.
     """
 
-    def __init__(self, env: Any, raw: bool | None) -> None:
+    def __init__(self, env: AnyEnv, raw: bool | None) -> None:
         layers, self._taps = [] if raw is False else list(wrappers_of(env)), dict[str, _Tap]()
         defined = any(LISTED in vars(layer) and isinstance(layer, REWARD_WRAPPERS) for layer in layers)
         kinds = NORMALIZERS if defined else REWARD_WRAPPERS

@@ -3,9 +3,12 @@
 import hashlib
 import random
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import gymnasium as gym
 
 #: Every simulator accepts seeds below this, with room to add a copy's index.
 SEEDS = 2**30
@@ -20,7 +23,7 @@ def derive_seed(*keys: int) -> int:
     return int.from_bytes(digest, "little") % SEEDS
 
 
-def seed_spaces(env: Any, seed: int) -> None:
+def seed_spaces(env: "gym.Env", seed: int) -> None:
     """An environment may draw from its own spaces, as for a random opponent, which `reset` does not seed."""
     spaces = (
         getattr(x, f"{kind}_space", None) for x in (env, env.unwrapped) for kind in ("observation", "action")

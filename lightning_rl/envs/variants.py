@@ -36,7 +36,7 @@ class Variants:
 
     def __init__(self, env: gym.Env, make: Callable[[Task], gym.Env] | None) -> None:
         self._built, self._make = {"": env}, make
-        self._nominal: list[tuple[Any, str, Any]] = []
+        self._nominal: list[tuple[object, str, object]] = []
 
     def select(self, task: Task, others: Sequence[Task] = ()) -> gym.Env:
         """The environment for a task, with the last task's changes undone. Those of `others` stay open."""
@@ -93,7 +93,7 @@ def try_tasks(mix: TaskMix, make: Callable[[Task], gym.Env], tried: set[str]) ->
         tried.update(untried)
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> Any:
     if name.startswith("__") or not hasattr(owner, name):  # A checkpoint's tasks may come from anyone.
         raise AttributeError(f"{type(owner).__name__} has no {name}.{suggest(name, dir(owner))}")
     return getattr(owner, name)
@@ -124,7 +124,7 @@ def _checked(nominal: Any, value: Any) -> Any:
     return value
 
 
-def _assign(owner: Any, name: str, value: Any) -> None:
+def _assign(owner: object, name: str, value: object) -> None:
     present = getattr(owner, name)
     if isinstance(present, np.ndarray):
         present[...] = value  # A simulator's arrays are views of its own memory.

@@ -5,6 +5,7 @@ import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
@@ -45,20 +46,19 @@ class _Player(gym.Wrapper):
         offered = self._method is not None or MASK in env.reset(seed=0)[1]
         self.spaces = find_spaces(env.observation_space, env.action_space, offered, use_masks)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._actions = RandomActions(self.spaces, seed)
         self._observation, self._info = self.env.reset(seed=seed, options=options)
         return self._observation, self._info
 
-    def step(self, action: Any = None) -> Any:
+    def step(self, action: object = None) -> Any:
         mask = None
         if self.spaces.masked:
             offered = self._method() if self._method else self._info.get(MASK)
             mask = read_observation(self.spaces, self._observation, offered)[MASK][None]
-        result = self.env.step(
-            self.spaces.action.unflatten([part[0] for part in self._actions.draw(1, mask)])
-        )
+        parts = [part[0] for part in self._actions.draw(1, mask)]
+        result = self.env.step(self.spaces.action.unflatten(parts))
         assert isinstance(result, tuple) and len(result) == 5, (
             "step() must return (observation, reward, terminated, truncated, info)."
         )
@@ -124,7 +124,7 @@ def check_contract(env: gym.Env, use_masks: bool, seconds: float) -> list[Findin
     """Run every check, rather than stopping at the first fault as Gymnasium's `check_env` does."""
     findings: list[Finding] = []
 
-    def run(level: Level, check: Callable[..., Any], *args: Any) -> Any:
+    def run(level: Level, check: Callable[..., Any], *args: object) -> Any:
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
                 outcome = check(*args) or True
@@ -136,9 +136,9 @@ def check_contract(env: gym.Env, use_masks: bool, seconds: float) -> list[Findin
                 findings.append(Finding("warning", re.sub(r"\x1b\[\d+m|WARN: ", "", str(warning.message))))
         return outcome
 
-    for kind in ("observation", "action"):
-        check = getattr(passive_env_checker, f"check_{kind}_space")
-        run("error", lambda: check(getattr(env, f"{kind}_space")))  # noqa: B023
+    # As functions, since an environment may lack either space.
+    run("error", lambda: passive_env_checker.check_observation_space(env.observation_space))
+    run("error", lambda: passive_env_checker.check_action_space(env.action_space))
     usable = not any(found.level == "error" for found in findings) and run("error", _reset_is_usable, env)
     if usable and (player := run("error", _Player, env, use_masks)):
         run("error", env_checker.check_reset_options, env)
@@ -154,12 +154,9 @@ def check_rendering(source: EnvSource) -> str | None:
     """Why no video can be recorded; None if one can."""
     render_without_display()
     try:
-        env = source.rendering("rgb_array").make()
-        try:
+        with closing(source.rendering("rgb_array").make()) as env:
             env.reset(seed=0)
             read_frame(env.render)
-        finally:
-            env.close()
     except Exception as error:
         if isinstance(error.__cause__, TypeError):  # It was made without that argument.
             return "its constructor takes no render_mode"
