@@ -16,7 +16,7 @@ def takes_a_class(hint: Any) -> bool:
 
 
 def has_parts(hint: Any) -> bool:
-    """Whether `--option.part` can mean something."""
+    """Whether a flag can name a part of such an option."""
     return takes_a_class(hint) or any((get_origin(m) or m) in (dict, Mapping, Any) for m in members(hint))
 
 

@@ -51,9 +51,7 @@ def test_a_data_sets_environment_is_recovered_from_the_entry_point_that_format_1
 
 
 def test_stored_callbacks_and_datamodules_have_the_keys_of_present_ones():
-    saved = [
-        read_checkpoint(path, verify=False) for path in STORED.glob("format_*/runs/*/checkpoints/last.ckpt")
-    ]
+    saved = [read_checkpoint(path) for path in STORED.glob("format_*/runs/*/checkpoints/last.ckpt")]
     stored = {key for checkpoint in saved for key in checkpoint["callbacks"]}
     kinds = [pkgutil.resolve_name(section.callback) for section in CALLBACKS.values()]
     assert len(stored) >= 8 and stored <= {object.__new__(kind).state_key for kind in kinds}
