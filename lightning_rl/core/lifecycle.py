@@ -12,6 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
+from lightning_rl.backend.allocator import keep_freed_memory
 from lightning_rl.backend.compiled_steps import CompiledSteps
 from lightning_rl.backend.lightning_internals import has_trainer
 from lightning_rl.config.registry import CALLBACKS, DEFAULT_CALLBACKS
@@ -136,6 +137,7 @@ class Lifecycle(LightningModule):
         self._build_all(run)
 
     def on_fit_start(self) -> None:
+        keep_freed_memory()
         # Target networks and frozen backbones are meant to be, and `Modes` sees to the rest.
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode", module="lightning")
         if self.clock.ranks.size > 1:  # Networks that were built before `fit` were not seeded by it.

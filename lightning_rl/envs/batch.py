@@ -16,7 +16,7 @@ Array = TypeVar("Array")
 
 
 class Step(NamedTuple, Generic[Array]):
-    """One step of every row. Its arrays are the caller's to keep."""
+    """One step of every row. The caller may keep its arrays, but not change them."""
 
     #: The true successor, also where an episode ended.
     next_obs: dict[str, Array]

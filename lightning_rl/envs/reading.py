@@ -161,7 +161,9 @@ def check_values(spaces: Spaces, arrays: Arrays) -> None:
             check_all(
                 (array >= leaf.low) & (array <= leaf.high), array, label(leaf.path), " outside its space"
             )
-        elif array.dtype.kind == "f" and not np.isfinite(array).all():
+        elif (
+            array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size
+        ):  # `all` is slower.
             check_all(np.isfinite(array), array, label(leaf.path))
 
 

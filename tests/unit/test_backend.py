@@ -3,6 +3,9 @@
 import argparse
 import operator
 import pkgutil
+import platform
+import subprocess
+import sys
 
 import gymnasium as gym
 import lightning
@@ -69,3 +72,19 @@ HELD = {
 @pytest.mark.parametrize("names", HELD)
 def test_an_object_has_the_attributes_that_we_read_or_set(names):
     operator.attrgetter(*names.split())(HELD[names]())
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that trims")
+def test_an_updates_temporaries_are_not_faulted_in_again():
+    code = """
+import resource, numpy as np
+from lightning_rl.backend.allocator import keep_freed_memory
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(20):
+        sum([np.ones(2**15) for _ in range(20)])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+print(faults(), keep_freed_memory() or faults())
+"""
+    without, kept = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert kept < without / 5

@@ -37,7 +37,8 @@ class Copies(GymnasiumBatch):
         return dict(zip(self.spaces.fields, arrays, strict=True))
 
     def _join(self, copies: Iterable[Sequence[np.ndarray]]) -> Arrays:
-        return self._name(map(np.array, zip(*copies, strict=True)))
+        leaves = zip(*copies, strict=True)
+        return {name: np.array(next(leaves)) for name in self.spaces.fields}
 
     def state_dict(self) -> dict[str, Any]:
         return {"copies": list(self._call("snapshot")), "first": self._first}
@@ -76,9 +77,10 @@ class LocalCopies(Copies):
                     reasons[index] = value
                 else:
                     logs.setdefault(key, np.full(self.num_envs, np.nan))[index] = value
-        terminated, truncated = np.array(ends), np.array(cuts)
-        done = terminated | truncated
+        terminated = truncated = done = self._none
         if True in ends or True in cuts:
+            terminated, truncated = np.array(ends), np.array(cuts)
+            done = terminated | truncated
             fresh = self._reset_where(done.tolist())
             obs = self._join(new or kept for new, kept in zip(fresh, arrays, strict=True))
         return Step(next_obs, np.array(rewards), terminated, truncated, self._all, obs, done, logs, reasons)

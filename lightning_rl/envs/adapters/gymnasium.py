@@ -26,6 +26,9 @@ class GymnasiumBatch(EnvBatch):
         self._tensor, self._all = from_numpy, np.ones(self.num_envs, bool)
         #: Which copies are at an episode's start, and which will spend the next step on a reset.
         self._first, self._resetting = self._all, ~self._all
+        self._none = ~self._all
+        #: `terminated`, `truncated`, `valid` and `first` of most steps. Sharing them saves 5% of a small one.
+        self._uneventful = tuple(map(from_numpy, (self._none, self._none, self._all, self._none)))
 
     @abc.abstractmethod
     def _begin(self, seed: int) -> Arrays: ...
@@ -51,8 +54,10 @@ class GymnasiumBatch(EnvBatch):
             raise EnvironmentFault(f"a process or connection that it needs died ({error!r})") from error
         except Exception as error:
             raise fault_from(error) from error
-        self._first, logs = step.first, self._tensors(step.logs)
-        reward, terminated, truncated, valid, first = map(self._tensor, (*step[1:5], step.first))
+        self._first, logs = step.first, self._tensors(step.logs) if step.logs else {}
+        reward, (terminated, truncated, valid, first) = self._tensor(step.reward), self._uneventful
+        if step.first is not self._none:
+            terminated, truncated, valid, first = map(self._tensor, (*step[2:5], step.first))
         return Step(next_obs, reward, terminated, truncated, valid, obs, first, logs, step.reasons)
 
     def _tensors(self, arrays: Arrays) -> dict[str, "Tensor"]:
