@@ -12,6 +12,7 @@ from .algorithms.random import RandomAgent as RandomAgent
 from .algorithms.sac import SAC as SAC
 from .algorithms.td3 import TD3 as TD3
 from .callbacks.checkpoints import Checkpoints as Checkpoints
+from .callbacks.defaults import default_callbacks as default_callbacks
 from .callbacks.evaluation import Evaluation as Evaluation
 from .callbacks.metrics import TrainingMetrics as TrainingMetrics
 from .callbacks.progress import Progress as Progress

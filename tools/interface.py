@@ -41,9 +41,9 @@ MEMBERS = {
     "policy_options fixed_options learns_as_it_acts extensions clock meter",
     "EnvDataModule": "set_tasks spaces",
     "Extension": "refusal build configure_optimizers observe rewrite penalty snapshot restore "
-    "optimizers name",
+    "log log_dict fixed_options optimizers name",
     "Policy": "predict latents adapt encode decide initial_state spaces features options preprocess encoder",
-    "kit.Bonus": "of_rollout scale",
+    "kit.Bonus": "of_rollout of_transitions scale",
     "kit.Critics": "forward",
     "kit.DeterministicPolicy": "head",
     "kit.GreedyPolicy": "index allowed head epsilon",

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ MAX_GRAPHS = 16
 Guard = Callable[[], Hashable]
 #: For each graph being traced, innermost last.
 _guards: list[list[Guard]] = []
+#: For each graph being traced, innermost last: who wants a value after each run, and that value.
+_handovers: list[list[tuple[Callable[[Any], None], Any]]] = []
 Callee = Callable[..., list[Tensor]]
 #: For each graph being traced or run, innermost last: the functions that it calls, and their inputs' forms.
 _callees: list[list[tuple[Callee, list[tuple[torch.Size, torch.dtype]]]]] = []
@@ -52,6 +55,11 @@ def before_each_run(guard: Guard) -> None:
     """Have the graph being traced call `guard` before it runs, and be traced anew if the result changes."""
     if _guards and guard not in _guards[-1]:
         _guards[-1].append(guard)
+
+
+def after_each_run(receive: Callable[[Any], None], value: object) -> None:
+    """Have the graph being traced hand over a value after it runs: a tensor's latest, or else this one."""
+    _handovers[-1].append((receive, value))
 
 
 def can_call_out(like: Tensor) -> bool:
@@ -117,17 +125,19 @@ class Compiled:
             with undo:
                 result = self._function(*tree_unflatten(arguments, structure))
             returned.append(list(result) if isinstance(result, dict) else None)
-            return list(result.values() if isinstance(result, dict) else result)
+            handed = [value.detach() for _, value in _handovers[-1] if isinstance(value, Tensor)]
+            return [*(result.values() if isinstance(result, dict) else result), *handed]
 
         cuda = tensors[0].is_cuda
         _callees.append([])
+        _handovers.append([])
         try:
             module = make_fx(flat, {} if cuda else CPU_REWRITES, "fake", _allow_non_fake_inputs=True)(
                 *tensors
             )
         finally:
             undo.restore()
-            callees = _callees.pop()
+            callees, handovers = _callees.pop(), _handovers.pop()
         draws = lift_draws(module)
         (module, held), names = lift_constants(module), returned[0]
         with torch.random.fork_rng([tensors[0].device.index] if cuda else []):
@@ -161,9 +171,22 @@ class Compiled:
             from tensordict.nn import CudaGraphModule
 
             run = CudaGraphModule(run, warmup=3, device=tensors[0].device)
+        if handovers:
+            run = partial(_hand_over, run, handovers)
         if names is None:
             return lambda inputs: run(*inputs)
         return lambda inputs: dict(zip(names, run(*inputs), strict=True))
+
+
+def _hand_over(
+    run: Callable[..., Any], handovers: list[tuple[Callable[[Any], None], Any]], *inputs: Tensor
+) -> list[Tensor]:
+    outputs = list(run(*inputs))
+    count = len(outputs) - sum(isinstance(value, Tensor) for _, value in handovers)
+    handed = iter(outputs[count:])
+    for receive, value in handovers:
+        receive(next(handed) if isinstance(value, Tensor) else value)
+    return outputs[:count]
 
 
 def say_eager(what: str, reason: str) -> None:

@@ -8,9 +8,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_rl.backend.stopping import Interrupted, StopSignals
-from lightning_rl.config.schema import Positive, Whole, check_options
+from lightning_rl.config.schema import Positive, Whole
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence
-from lightning_rl.core.run import EvaluationResult, run_of
+from lightning_rl.core.run import EvaluationResult, Run, run_of
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.runs.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.runs.folder import RunFolder
@@ -18,11 +19,11 @@ from lightning_rl.runs.folder import RunFolder
 DEFAULT_SECONDS = 120.0
 
 
-class Checkpoints(Checkpoint):
+class Checkpoints(RunCallback, Checkpoint):
     """Saves `last.ckpt`, from which a run resumes, and `best.ckpt`, the weights that evaluated best.
 
     `last.ckpt` is also saved at the start, at the end, and at the end of the round in which SIGTERM,
-    SIGUSR1 or Ctrl-C arrives. Lightning runs this callback after all others, so it sees their final state.
+    SIGUSR1 or Ctrl-C arrives. This callback runs after all others, so it sees their final state.
 
     Args:
         every: Steps between saves. 0 turns periodic saves off.
@@ -30,28 +31,41 @@ class Checkpoints(Checkpoint):
     """
 
     def __init__(self, every: Whole | None = None, every_seconds: Positive | None = None) -> None:
-        check_options(Checkpoints, "checkpoint", locals())
+        self.take_options(Checkpoints, "checkpoint", locals())
         unset = every is None and every_seconds is None
         self.cadence = Cadence(every, DEFAULT_SECONDS if unset else every_seconds)
-        self._signals = StopSignals()
+        self._signals, self._active = StopSignals(), False
+
+    @property
+    def best_model_path(self) -> str:
+        """What Lightning's `ckpt_path="best"` means."""
+        return str(self.folder.best) if self._joined and self.folder.best.exists() else ""
+
+    def join(self, run: Run) -> None:
+        self.folder = RunFolder(run.path)
+        self._results: list[EvaluationResult] = []
+        run.evaluated.subscribe(self._results.append)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.folder = RunFolder(trainer.default_root_dir)
-        self._results: list[EvaluationResult] = []
-        run_of(trainer).evaluated.subscribe(self._results.append)
-        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        self._signals.hold(announce=trainer.is_global_zero)
+        super().setup(trainer, pl_module, stage)
+        trainer.strategy.checkpoint_io, self._active = AtomicCheckpointIO(), run_of(trainer).keeps_files
+        if self._active:
+            self._signals.hold(announce=trainer.is_global_zero)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._best = -math.inf
+        self._best, evaluation = (-math.inf, -math.inf), run_of(trainer).evaluation
+        self._metric = evaluation.ranked_by if evaluation else "return"
         if trainer.ckpt_path is not None:
             # From the file itself, which after a kill can be newer than `last.ckpt`.
             with contextlib.suppress(CheckpointError):
-                self._best = read_checkpoint(self.folder.best).get("score", -math.inf)
-        elif self.folder.last.exists():
+                best = read_checkpoint(self.folder.best)
+                if best.get("score_metric", "return") == self._metric:
+                    self._best = best.get("score", -math.inf), best.get("eval_return", 0.0)
+                    run_of(trainer).best = {"step": best["step"], "score": self._best[0]}
+        elif self._active and self.folder.last.exists():
             raise ConfigError(
-                f"{self.folder.path} holds a run. Resume it with ckpt_path={str(self.folder.last)!r}, "
-                "or choose another default_root_dir."
+                f'{self.folder.path} holds a run. Resume it with ckpt_path="last", or choose another '
+                "default_root_dir."
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -65,9 +79,17 @@ class Checkpoints(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
         run = run_of(trainer)
         self._keep_best(trainer)
+        if not run.epoch_over:  # Else other callbacks have yet to see the epoch's end.
+            self._save_if_due(trainer, run)
+        self._heed_signals(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (run := run_of(trainer)).epoch_over and not trainer.should_stop:
+            self._save_if_due(trainer, run)
+
+    def _save_if_due(self, trainer: Trainer, run: Run) -> None:
         if self.cadence.due(run.clock) and not run.clock.over:
             self._save(trainer)
-        self._heed_signals(trainer)
 
     def _heed_signals(self, trainer: Trainer) -> None:
         """A signal to one rank stops all."""
@@ -81,13 +103,15 @@ class Checkpoints(Checkpoint):
         """At the round's end, since only then is it known whether an evaluation solved the task."""
         run = run_of(trainer)
         clock = run.clock
-        while self._results:
+        while self._results and self._active:
             result = self._results.pop(0)
-            if result.score >= self._best or clock.solved_at_step == result.step:
-                self._best = result.score
-                entries: dict[str, Any] = {"score": result.score, "step": result.step}
+            rank = result.score, result.metrics.get("eval/return", 0.0)  # Success rates often tie.
+            if rank >= self._best or clock.solved_at_step == result.step:
+                self._best, run.best = rank, {"step": result.step, "score": result.score}
+                entries: dict[str, Any] = {"score": result.score, "score_metric": self._metric}
+                entries["step"] = result.step
                 if run.data.source is not None:
-                    entries["eval_return"] = result.score
+                    entries["eval_return"] = rank[1]
                 if not clock.offline:
                     entries["env_steps"] = result.step
                 if result.state is not None:
@@ -96,8 +120,9 @@ class Checkpoints(Checkpoint):
                     trainer.save_checkpoint(self.folder.best, weights_only=True, storage_options=entries)
 
     def _save(self, trainer: Trainer) -> None:
-        run = run_of(trainer)
-        with run.clock.timing("save"):
+        if not self._active:
+            return
+        with (run := run_of(trainer)).clock.timing("save"):
             # A copy for MLflow, without the replay. It goes first: a run is over once `last.ckpt` says so.
             with run.data.left_out():
                 trainer.save_checkpoint(self.folder.policy, weights_only=True)
@@ -117,6 +142,6 @@ class Checkpoints(Checkpoint):
         self._signals.release(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._signals.received is not None and not run_of(trainer).clock.over:
+        if self._active and self._signals.received is not None and not run_of(trainer).clock.over:
             # Lightning's launcher would answer another rank's exit code by killing rank 0.
             raise Interrupted(128 + self._signals.received if trainer.is_global_zero else 0)

@@ -1,29 +1,33 @@
 """Periodic evaluation."""
 
 import copy
+from contextlib import closing
+from functools import partial
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_rl.config.schema import Count, Positive, Whole, check_options, note_unused
+from lightning_rl.config.schema import Count, Positive, Whole, note_unused
+from lightning_rl.core.batches import Episode, Rollout
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence, Clock
-from lightning_rl.core.run import EvaluationResult, Run, run_of
-from lightning_rl.data.collect.episodes import by_task, mean_return, summarize
+from lightning_rl.core.run import EvaluationResult, Run, Score, run_of
+from lightning_rl.data.collect.episodes import by_task, mean_return, success_rate, summarize
 from lightning_rl.data.collect.messages import weights_of
 from lightning_rl.data.collect.whole_episodes import CUT, MAX_EPISODE_STEPS, Play
-from lightning_rl.envs.seeding import CONTEXT, EVALUATION
+from lightning_rl.envs.seeding import CONTEXT, EVALUATION, TESTING
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import ConfigError, LightningRLError, TrainingError, notices, suggest
+from lightning_rl.errors import ConfigError, LightningRLError, TrainingError, notice_once, notices, suggest
 from lightning_rl.evaluation.jobs import Evaluator, Job
 from lightning_rl.evaluation.playing import copies_for, record_video
-from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.pictures import drawing
 
 VIDEO_STEPS = 1000
 HELD_OUT_LOSS = "holdout/loss"
 
 
-class Evaluation(Callback):
+class Evaluation(RunCallback):
     """Plays a frozen copy of the policy in environments of its own: at step 0, periodically and at the end.
 
     Offline, it also reports the losses on held-out data, and steps are updates.
@@ -38,6 +42,7 @@ class Evaluation(Callback):
         background: Play in another process while training goes on. A result is logged at the step of the
             weights that it used, and the next evaluation waits for it.
         task: The name of the task that `eval/return`, solving and `best.ckpt` go by. Default: all alike.
+        metric: What `best.ckpt` goes by. Default: what solving goes by, else the return.
     """
 
     def __init__(
@@ -50,14 +55,16 @@ class Evaluation(Callback):
         video: Literal["never", "end", "always"] = "never",
         background: bool = False,
         task: str | int | None = None,
+        metric: Score | None = None,
     ) -> None:
-        check_options(Evaluation, "eval", locals())
+        self.take_options(Evaluation, "eval", locals())
         self.cadence = Cadence(every, every_seconds)
         self.episodes, self.deterministic = episodes, deterministic
         self.max_steps, self.video, self.background = max_steps, video, background
         self.task = None if task is None else str(task)
         self.target: int | None = None
-        self.keep_rollouts = False
+        self.keep_rollouts, self.metric = False, metric
+        self.ranked_by: Score = metric or "return"
         #: The latest evaluation's step, mean return, and mean return on each task.
         self.step: int | None = None
         self.score, self.scores = 0.0, list[float]()
@@ -66,8 +73,7 @@ class Evaluation(Callback):
         self._pending: tuple[int, list[Tensor], dict[str, Tensor] | None] | None = None
         self._told_of_cut = self._trained = False
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         run.evaluation, names = self, [task.name for task in run.tasks]
         self.cadence.default_to(run.clock.budget // 10)
         self.cadence.done(0)
@@ -77,6 +83,8 @@ class Evaluation(Callback):
             )
         if run.data.source is None:
             lacking = "a policy that is evaluated in a --data.env"
+            if self.metric is not None:
+                raise ConfigError(f"--eval.metric needs {lacking}.")
             if self.background or self.video != "never":
                 raise ConfigError(f"--eval.{'background' if self.background else 'video'} needs {lacking}.")
             playing = {
@@ -87,6 +95,12 @@ class Evaluation(Callback):
             note_unused(Evaluation, "eval", f"without {lacking}", **playing)
         self.target = None if self.task is None else names.index(self.task)
         self.step, self._trained, self._pending, self.keep_rollouts = None, False, None, False
+        self._latest: EvaluationResult | None = None
+        run.ready.subscribe(partial(self._choose_metric, run))
+
+    def _choose_metric(self, run: Run) -> None:
+        self.ranked_by = self.metric or (run.criterion and run.criterion.metric) or "return"
+        run.needs_success |= self.ranked_by == "success_rate"
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open(run_of(trainer))
@@ -101,7 +115,12 @@ class Evaluation(Callback):
             self._evaluator = Evaluator(run.algorithm.policy, source, copies, timeout)
             if self._pending is not None:
                 self._evaluator.begin(self._job(run, source, *self._pending[:2]))
-        if self._pending is None and self.cadence.enabled and self._at_start(run.clock):
+        if (
+            self._pending is None
+            and self.cadence.enabled
+            and self._at_start(run.clock)
+            and not run.trial_rounds
+        ):
             self._begin(run)
             self._finish(run, wait=not self.background)
 
@@ -126,10 +145,27 @@ class Evaluation(Callback):
         self._finish(run, wait=True)
         self._begin(run)
         self._finish(run, wait=True)
-        return EvaluationResult(run.clock.step, self.score, self.scores)
+        # After a resume, only the returns of an earlier evaluation at this step are known.
+        latest = self._latest or EvaluationResult(0, self.score, self.scores, metrics=run.clock.latest)
+        return latest._replace(step=run.clock.step)
+
+    def assess(self, run: Run, step: int, testing: bool) -> EvaluationResult:
+        metrics, played, source = run.data.validate(), list[Episode](), run.data.source
+        if source is None and not metrics:
+            raise ConfigError("There is nothing to evaluate on. Give the datamodule an env, or a holdout.")
+        if source is not None:
+            copies = copies_for(self._share(run), source, run.data.num_envs)
+            with closing(Evaluator(run.algorithm.policy, source, copies, None)) as evaluator:
+                job = self._job(run, source, step, weights_of(run.algorithm.policy))
+                seed = run.data.own_seed(TESTING) if testing else job.play.seed
+                evaluator.begin(job._replace(play=job.play._replace(seed=seed), keep_rollouts=False))
+                played = self._collect(run, evaluator, step)[0]
+            metrics |= self._summary(run, played, "test" if testing else "eval")
+        return EvaluationResult(step, 0.0, [], episodes=played, metrics=metrics)
 
     def _share(self, run: Run) -> int:
-        return len(range(run.clock.ranks.rank, self.episodes, run.clock.ranks.size))
+        episodes = min(self.episodes, run.trial_rounds or self.episodes)
+        return len(range(run.clock.ranks.rank, episodes, run.clock.ranks.size))
 
     def _job(self, run: Run, source: EnvSource, step: int, weights: list[Tensor]) -> Job:
         play = Play(self._share(run), run.data.own_seed(EVALUATION, step), self.deterministic, self.max_steps)
@@ -146,7 +182,9 @@ class Evaluation(Callback):
             if self._evaluator is None or source is None:
                 self.step = clock.step
                 if HELD_OUT_LOSS in losses:
-                    run.evaluated.emit(EvaluationResult(clock.step, -losses[HELD_OUT_LOSS], []))
+                    run.evaluated.emit(
+                        EvaluationResult(clock.step, -losses[HELD_OUT_LOSS], [], metrics=losses)
+                    )
                 return
             job = self._job(run, source, clock.step, weights_of(algorithm.policy))
             self._pending = (
@@ -164,38 +202,56 @@ class Evaluation(Callback):
             return
         (step, _, state), self._pending = self._pending, None
         with clock.timing("evaluate"):
-            try:
-                mine, rollouts = evaluator.finish()
-            except TrainingError as error:
-                raise TrainingError(
-                    f"Evaluation in {evaluator.source.name} failed at step {step:,}: {error}."
-                ) from error
-            played = [episode for share in clock.ranks.gather(mine) for episode in share]
+            played, rollouts = self._collect(run, evaluator, step)
+        metrics = self._summary(run, played, "eval")
+        self.step, self.score = step, metrics["eval/return"]
+        self.scores = [metrics[f"task/{task.name}/eval_return"] for task in run.tasks]
+        run.algorithm.report(metrics, step)
+        self._latest = EvaluationResult(step, metrics[f"eval/{self.ranked_by}"], self.scores, metrics=metrics)
+        run.evaluated.emit(self._latest._replace(state=state, rollouts=rollouts, episodes=played))
+
+    def _collect(self, run: Run, evaluator: Evaluator, step: int) -> tuple[list[Episode], list[Rollout]]:
+        """All ranks' episodes, and this rank's steps."""
+        try:
+            mine, rollouts = evaluator.finish()
+        except TrainingError as error:
+            raise TrainingError(
+                f"Evaluation in {evaluator.source.name} failed at step {step:,}: {error}."
+            ) from error
+        played = [episode for share in run.clock.ranks.gather(mine) for episode in share]
         if not self._told_of_cut and any(episode.end_reason == CUT for episode in played):
             notices.warning(f"Evaluation episodes are cut at {self.max_steps:,} steps (--eval.max_steps).")
             self._told_of_cut = True
+        silent = all(episode.success is None for episode in played)
+        if silent and run.needs_success and not run.clock.latest.get("eval/success_rate"):
+            notice_once(
+                "No episode's info has had `is_success` or `success` so far, so all count as failures."
+            )
+        return played, rollouts
+
+    def _summary(self, run: Run, played: list[Episode], group: str) -> dict[str, float]:
         groups = by_task(played, len(run.tasks))
-        self.scores = list(map(mean_return, groups))
-        metrics = summarize(played if self.target is None else groups[self.target], "eval")
-        metrics |= {
-            f"task/{task.name}/eval_return": x for task, x in zip(run.tasks, self.scores, strict=True)
-        }
-        self.step, self.score = step, metrics["eval/return"]
-        run.algorithm.report(metrics, step)
-        run.evaluated.emit(EvaluationResult(step, self.score, self.scores, state, rollouts))
+        succeeds = run.knows_success or any(episode.success is not None for episode in played)
+        metrics = summarize(played if self.target is None else groups[self.target], group, succeeds)
+        for task, episodes in zip(run.tasks, groups, strict=True):
+            metrics[f"task/{task.name}/{group}_return"] = mean_return(episodes)
+            if succeeds:
+                metrics[f"task/{task.name}/{group}_success_rate"] = success_rate(episodes)
+        return metrics
 
     def _record(self, run: Run) -> None:
-        if run.clock.ranks.rank or run.data.source is None:
+        if run.clock.ranks.rank or run.data.source is None or not run.keeps_files:
             return
-        path = RunFolder(run.path).artifacts / "videos" / f"step_{run.clock.step:09d}.gif"
         job = self._job(run, run.data.source, run.clock.step, [])
         play = job.play._replace(episodes=1, max_steps=min(self.max_steps, VIDEO_STEPS))
-        try:
-            record_video(path, run.data.source, run.algorithm.policy, play, job.contexts)
-        except Exception as error:  # A renderer's trouble should not cost the run.
-            reason = error if isinstance(error, LightningRLError) else repr(error)
-            notices.warning(f"No videos will be recorded. {reason}")
-            self.video = "never"
+        with drawing(run.algorithm, "videos", "a video") as folder:
+            try:
+                path = folder / f"step_{run.clock.step:09d}.gif"
+                record_video(path, run.data.source, run.algorithm.policy, play, job.contexts)
+            except Exception as error:  # A renderer's trouble should not cost the run.
+                reason = error if isinstance(error, LightningRLError) else repr(error)
+                notices.warning(f"No videos will be recorded. {reason}")
+                self.video = "never"
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = run_of(trainer)

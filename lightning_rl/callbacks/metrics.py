@@ -1,22 +1,30 @@
 """The periodic report on training."""
 
+import re
 import time
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import psutil
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl.config.schema import Positive, Whole, check_options
+from lightning_rl.config.schema import Positive, Whole
 from lightning_rl.core.batches import Episode, Round
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.collect.episodes import by_task, mean_return, summarize
 from lightning_rl.data.online import EnvDataModule
+from lightning_rl.envs.infos import matches
+from lightning_rl.envs.reading import LOG_PREFIX
+from lightning_rl.errors import notices
 
 SECTIONS = ("collect", "update", "evaluate", "log", "save")
 # A process's first learning rounds compile and allocate, and stay out of the steady rate.
 SETTLING_ROUNDS = 3
+#: The default of `log_every_n_steps`, which cannot be told from the same value given.
+LIGHTNINGS_INTERVAL = 50
 
 
 def process_age() -> float:
@@ -26,7 +34,15 @@ def process_age() -> float:
     return time.time() - started
 
 
-class TrainingMetrics(Callback):
+def _note_unmatched(run: Run) -> None:
+    logged = [re.fullmatch(r"(?:train|eval)/log/(.*)_sum", name) for name in run.clock.latest]
+    names = [prefix + found[1] for found in logged if found for prefix in ("", LOG_PREFIX)]
+    for pattern in run.data.source.info_keys if run.data.source else ():
+        if not any(matches(name, (pattern,)) for name in names):
+            notices.warning(f"--data.info_keys {pattern} matched no number in a finished episode's info.")
+
+
+class TrainingMetrics(RunCallback):
     """Logs episode statistics, losses, the replay's state, speed, time per section and memory.
 
     Args:
@@ -35,11 +51,15 @@ class TrainingMetrics(Callback):
     """
 
     def __init__(self, every: Whole | None = None, every_seconds: Positive | None = None) -> None:
-        check_options(TrainingMetrics, "log", locals())
+        self.take_options(TrainingMetrics, "log", locals())
         self.cadence = Cadence(every, every_seconds)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.cadence.default_to(max(run_of(trainer).clock.budget // 200, 50))
+    def join(self, run: Run) -> None:
+        if (every := run.algorithm.trainer.log_every_n_steps) != LIGHTNINGS_INTERVAL:
+            self.cadence = Cadence(every)
+        self.cadence.default_to(max(run.clock.budget // 200, LIGHTNINGS_INTERVAL))
+        run.monitoring.subscribe(partial(self._catch_up, run))
+        self._restored = False
         self.cadence.done(0)
         self._episodes: list[Episode] = []
         self._totals = dict.fromkeys(
@@ -48,6 +68,9 @@ class TrainingMetrics(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         clock = run_of(trainer).clock
+        if clock.step and not self._restored:  # The run began without this callback.
+            self.cadence.done(clock.step)
+            self._totals["earlier_updates"] = clock.updates - clock.pretrain_updates
         self._learning_rounds, self._process = 0, psutil.Process()
         self._mark = (clock.seconds, clock.step, clock.updates)
         self._round_end = self._mark[:2]
@@ -68,14 +91,20 @@ class TrainingMetrics(Callback):
             totals["steady_seconds"] += now - self._round_end[0]
         self._learning_rounds += batch.replay is None or batch.updates > 0
         self._round_end = (now, clock.step)
-        if not clock.pretraining and (pretrains or self.cadence.due(clock)):
+        run.logged = not clock.pretraining and (pretrains or self.cadence.due(clock))
+        if run.logged:
+            self._report(run)
+
+    def _catch_up(self, run: Run) -> None:
+        if run.clock.step > self.cadence.last_step:
             self._report(run)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = run_of(trainer)
         # An interrupted run keeps its part-filled window, so that its curve is the uninterrupted one.
-        if run.clock.over and run.clock.step > self.cadence.last_step:
-            self._report(run)
+        if run.clock.over:
+            self._catch_up(run)
+            _note_unmatched(run)
         if self._totals["steady_seconds"]:
             steady = self._totals["steady_steps"] / self._totals["steady_seconds"]
             run.clock.latest["perf/steps_per_second"] = steady
@@ -86,7 +115,7 @@ class TrainingMetrics(Callback):
             mark = (clock.seconds, clock.step, clock.updates)
             seconds, steps, updates = (now - then for now, then in zip(mark, self._mark, strict=True))
             totals["episodes"] += len(self._episodes)
-            metrics = summarize(self._episodes, "train") | algorithm.meter.drain()
+            metrics = summarize(self._episodes, "train", run.knows_success) | algorithm.meter.drain()
             if isinstance(data, EnvDataModule):
                 mixed = data.task_mix.tasks if data.task_mix else ()
                 metrics |= self._by_task([task.name for task in mixed]) if len(mixed) > 1 else {}
@@ -108,9 +137,11 @@ class TrainingMetrics(Callback):
                 metrics["time/startup"], self._startup = self._startup, None
             metrics |= data.metrics()
             if algorithm.needs.replay and totals["earning_steps"]:
-                metrics["replay/ratio"] = (clock.updates - clock.pretrain_updates) / totals["earning_steps"]
+                earned = clock.updates - clock.pretrain_updates - totals.get("earlier_updates", 0)
+                metrics["replay/ratio"] = earned / totals["earning_steps"]
             self._episodes, self._mark, totals["reward"] = [], mark, 0.0
             self.cadence.done(clock.step)
+            algorithm.report_logged()
             algorithm.report(metrics)
 
     def _by_task(self, names: list[str]) -> dict[str, float]:
@@ -130,5 +161,5 @@ class TrainingMetrics(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._episodes = [Episode(**episode) for episode in state_dict["episodes"]]
-        self._totals = dict(state_dict["totals"])
+        self._totals, self._restored = dict(state_dict["totals"]), True
         self.cadence.done(state_dict["last_step"])

@@ -12,9 +12,11 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
+from lightning_rl.callbacks.epochs import STEP
 from lightning_rl.callbacks.evaluation import HELD_OUT_LOSS
 from lightning_rl.core.batches import Round
 from lightning_rl.core.clock import Clock
+from lightning_rl.core.reporting import HEADLINES
 from lightning_rl.core.run import run_of
 
 REDRAW_SECONDS = 0.2
@@ -42,7 +44,7 @@ class Progress(ProgressBar):
         if self._enabled and sys.stdout.isatty():
             # The bar takes the width that the text leaves.
             bar = progress.BarColumn(bar_width=None, table_column=Column(ratio=1))
-            columns = (bar, progress.TextColumn("{task.description}"))
+            columns = (bar, progress.TextColumn("{task.description}", markup=False))
             self._bar = progress.Progress(*columns, console=Console(), auto_refresh=False, expand=True)
             self._task = self._bar.add_task("", total=clock.budget, completed=clock.step)
             self._bar.start()
@@ -69,6 +71,8 @@ class Progress(ProgressBar):
             parts.append(f"eval {clock.latest['eval/return']:,.1f}")
         elif HELD_OUT_LOSS in clock.latest:
             parts.append(f"held-out loss {clock.latest[HELD_OUT_LOSS]:,.4g}")
+        chosen = self.trainer.progress_bar_metrics.items()
+        parts += [f"{name} {value:,.4g}" for name, value in chosen if name not in (*HEADLINES, STEP)]
         parts.append(f"{speed:,.0f}/s")
         if speed and not clock.over:
             parts.append(f"{timedelta(seconds=round((clock.budget - steps) / speed))} left")

@@ -3,15 +3,16 @@
 from fractions import Fraction
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl.config.schema import Positive, check_options
+from lightning_rl.config.schema import Positive
 from lightning_rl.core.batches import Round
-from lightning_rl.core.run import run_of
+from lightning_rl.core.callback import RunCallback
+from lightning_rl.core.run import Run
 from lightning_rl.errors import ConfigError
 
 
-class ReplayRatio(Callback):
+class ReplayRatio(RunCallback):
     """Grants replay updates in proportion to environment steps. The warm-up earns none.
 
     Args:
@@ -24,7 +25,7 @@ class ReplayRatio(Callback):
     def __init__(
         self, updates_per_step: Positive | None = None, replayed_per_step: Positive | None = None
     ) -> None:
-        check_options(ReplayRatio, "ratio", locals())
+        self.take_options(ReplayRatio, "ratio", locals())
         if updates_per_step and replayed_per_step:
             raise ConfigError(
                 "Set --ratio.updates_per_step or --ratio.replayed_per_step, and the other to null."
@@ -33,8 +34,7 @@ class ReplayRatio(Callback):
         self._ratio = Fraction(0)
         self._credit = Fraction(0)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         replay = run.algorithm.needs.replay
         option = "updates_per_step" if self.updates_per_step else "replayed_per_step"
         if (self.updates_per_step or self.replayed_per_step) and run.clock.offline:

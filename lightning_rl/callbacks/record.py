@@ -3,37 +3,69 @@
 import contextlib
 import math
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any, SupportsFloat, cast
 
 from filelock import BaseFileLock
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 
+from lightning_rl.backend.lightning_internals import swap
 from lightning_rl.config.files import dump_yaml
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.clock import Clock
-from lightning_rl.core.run import run_of
+from lightning_rl.core.callback import RunCallback
+from lightning_rl.core.run import Run, run_of
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.runs.folder import RunFolder, read_json, write_json, write_text
 from lightning_rl.runs.journal import Journal, read_entries
 from lightning_rl.version import FORMAT_VERSION
 
 
-class RunRecord(Callback):
+class FolderLogger(DummyLogger):
+    """Stands among the trainer's loggers, so that whatever is logged to them reaches the run folder."""
+
+    def __init__(self, trainer: Trainer, write: Callable[[Mapping[str, float], int | None], None]) -> None:
+        super().__init__()
+        self._write, self._folder = write, trainer.default_root_dir
+        self._version = trainer.logger.version if trainer.logger else ""  # Bars show each distinct one.
+
+    @property
+    def version(self) -> Any:
+        return self._version
+
+    @property
+    def save_dir(self) -> str:
+        return self._folder
+
+    def log_metrics(self, metrics: Mapping[str, SupportsFloat], step: int | None = None) -> None:
+        self._write({name: float(value) for name, value in metrics.items()}, step)
+
+
+class RunRecord(RunCallback):
     """Writes `config.yaml`, `metrics.jsonl` and `summary.json`, and keeps other runs out. On rank 0 only."""
 
     def __init__(self) -> None:
         self._journal: Journal | None = None
         self._lock: BaseFileLock | None = None
+        self._undo = contextlib.ExitStack()
+
+    def join(self, run: Run) -> None:
+        self.folder = RunFolder(run.path)
+        if run.keeps_files:  # Not before `ready`, as ModelCheckpoint would choose its folder by the logger.
+            run.ready.subscribe(partial(self._add_logger, run.algorithm))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.folder = RunFolder(trainer.default_root_dir)
-        self._lock = self.folder.lock() if trainer.is_global_zero else None
+        super().setup(trainer, pl_module, stage)
+        self._lock = self.folder.lock() if trainer.is_global_zero and run_of(trainer).keeps_files else None
+
+    def _add_logger(self, algorithm: Algorithm) -> None:
+        trainer = algorithm.trainer
+        logger = FolderLogger(trainer, partial(self._write, algorithm))
+        swap(self._undo, trainer, "loggers", [*trainer.loggers, logger])
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run = run_of(trainer)
-        if not trainer.is_global_zero:
+        if self._lock is None:
             return
         self._resumed = trainer.ckpt_path is not None
         if not self._resumed and any(entry["step"] for entry, _ in read_entries(self.folder.metrics)):
@@ -41,10 +73,9 @@ class RunRecord(Callback):
                 f"{self.folder.path} holds a run, and this one is not resuming from {self.folder.last}. "
                 "Choose another --run_dir (from Python, default_root_dir)."
             )
-        run.reported.subscribe(partial(self._write, run.algorithm))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero:
+        if self._lock is not None:
             self._open(run_of(trainer).algorithm)
 
     @contextlib.contextmanager
@@ -83,14 +114,16 @@ class RunRecord(Callback):
     def on_close(self) -> None:
         """For subclasses: the summary is written."""
 
-    def _write(self, algorithm: Algorithm, metrics: Mapping[str, float], step: int) -> None:
-        if self._lock is not None:  # After `fit`, the folder is no longer ours.
+    def _write(self, algorithm: Algorithm, metrics: Mapping[str, float], step: int | None) -> None:
+        if self._lock is not None:
+            step = algorithm.clock.step if step is None else int(step)
             with self._writing():
                 self._open(algorithm).write(metrics, step, algorithm.clock.seconds)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run = run_of(trainer)
-        if not trainer.is_global_zero:
+        self._undo.close()
+        if self._lock is None:
             return
         status = run.clock.status
         # A run that was already over trains nothing, but a kill or a new option can leave its record behind.
@@ -101,6 +134,7 @@ class RunRecord(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         failed = isinstance(exception, Exception)
+        self._undo.close()
         with contextlib.suppress(OSError):  # A full disk must not hide the first error.
             if failed and self._journal is not None:
                 write_text(self.folder.error, "".join(traceback.format_exception(exception)))
@@ -115,9 +149,10 @@ class RunRecord(Callback):
             if journal is not None:
                 cleanup.callback(self.on_close)
                 journal.close()
-                write_json(self.folder.summary, self._summary(algorithm.clock, status))
+                write_json(self.folder.summary, self._summary(run_of(algorithm.trainer), status))
 
-    def _summary(self, clock: Clock, status: str) -> dict[str, Any]:
+    def _summary(self, run: Run, status: str) -> dict[str, Any]:
+        clock = run.clock
         return {
             "format_version": FORMAT_VERSION,
             "status": status,
@@ -126,6 +161,7 @@ class RunRecord(Callback):
             "updates": clock.updates,
             "solved_at_step": clock.solved_at_step,
             "wall_seconds": round(clock.seconds, 3),
+            "best": run.best if run.best and math.isfinite(run.best["score"]) else None,
             "mlflow_run_id": read_json(self.folder.delivered).get("run_id"),
             "metrics": {name: value for name, value in sorted(clock.latest.items()) if math.isfinite(value)},
         }

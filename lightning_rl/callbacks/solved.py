@@ -4,25 +4,27 @@ import statistics
 from collections import deque
 from typing import Annotated, Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl.config.schema import Count, Finite, UsedWith, check_options, note_unused
+from lightning_rl.config.schema import Count, Finite, UsedWith, note_unused
 from lightning_rl.core.batches import Round
-from lightning_rl.core.run import EvaluationResult, Run, run_of
+from lightning_rl.core.callback import RunCallback
+from lightning_rl.core.run import EvaluationResult, Run, Score, run_of
 from lightning_rl.errors import ConfigError
 
 
-class SolvedAt(Callback):
+class SolvedAt(RunCallback):
     """Stops the run when a full window of training episodes reaches a return and an evaluation confirms it.
 
     Args:
-        at: The mean return to reach.
+        at: The mean return, or the success rate, to reach.
         window: How many of the latest training episodes are averaged.
         by: With `evaluation`, periodic evaluations alone decide. Use it where exploration holds
             training returns down. Offline, they always do.
         retain: With tasks, the return that the tasks so far must also reach in that evaluation.
         retain_by: Whether the worst of them or their mean must. A mean can hide a lost task.
         retain_clip: Count no task's return above this, so that one cannot make up for another.
+        metric: What `at`, `retain` and a task's `solved_at` measure. Default: as `--eval.metric`.
     """
 
     def __init__(
@@ -33,16 +35,16 @@ class SolvedAt(Callback):
         retain: Finite | None = None,
         retain_by: Annotated[Literal["worst", "mean"], UsedWith("retain")] = "worst",
         retain_clip: Finite | None = None,
+        metric: Score | None = None,
     ) -> None:
-        check_options(SolvedAt, "solved", locals())
+        self.take_options(SolvedAt, "solved", locals())
         if retain_clip is not None and (retain is None or retain_clip < retain):
             raise ConfigError("--solved.retain_clip needs a --solved.retain that is no higher.")
-        self.at, self.window, self.by = at, window, by
+        self.at, self.window, self.by, self.metric = at, window, by, metric
         self.retain, self.retain_by, self.retain_clip = retain, retain_by, retain_clip
         self._returns: deque[float] = deque(maxlen=window)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         self._clock, self._tasks, run.criterion = run.clock, run.tasks, self
         self._by_evaluation = self.by == "evaluation" or run.clock.offline
         self._returns.clear()
@@ -64,8 +66,15 @@ class SolvedAt(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = run_of(trainer)
+        self._measure = self.metric or (run.evaluation.ranked_by if run.evaluation else "return")
         if not self._has_goal:
             return
+        if self._measure == "success_rate":
+            run.needs_success = True
+            if self.at is not None and not 0 < self.at <= 1:
+                raise ConfigError(
+                    f"--solved.at is a success rate here, so above 0 and at most 1, not {self.at:g}."
+                )
         if run.evaluation is None:
             raise ConfigError("SolvedAt needs an Evaluation callback; Evaluation(every=0) only confirms.")
         if self._by_evaluation and not run.evaluation.cadence.enabled:
@@ -97,7 +106,11 @@ class SolvedAt(Callback):
     def passes(self, run: Run, batch: Round) -> bool:
         evaluation = run.evaluation
         task = evaluation.target if self._stage is None and evaluation else self._stage
-        returns = [episode.total_reward for episode in batch.episodes if task in (None, episode.task)]
+        episodes, succeeding = (
+            (x for x in batch.episodes if task in (None, x.task)),
+            self._measure != "return",
+        )
+        returns = [episode.success or 0.0 if succeeding else episode.total_reward for episode in episodes]
         self._returns.extend(returns)
         self._wait -= len(returns)
         own = None if task is None else self._tasks[task].solved_at
@@ -106,9 +119,9 @@ class SolvedAt(Callback):
             return False
 
         def good(result: EvaluationResult) -> bool:
-            return (result.score if task is None else result.scores[task]) >= threshold and self._retains(
-                result.scores
-            )
+            scores = [result.metrics[f"task/{x.name}/eval_{self._measure}"] for x in self._tasks]
+            score = result.metrics[f"eval/{self._measure}"] if task is None else scores[task]
+            return score >= threshold and self._retains(scores)
 
         if self._by_evaluation:
             evaluation.poll(run)
@@ -131,7 +144,15 @@ class SolvedAt(Callback):
         return (min(so_far) if self.retain_by == "worst" else statistics.fmean(so_far)) >= self.retain
 
     def _goal(self) -> list[Any]:
-        return [self.at, self.window, self.by, self.retain, self.retain_by, self.retain_clip]
+        return [
+            self.at,
+            self.window,
+            self.by,
+            self.retain,
+            self.retain_by,
+            self.retain_clip,
+            *filter(None, [self.metric]),
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return {"returns": list(self._returns), "wait": self._wait, "goal": self._goal()}

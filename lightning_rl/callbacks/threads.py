@@ -3,9 +3,10 @@
 import os
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_rl.config.schema import between, check_option
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.run import run_of
 
 # Multiply-adds of one forward pass that a thread needs to be worth waking.
@@ -13,7 +14,7 @@ WORK_PER_THREAD = 2_000_000
 MAX_THREADS = 8
 
 
-class Threads(Callback):
+class Threads(RunCallback):
     """Chooses how many threads torch uses, since all cores make a small network slower. Added if missing.
 
     Args:
@@ -22,10 +23,11 @@ class Threads(Callback):
 
     def __init__(self, count: int | None = None) -> None:
         check_option("threads", between(1, 1024), count)
-        self.count = count
+        self.count, self.described = count, {"threads": count}
         self._before: int | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         self._before = torch.get_num_threads()
         torch.set_num_threads(1)  # So that a seed's initial weights are the same on any number of cores.
 

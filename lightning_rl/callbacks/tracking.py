@@ -1,21 +1,22 @@
 """Logging to MLflow."""
 
 import contextlib
+import getpass
 import importlib.metadata
+import os
 import platform
 import subprocess
+import sys
 import time
 import uuid
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-
 from lightning_rl.backend.processes import Child
 from lightning_rl.callbacks.record import RunRecord
 from lightning_rl.config.files import flatten
-from lightning_rl.config.schema import Positive, check_options
+from lightning_rl.config.schema import Positive
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.run import run_of
+from lightning_rl.core.run import Run, run_of
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import read_json, write_json
@@ -47,20 +48,23 @@ class MLflowTracking(RunRecord):
         enabled: bool = True,
     ) -> None:
         super().__init__()
-        check_options(MLflowTracking, "mlflow", locals())
+        self.take_options(MLflowTracking, "mlflow", locals())
         if not experiment.strip():
             raise ConfigError("--mlflow.experiment needs a name.")
         self.tracking_uri = tracking_uri
+        self.described["mlflow"]["tracking_uri"] = tracking_uri and store.public(tracking_uri)
         self.uri = store.resolve_uri(tracking_uri) if enabled or tracking_uri else store.DEFAULT_URI
         self.experiment, self.run_name, self.tags = experiment, run_name, tags or {}
         self.wait_seconds, self.enabled = wait_seconds, enabled
         #: Whether MLflow holds everything that the last `fit` logged.
         self.delivered = False
+        #: What was typed to start the run. A script's own arguments may hold secrets, and are left out.
+        self.command: str | None = None
         self._uploader: Child | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        run_of(trainer).tracking_uri = self.tracking_uri
+    def join(self, run: Run) -> None:
+        super().join(run)
+        run.tracking_uri = self.tracking_uri
 
     def on_open(self, algorithm: Algorithm) -> None:
         request = read_json(self.folder.tracking) or {"uid": uuid.uuid4().hex, "start_time": time.time()}
@@ -78,10 +82,13 @@ class MLflowTracking(RunRecord):
             "uri": store.public(self.uri),
             "experiment": self.experiment,
             "run_name": self.run_name or request.get("run_name") or self.folder.path.resolve().name,
+            "command": request.get("command") or self.command,
+            "dataset": run_of(algorithm.trainer).data.dataset(),
             "params": params,
             "current": current,
             "tags": _provenance() | {"run_dir": str(self.folder.path.resolve())} | self.tags,
         }
+        request["tags"] = ({"command": request["command"]} if request["command"] else {}) | request["tags"]
         write_json(self.folder.tracking, request)
         self.delivered = False
         if self.enabled:
@@ -104,6 +111,10 @@ class MLflowTracking(RunRecord):
 def _provenance() -> dict[str, str]:
     tags = {"version.lightning_rl": __version__, "version.python": platform.python_version()}
     tags |= {f"version.{name}": importlib.metadata.version(name) for name in LIBRARIES}
+    script = sys.argv[0] if sys.argv[0] not in ("", "-", "-c") else "python"
+    tags |= {"mlflow.source.type": "LOCAL", "mlflow.source.name": script.removesuffix(f"{os.sep}__main__.py")}
+    with contextlib.suppress(OSError, KeyError):  # A container's user may have no name.
+        tags["mlflow.user"] = getpass.getuser()
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(command, capture_output=True, text=True, check=True, timeout=5).stdout.strip()

@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.errors import CheckpointError, ConfigError, notices
 from lightning_rl.runs.loading import load_checkpoint
@@ -40,7 +41,7 @@ class EarlierRun:
         return None if trainer.ckpt_path is not None else read or self._load(run_of(trainer))
 
 
-class WarmStart(Callback):
+class WarmStart(RunCallback):
     """Copies weights and normalisers; optimisers, replay and counters start afresh. A resumed run skips it.
 
     Args:
@@ -50,9 +51,10 @@ class WarmStart(Callback):
 
     def __init__(self, run: str, pattern: str = "*") -> None:
         self.run, self.pattern = run, pattern
+        self.described = {"init_from": str(run), "init_weights": pattern}
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._earlier = EarlierRun(run_of(trainer), self.run)
+    def join(self, run: Run) -> None:
+        self._earlier = EarlierRun(run, self.run)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (taken := self._earlier.take(trainer)) is None:

@@ -27,6 +27,7 @@ def parser() -> Parser:
     add("--experiment", metavar="NAME", help="compare the runs of an MLflow experiment instead")
     add("--output", type=Path, metavar="DIR", help="default: under mlruns/comparisons/")
     add("--metric", default="eval/return", metavar="NAME", help="the score; default: eval/return")
+    add("--minimize", action="store_true", help="less is better, as it always is for a loss")
     add(
         "--bounds",
         type=Path,
@@ -58,11 +59,11 @@ def main(args: list[str]) -> None:
     else:  # The report is logged beside the first of the runs.
         groups = read_groups(options.folders, options.metric)
         settings = mlflow_settings(options, RunFolder(next(iter(groups.values()))[0].source))
-    comparison = compare(groups, options.metric, bounds)
+    comparison = compare(groups, options.metric, bounds, options.minimize)
     print_comparison(comparison)
     for warning in comparison.warnings:
         notices.warning(f"Warning: {printable(warning)}")
-    name = configs.digest([options.folders, options.experiment, options.metric])
+    name = configs.digest([options.folders, options.experiment, options.metric, *["min"] * options.minimize])
     output = (options.output or Path("mlruns", "comparisons", name)).expanduser()
     report, table = output / "report.html", output / "runs.csv"
     title = options.experiment or (

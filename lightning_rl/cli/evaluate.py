@@ -122,6 +122,8 @@ def _describe(result: dict[str, Any]) -> str:
         f"median {metrics['return_median']:,.2f}",
         f"  Length:  {metrics['length']:,.1f} steps on average; ends: {', '.join(ends)}",
     ]
+    if "success_rate" in metrics:
+        lines.append(f"  Success: {metrics['success_rate']:.1%} of the episodes")
     if result["tasks"]:
         lines.append(
             f"  Tasks:   {', '.join(f'{name} {mean:,.2f}' for name, mean in result['tasks'].items())}"

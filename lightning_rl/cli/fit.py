@@ -6,7 +6,9 @@ import os
 import re
 import secrets
 import shlex
+import signal
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Sequence
@@ -49,6 +51,7 @@ Train an agent. The same command with the same --run_dir resumes it.
   --data.num_envs N             copies of the environment
   --data.env_kwargs.KEY VALUE   an argument of the environment
   --data.wrappers '[PATH]'      wrappers, innermost first
+  --data.info_keys '[PATTERN]'  log these numbers of the environment's info, as in reward_*
   --data.vectorization MODE     in_process, subprocess, native or envpool
   --data.tasks '[TASK, ...]'    variants of the environment, as in {{scale: {{gravity: 2}}}}
   --continual.method NAME       train on them in order: finetune, ewc or dm
@@ -59,6 +62,7 @@ Train an agent. The same command with the same --run_dir resumes it.
   --explore.bonus NAME          add curiosity: rnd, icm, episodic or landmarks; and --coverage.enabled true
   --goals.relabel future        learn from the goals that were reached (HER)
   --vae.latents N               act on the latents of a VAE that learns from replay
+  --extensions PATH             add an Extension of your own, and then its options: --extensions.help PATH
   --runners.count N             collect in this many processes; --runners.max_lag 1 lets them work ahead
   --runners.engine ray          run them on Ray; --runners.ray_address joins a cluster
   --ratio.updates_per_step X    replay updates per environment step; or --ratio.replayed_per_step
@@ -66,7 +70,7 @@ Train an agent. The same command with the same --run_dir resumes it.
   --eval.episodes N             episodes per evaluation
   --eval.video WHEN             never, end or always
   --eval.background true        evaluate beside training
-  --solved.at X                 stop at this mean return
+  --solved.at X                 stop at this mean return; or success rate, with --solved.metric success_rate
   --checkpoint.every N          steps between checkpoints; or --checkpoint.every_seconds
   --mlflow.experiment NAME      and --mlflow.tracking_uri; default: MLFLOW_TRACKING_URI, else ./mlflow.db
   --trainer.devices N           learner ranks; and --trainer.num_nodes
@@ -87,6 +91,15 @@ def main(args: list[str]) -> None:
 
         name = flags["model.help"] or read_request(args).config["model"]["class_path"]
         model_parser(model_class(model_name(name))).print_help()
+        return
+    if "extensions.help" in flags:
+        from lightning_rl.cli.common.lightning_cli import extension_parser
+
+        listed = [entry["class_path"] for entry in read_request(args).config.get("extensions", ())]
+        if not listed:
+            raise ConfigError("--extensions.help needs a class path.")
+        for path in listed:
+            extension_parser(path).print_help()
         return
     if "help-all" in flags:
         parse(read_request([])).parser.print_help()
@@ -117,7 +130,7 @@ def parse(request: Request) -> "FitCLI":
         logging.getLogger(name).setLevel(logging.WARNING)
     for name in ("profilers", "callbacks.model_summary"):  # These speak only when asked to.
         logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
-    for advice in ("PU available but not used", "number of training batches", "ranks is zero", "`srun`"):
+    for advice in ("PU available but not used", "ranks is zero", "`srun`"):
         warnings.filterwarnings("ignore", f".*{advice}")
     return FitCLI(request)
 
@@ -126,10 +139,14 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
     """Train or resume as asked, print how it ended, and return the summary. Ranks but 0 return none."""
     cli = parse(request)
     config = cli.resolved()
+    if cli.config.trainer.fast_dev_run:
+        return _try_out(cli, config, request)
     folder = RunFolder(Path(cli.config.run_dir or _new_folder(config)).expanduser())
     cli.build(str(folder.path), partial(_as_rank, request))
     cli.trainer.callbacks[-1:-1] = callbacks  # type: ignore[attr-defined]
     cli.model.run_config = config
+    if request.typed is not None:
+        cli.tracking.command = f"{program()} {shlex.join(map(store.public, request.typed))}".strip()
     if _rank(cli):
         return _follow(cli, folder)
     existed, lock = folder.path.exists(), folder.lock()
@@ -137,11 +154,13 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
         resuming = folder.last.exists()
         print(_check_resume(cli, folder) if resuming else _announce(config, folder), flush=True)
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=folder.last if resuming else None)
-    except SystemExit:
+    except SystemExit as stop:
         if (
             cli.model.built_for is not None
         ):  # Else it stopped in setting up, and any summary is an earlier one.
             _conclude(cli, folder)
+        if cli.trainer.received_sigterm and stop.code is None:  # Lightning's own, with no checkpoints.
+            sys.exit(128 + signal.SIGTERM)
         raise
     except LightningRLError as error:
         if folder.error.exists() and not isinstance(error, ConfigError):
@@ -155,6 +174,19 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
                 (folder.path / ".lock").unlink(missing_ok=True)
                 folder.path.rmdir()
     return _conclude(cli, folder)
+
+
+def _try_out(cli: "FitCLI", config: dict[str, Any], request: Request) -> dict[str, Any]:
+    """`fast_dev_run`, which neither reads nor writes the run folder."""
+    dismiss_spare()
+    with tempfile.TemporaryDirectory() as scratch:
+        cli.build(scratch, partial(_as_rank, request))
+        cli.model.run_config = config
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule)
+    clock = cli.model.clock
+    if cli.trainer.is_global_zero:
+        print(f"The trial ran to step {clock.step:,}, with {clock.updates:,} update(s). Nothing was saved.")
+    return {}
 
 
 def _rank(cli: "FitCLI") -> int:
@@ -205,13 +237,14 @@ def _announce(config: dict[str, Any], folder: RunFolder) -> str:
 
 
 def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
-    from lightning_rl.cli.common.resume import check_changes, why_over
+    from lightning_rl.core.resuming import check_changes, why_over
     from lightning_rl.runs.checkpoint_io import read_checkpoint
 
     saved = read_checkpoint(folder.last)
     if "optimizer_states" not in saved:
         raise CheckpointError(f"{folder.last} holds only weights. Start a new run from it with --init_from.")
-    changes = check_changes(saved, cli.model.run_config, cli.algorithm, cli.defaults)
+    rules = cli.algorithm.fixed_options, cli.datamodule.adjustable_options
+    changes = check_changes(saved, cli.model.run_config, cli.defaults, *rules)
     if not changes and (reason := why_over(saved, cli.model.run_config)):
         return f"{reason}."
     return "\n  changing ".join([f"Resuming {folder.path} from step {saved['step']:,}", *changes])
@@ -240,9 +273,11 @@ def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     elif (loss := summary["metrics"].get("holdout/loss")) is not None:
         result += f": held-out loss {loss:,.4g}"
     lines = [f"{result}.", f"  Folder:  {folder.path}"]
-    if (tracking := cli.sections["mlflow"]).delivered:
+    if (tracking := cli.tracking).delivered:
         lines.append(f"  Curves:  {_viewer(store.public(tracking.uri), folder)}")
-    if summary["status"] == "interrupted":
+    if not folder.last.exists():
+        lines.append("  No checkpoint was kept.")
+    elif summary["status"] == "interrupted":
         lines.append(f"  Resume:  {program()} --run_dir {where}")
     elif cli.datamodule.source is not None:
         from lightning_rl.runs.environment import named_code, recipe_code

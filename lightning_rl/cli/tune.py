@@ -13,6 +13,7 @@ from lightning_rl.config.layers import read_request
 from lightning_rl.config.schema import between
 from lightning_rl.errors import TrainingError, missing_extra
 from lightning_rl.studies import configs
+from lightning_rl.studies.results import LOSSES, METRIC
 from lightning_rl.studies.space import read_space
 
 EXAMPLE = """\
@@ -26,7 +27,7 @@ space.yaml:
   model.epochs: {low: 2, high: 10, step: 2}
   model.hidden: [[64, 64], [256, 256]]
 """
-OBJECTIVES = {"final": "final evaluation return", "curve": "mean evaluation return over the budget"}
+OBJECTIVES = {"final": "final {}", "curve": "mean {} over the budget"}
 
 
 def parser() -> Parser:
@@ -38,10 +39,12 @@ def parser() -> Parser:
     add_engine_options(parser)
     seeds = number(Annotated[int, between(0, MAX_RUNS)])
     add("--confirm_seeds", type=seeds, default=3, metavar="N", help="new seeds for the best; default: 3")
+    add("--metric", default=METRIC, metavar="NAME", help=f"the score; default: {METRIC}")
+    add("--minimize", action="store_true", help="less is better, as it always is for a loss")
     add(
         "--objective",
         choices=OBJECTIVES,
-        help="maximise the last evaluation, or their mean over the budget; "
+        help="the score's last value, or its mean over the budget; "
         "default: curve with --solved.at, else final",
     )
     add("--pruner", choices=("median", "none"), default="median", help="stop weak trials; default: median")
@@ -58,10 +61,14 @@ def main(args: list[str]) -> None:
     request = read_request(rest)
     space = read_space(read_yaml(options.space.expanduser()), str(options.space))
     dimensions = {name: dimension.describe() for name, dimension in space.items()}
-    name = configs.default_name(request.config, request.extra, dimensions, options.objective, options.seed)
+    minimize = options.minimize or options.metric.startswith(LOSSES)
+    goal = [options.metric, minimize] if minimize or options.metric != METRIC else []
+    name = configs.default_name(
+        request.config, request.extra, dimensions, options.objective, options.seed, *goal
+    )
     path = (options.tune_dir or Path("mlruns", "searches", name)).expanduser()
     with launching(make_pool(options, max(options.trials, options.confirm_seeds)), request.extra) as launcher:
-        from lightning_rl.studies.tune import Search, tune
+        from lightning_rl.studies.tune import Search, show_score, tune
 
         search = Search(
             options.trials,
@@ -70,12 +77,17 @@ def main(args: list[str]) -> None:
             options.startup_trials,
             options.seed,
             options.confirm_seeds,
+            options.metric,
+            minimize,
         )
         result = tune(launcher, path, [request.config], space, search)
-    print(f"\nTrial {result.trial} is the best, by its {OBJECTIVES[result.objective]}:")
+    measure = OBJECTIVES[result.objective].format(
+        "evaluation return" if search.metric == METRIC else search.metric
+    )
+    print(f"\nTrial {result.trial} is the best, by its {measure}{' (less is better)' * minimize}:")
     for name, value in result.params.items():
         print(f"  --{name} {shlex.quote(configs.show(value))}")
-    print(f"  In the search:  {result.value:,.2f}")
+    print(f"  In the search:  {show_score(result.value)}")
     if result.confirmed:
         interval = " [95% interval]" if result.confirmed.has_interval else ""
         print(f"  On new seeds:   {result.confirmed}, as IQM{interval}")

@@ -15,6 +15,7 @@ DEFAULT_MODEL, DEFAULT_OFFLINE_MODEL = "PPO", "IQL"
 #: Options whose flag is taken as typed, even if it looks like a number. So are the `…_from` options.
 TEXT = {
     "run_dir",
+    "trainer.default_root_dir",
     "init_weights",
     "model",
     "data.env",
@@ -34,6 +35,9 @@ TIED_TO_MODEL = {
     "buffer_size",
     "buffer_device",
 }
+#: Lightning's names for options of ours.
+ALIASES = {"trainer.default_root_dir": "run_dir", "trainer.log_every_n_steps": "log.every"}
+EXTENSIONS = "extensions"
 #: Flags that refer to the class named by the flag before them.
 CLASS_ARGUMENTS = ("trainer.callbacks.", "trainer.logger.")
 #: The headings besides `model`, and an option of each.
@@ -47,6 +51,8 @@ class Request:
 
     config: dict[str, Any] = field(default_factory=dict)
     extra: list[str] = field(default_factory=list)
+    #: The arguments as they were typed, if they were.
+    typed: list[str] | None = None
 
 
 def split_flags(args: list[str]) -> list[tuple[str, str | None]]:
@@ -73,15 +79,37 @@ def model_name(name: str) -> str:
     return MODELS.get(short.lower(), name)
 
 
-def _model_section(section: Any) -> dict[str, Any]:
+def class_section(key: str, section: Any) -> dict[str, Any]:
     """`SAC`, `{lr: 1e-3}` and `{class_path: SAC, init_args: {lr: 1e-3}}`, all in the last form."""
     if isinstance(section, str):
         section = {"class_path": section}
     if not isinstance(section, dict) or not isinstance(section.get("init_args") or {}, dict):
-        raise ConfigError(f"model must be an algorithm's name or hold its options, but is {section}.")
+        what = "an algorithm's name" if key == "model" else "a class path"
+        raise ConfigError(f"{key} must be {what} or hold its options, but is {section}.")
     section = dict(section)
     named = {"class_path": model_name(str(section.pop("class_path")))} if "class_path" in section else {}
     return named | {"init_args": (section.pop("init_args", None) or {}) | section}
+
+
+def _lay_extensions(listed: list[dict[str, Any]], given: Any, add: bool) -> list[dict[str, Any]]:
+    """Classes replace the list, or `add` to it. Options alone are for the last of the list."""
+    entries = [class_section(EXTENSIONS, x) for x in (given if isinstance(given, list) else [given]) if x]
+    if isinstance(given, dict) and given and "class_path" not in given:
+        if not listed:
+            option = next(iter(entries[0]["init_args"]), "init_args")
+            raise ConfigError(f"--extensions.{option} needs a class path in --extensions, before it.")
+        _merge(listed[-1], entries[0])
+        return listed
+    for entry in entries:
+        if "class_path" not in entry:
+            raise ConfigError(
+                f"Each of the extensions needs a class_path, and {entry['init_args']} has none."
+            )
+    if add:
+        return listed + entries
+    if len(entries) == len(listed) == 1 and entries[0]["class_path"] == listed[0]["class_path"]:
+        return _lay_extensions(listed, {"init_args": entries[0]["init_args"]}, False)
+    return entries
 
 
 def _nest(name: str, value: Any) -> dict[str, Any]:
@@ -102,16 +130,31 @@ def _merge(base: dict[str, Any], layer: dict[str, Any]) -> None:
             base[key] = copy.deepcopy(value)
 
 
+def _without_aliases(given: dict[str, Any]) -> dict[str, Any]:
+    given = dict(given)
+    if isinstance(trainer := given.get("trainer"), dict):
+        given["trainer"] = {key: value for key, value in trainer.items() if f"trainer.{key}" not in ALIASES}
+        given |= {name: value for key, value in trainer.items() if (name := f"trainer.{key}") in ALIASES}
+    for alias, name in ALIASES.items():
+        if (value := given.pop(alias, None)) is not None and given.setdefault(name, value) != value:
+            raise ConfigError(f"--{alias} is another name for --{name}. Give only one.")
+    return given
+
+
 def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
     """Lay options, whose keys may be dotted, over `config`. A new algorithm drops the old one's options."""
     layer: dict[str, Any] = {}
-    for key, value in given.items():
+    for key, value in _without_aliases(given).items():
+        if (heading := str(key).partition(".")[0]) in (EXTENSIONS, f"{EXTENSIONS}+"):
+            listed = config.get(EXTENSIONS, [])
+            config[EXTENSIONS] = _lay_extensions(listed, _nest(key, value)[heading], heading.endswith("+"))
+            continue
         if value is None and (key == "model" or key in SECTIONS):
             continue  # A heading whose lines are all commented out.
         if key in SECTIONS and not isinstance(value, dict):
             raise ConfigError(f"{key} holds options, such as --{key}.{SECTIONS[key]}, but is set to {value}.")
         part = _nest(str(key), value)
-        _merge(layer, {"model": _model_section(part["model"])} if "model" in part else part)
+        _merge(layer, {"model": class_section("model", part["model"])} if "model" in part else part)
     old, new = (source.get("model", {}).get("class_path") for source in (config, layer))
     if old and new and old != new:
         config["model"] = {}
@@ -144,10 +187,14 @@ def read_request(args: list[str]) -> Request:
 
     With no file, algorithm or environment, the base is the run folder's own config or the default preset.
     """
-    request, flags = Request(), dict[str, Any]()
-    files = []
+    request, flags = Request(typed=args), dict[str, Any]()
+    files, extensions = [], list[dict[str, Any]]()
     for name, text in split_flags(args):
-        if name.endswith(("+", ".help")) or name.startswith(CLASS_ARGUMENTS):
+        name = EXTENSIONS if name == f"{EXTENSIONS}.help" and text else name
+        if re.match(rf"{EXTENSIONS}\b", name) and text is not None:  # In order, and the flag may repeat.
+            again = name == EXTENSIONS and any(EXTENSIONS in layer for layer in extensions)
+            extensions.append({name + "+" * again: flag_value(name, text)})
+        elif name.endswith(("+", ".help")) or name.startswith(CLASS_ARGUMENTS):
             request.extra += [f"--{name}"] if text is None else [f"--{name}={text}"]
         elif text is None:
             raise ConfigError(f"--{name} needs a value, as in --{name} true.")
@@ -155,10 +202,11 @@ def read_request(args: list[str]) -> Request:
             files.append(read_yaml(find_config(text)))
         else:
             flags[name] = flag_value(name, text)
+    flags = _without_aliases(flags)
     if not files and not {"model", "data.env", "data.tasks", "data.dataset"} & flags.keys():
         stored = Path(flags["run_dir"], RUN_CONFIG).expanduser() if "run_dir" in flags else None
         files = [read_yaml(stored if stored and stored.is_file() else find_config(DEFAULT_PRESET))]
-    for layer in [*files, flags]:
+    for layer in [*files, flags, *extensions]:
         apply_layer(request.config, layer)
     if "env" not in (data := request.config.get("data", {})) and isinstance(data.get("tasks"), list):
         first = next(iter(data["tasks"]), None)

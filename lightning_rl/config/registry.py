@@ -46,8 +46,13 @@ BASE = Parts(
         "lightning_rl.networks.wandering.RandomPolicy": "policies.random:RandomPolicy",
     },
 )
-#: An algorithm adds these to a trainer that lacks them.
-DEFAULT_CALLBACKS = ("lightning_rl.callbacks.ratio:ReplayRatio", "lightning_rl.callbacks.threads:Threads")
+#: A trainer that lacks one of these gets it. The last runs after all other callbacks but the checkpoints.
+ESSENTIAL_CALLBACKS = (
+    "lightning_rl.callbacks.ratio:ReplayRatio",
+    "lightning_rl.callbacks.metrics:TrainingMetrics",
+    "lightning_rl.callbacks.threads:Threads",
+    "lightning_rl.callbacks.epochs:Epochs",
+)
 #: The algorithms that learn any task online.
 AGENTS = ("PPO", "PolicyGradient", "DQN", "SAC", "TD3", "DreamerV3")
 

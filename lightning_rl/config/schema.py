@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from lightning_rl.errors import ConfigError, notices
@@ -81,6 +81,16 @@ def options_of(owner: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(owner).parameters
 
 
+def defaults_of(kind: type) -> dict[str, Any]:
+    """A class's options and their defaults. Its `**kwargs` are those of its parent or `forwards_to`."""
+    options = options_of(kind).values()
+    own = {x.name: x.default for x in options if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+    parent: Any = getattr(kind, "forwards_to", kind.__base__)
+    if parent is not object and any(option.kind is option.VAR_KEYWORD for option in options):
+        own |= {name: default for name, default in defaults_of(parent).items() if name not in own}
+    return own
+
+
 def rules(hint: object) -> Iterator[object]:
     """Those anywhere in an annotation. A `Literal` is one too."""
     if get_origin(hint) is Literal:
@@ -110,6 +120,8 @@ def _values(value: Any) -> Iterator[Any]:
 
 def broken_rule(hint: object, value: object) -> str | None:
     """As the end of a sentence about the option."""
+    if value is None and get_origin(members(hint)[0]) is Literal and NoneType not in members(hint):
+        return f"must be {next(rules(hint))}, but is None"
     for rule, part in itertools.product(rules(hint), _values(value)):
         with contextlib.suppress(TypeError):  # Such as text for a number.
             if not isinstance(rule, Rule) or rule.holds(part):
@@ -129,7 +141,7 @@ def check_options(owner: Callable[..., Any], section: str, given: Mapping[str, A
                 continue
             if isinstance(rule, UsedWith):
                 note_unused(owner, section, f"without {rule.condition(section)}", **{name: given[name]})
-            elif given[name] != option.default:
+            elif given[name] not in (option.default, None):
                 raise ConfigError(f"{flag(section, name)} needs {rule.condition(section)}.")
 
 

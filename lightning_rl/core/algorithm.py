@@ -1,7 +1,7 @@
 """The base of every algorithm: it runs a round, and a subclass says what one update is."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Annotated, Any, ClassVar
 
@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.backend.compilation import before_each_run, tracing
-from lightning_rl.backend.kernels import norms
-from lightning_rl.backend.lightning_internals import count_round
+from lightning_rl.backend.lightning_internals import call_hook, count_rounds, set_logging_step
 from lightning_rl.config.schema import Count, Positive, Requires, check_options
-from lightning_rl.core.batches import Needs, Rollout, Round, Transitions
+from lightning_rl.core.batches import Episode, Needs, Rollout, Round, Transitions
+from lightning_rl.core.gradients import OWN_CLIPPING, Clipping, apply_gradients, apply_with_hooks
 from lightning_rl.core.lifecycle import Lifecycle
 from lightning_rl.core.modes import as_when_acting
 from lightning_rl.core.optimizer import TraceableOptimizer, trainable
 from lightning_rl.core.rates import follow_schedule, settle_rates
-from lightning_rl.core.run import run_of
 from lightning_rl.errors import TrainingError
 from lightning_rl.functional.schedules import Schedule
 from lightning_rl.imports import plain
@@ -101,7 +100,7 @@ class Algorithm(Lifecycle):
 
     def anneal(self, progress: float) -> None:
         """Set scheduled values before a round's updates; `progress` is the budget's share spent before it."""
-        for optimizer in self.trainer.optimizers:
+        for optimizer in self._every_optimizer():
             follow_schedule(optimizer, self.lr_schedule, progress)
 
     # What a subclass calls.
@@ -138,19 +137,19 @@ class Algorithm(Lifecycle):
             if isinstance(optimizer, TraceableOptimizer):
                 optimizer.apply([])
             return loss.detach()
+        if hooks := self._gradient_hooks:
+            if tracing():
+                raise TypeError(f"a graph cannot call {hooks[0]}")
+            call_hook(self.trainer, "on_before_backward", total)
         grads = torch.autograd.grad(total, params, allow_unused=True, materialize_grads=True)
-        grads = tuple(self.clock.ranks.mean_each(grads))
-        excess = None
-        if self.max_grad_norm is not None:
-            norm = torch.linalg.vector_norm(torch.stack(norms(grads)))
-            excess = (norm / self.max_grad_norm).clamp(min=1)
-        if isinstance(optimizer, TraceableOptimizer):
-            optimizer.apply(grads, excess)
+        grads, clipping = (
+            tuple(self.clock.ranks.mean_each(grads)),
+            self._clipping or Clipping(self.max_grad_norm),
+        )
+        if hooks:
+            apply_with_hooks(self, optimizer, params, grads, None if OWN_CLIPPING in hooks else clipping)
         else:
-            optimizer.zero_grad()  # A weight that was frozen since would move by its last gradient.
-            for param, grad in zip(params, grads, strict=True):
-                param.grad = grad if excess is None else grad / excess
-            optimizer.step()
+            apply_gradients(optimizer, params, grads, clipping)
         return loss.detach()
 
     def restart(self, module: nn.Module, fresh: nn.Module) -> None:
@@ -159,15 +158,6 @@ class Algorithm(Lifecycle):
         for optimizer in self.trainer.optimizers:
             for param in module.parameters():
                 optimizer.state.pop(param, None)
-
-    def report(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """Log values at a step, by default the present one. `self.log` is slow and rounds large steps."""
-        step = self.clock.step if step is None else step
-        metrics = {name: float(value) for name, value in metrics.items()}
-        self.clock.latest.update(metrics)
-        run_of(self.trainer).reported.emit(metrics, step)
-        for logger in self.trainer.loggers:
-            logger.log_metrics(metrics, step=step)
 
     # The round.
 
@@ -179,7 +169,7 @@ class Algorithm(Lifecycle):
         progress = min((self.clock.step - batch.steps) / self.clock.budget, 1.0)
         with self.clock.timing("update"):
             self.anneal(progress)
-            for optimizer in self.trainer.optimizers if self.lr_schedule != "constant" else ():
+            for optimizer in self._every_optimizer() if self.lr_schedule != "constant" else ():
                 settle_rates(optimizer)
             if self._modes:
                 self._learn_in_modes(batch, progress)
@@ -192,13 +182,31 @@ class Algorithm(Lifecycle):
                 f"On a data set the budget counts updates, so {type(self).__name__}.update must call `learn` "
                 "once per batch."
             )
-        count_round(self.trainer)
+        count_rounds(self.trainer)
+        set_logging_step(self.trainer, self.clock.step)
         if self.clock.over:
             self.trainer.should_stop = True
 
     def on_train_batch_end(self, *args: object) -> None:
         self._modes.rest()  # A callback may have called `train`.
         self.trainer.should_stop = self.clock.ranks.any(self.trainer.should_stop)
+
+    def validation_step(self, batch: Sequence[Episode], batch_idx: int) -> None:
+        """`batch` is an evaluation's episodes. In `fit`, their metrics are logged already."""
+
+    def test_step(self, batch: Sequence[Episode], batch_idx: int) -> None:
+        """`batch` is the test's episodes."""
+
+    def to_store(self, rollout: Rollout) -> Rollout:
+        """Fresh steps as the replay should keep them."""
+        for extension in self._extensions.values():
+            if extension.rewrites_fresh:
+                with self._modes.learning() if self._modes else nullcontext():
+                    rollout = extension.rewrite_fresh(self, rollout.to(self.device)).to(rollout.reward.device)
+        return rollout
+
+    def _every_optimizer(self) -> list[torch.optim.Optimizer]:
+        return [*self.trainer.optimizers, *(x for part in self._extensions.values() for x in part.optimizers)]
 
     def _learn_from(self, batch: Round, progress: float) -> None:
         if batch.replay is None:

@@ -25,6 +25,8 @@ class Episode:
     logs: dict[str, float]
     #: Its place among the datamodule's tasks; None if it began before any were set.
     task: int | None = None
+    #: `info`'s `is_success` or `success` at its last step; None if none of its steps had either.
+    success: float | None = None
 
 
 @dataclass

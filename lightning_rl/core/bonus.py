@@ -2,18 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_rl.config.schema import NonNegative, check_options
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.batches import Rollout
+from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout, Transitions
 from lightning_rl.core.extension import Extension
 from lightning_rl.functional.losses import weighted_mean
 
 #: Steps, for a discount of 1.
 MAX_HORIZON = 1000
+#: The fresh steps that the usual bonus is averaged over, where a round has too few.
+USUAL_STEPS = 1000
 
 
 def forgone(mean: Tensor, gamma: float) -> Tensor:
@@ -24,9 +28,15 @@ def forgone(mean: Tensor, gamma: float) -> Tensor:
     return mean * gamma / max(1 - gamma, 1 / MAX_HORIZON)
 
 
+class Unrolling(Protocol):
+    def steps(self, rows: np.ndarray) -> tuple[Transitions, Tensor]:
+        """The single steps within n-step rows, and the discount of each as [n, row]."""
+
+
 class Bonus(Extension):
-    """Rewrites the rewards that an algorithm learns from. Logged returns and replay keep the true ones. A
-    subclass supplies `of_rollout`, and serves algorithms that learn from fresh rollouts and have a `gamma`.
+    """Rewrites the rewards that an algorithm learns from. Logged returns stay the true ones. A
+    subclass supplies `of_rollout`. With replay, a step keeps the bonus that it got when it was fresh, unless
+    the subclass also supplies `of_transitions`.
 
     Args:
         scale: Multiplies the bonus.
@@ -40,9 +50,7 @@ class Bonus(Extension):
 
     @classmethod
     def refusal(cls, algorithm: Algorithm) -> str | None:
-        if algorithm.needs.replay is not None:
-            return "it pays for whole fresh rollouts, and not for replay. Use PPO, or the icm or rnd bonus."
-        if not hasattr(algorithm, "gamma"):
+        if algorithm.needs.replay is None and not hasattr(algorithm, "gamma"):
             return "it changes rewards, so it needs an algorithm that learns from them and has a `gamma`."
         return None
 
@@ -58,9 +66,61 @@ class Bonus(Extension):
         """The bonus of each fresh step, as [time, environment]."""
         raise NotImplementedError
 
+    def of_transitions(self, algorithm: Algorithm, steps: Transitions) -> Tensor:
+        """Optional: the bonus of each single step that is drawn from replay, as it stands now."""
+        raise NotImplementedError
+
+    def _pays_when_drawn(self) -> bool:
+        """Format 1's bonuses that served replay did so by overriding `rewrite`."""
+        return any(getattr(type(self), x) is not getattr(Bonus, x) for x in ("of_transitions", "rewrite"))
+
+    @property
+    def rewrites_fresh(self) -> bool:  # type: ignore[override]
+        return not self._pays_when_drawn() or self._replays_sequences()
+
+    def _replays_sequences(self) -> bool:
+        return bool(cast(ReplayNeeds, self.host[0].needs.replay).length)
+
     def rewrite(self, algorithm: Algorithm, batch: Any) -> Any:
-        bonus = self.of_rollout(algorithm, batch) * batch.valid
-        mean = weighted_mean(bonus, batch.valid.float())
-        algorithm.meter.add({"explore/bonus": mean})
-        bonus = bonus + batch.terminated * forgone(mean, cast(float, algorithm.gamma))
-        return replace(batch, reward=self.reward_coef * batch.reward + bonus)
+        bonus, mean = self._of_valid(algorithm, batch)
+        return self._paid(batch, bonus, forgone(mean, cast(float, algorithm.gamma)))
+
+    def rewrite_fresh(self, algorithm: Algorithm, rollout: Rollout) -> Rollout:
+        (bonus, mean), steps = self._of_valid(algorithm, rollout), rollout.steps
+        seen, usual = min(self.carried.get("steps", 0) + steps, USUAL_STEPS), self.carried.get("usual", 0.0)
+        usual += (float(mean) - usual) * min(steps / max(seen, 1), 1)
+        self.carried = {"steps": seen, "usual": usual}
+        gamma = cast(ReplayNeeds, algorithm.needs.replay).gamma
+        return self._paid(rollout, bonus, forgone(mean.new_tensor(usual), gamma))
+
+    def _of_valid(self, algorithm: Algorithm, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        bonus = self.of_rollout(algorithm, rollout).detach() * rollout.valid
+        algorithm.meter.add({"explore/bonus": (mean := weighted_mean(bonus, rollout.valid.float()))})
+        return bonus, mean
+
+    def _paid(self, rollout: Rollout, bonus: Tensor, at_end: Tensor) -> Rollout:
+        return replace(
+            rollout, reward=self.reward_coef * rollout.reward + (bonus + rollout.terminated * at_end)
+        )
+
+    def rewrite_drawn(self, algorithm: Algorithm, drawn: Drawn) -> Any:
+        if self.rewrites_fresh:
+            return drawn.batch
+        if type(self).of_transitions is Bonus.of_transitions:
+            return self.rewrite(algorithm, drawn.batch)
+        batch, needs = drawn.batch, cast(ReplayNeeds, algorithm.needs.replay)
+        steps, discounts = batch, torch.ones_like(batch.reward).unsqueeze(0)
+        if needs.n_step > 1:
+            # The batch has only a sum's two ends, and each step between them earns a bonus.
+            steps, discounts = cast(Unrolling, drawn.source).steps(drawn.rows)
+        obs, next_obs = steps.obs, steps.next_obs
+        if algorithm.frame_stack > 1:
+            stacked = algorithm.policy.preprocess.names
+            obs, next_obs = (
+                {k: v[:, -1] if k in stacked else v for k, v in o.items()} for o in (obs, next_obs)
+            )
+        steps = steps._replace(obs=obs, next_obs=next_obs, weight=(discounts > 0).flatten().float())
+        bonus = self.of_transitions(algorithm, steps).detach().view_as(discounts)
+        algorithm.meter.add({"explore/bonus": (mean := bonus[0].mean())})
+        bonus = bonus + (steps.discount == 0).view_as(bonus) * forgone(mean, needs.gamma)
+        return batch._replace(reward=self.reward_coef * batch.reward + (discounts * bonus).sum(0))

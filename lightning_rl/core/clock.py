@@ -20,7 +20,10 @@ class Clock:
         self.ranks = ranks
         self.env_steps = 0
         self.updates = 0
+        self.epochs = 0
         self.solved_at_step: int | None = None
+        #: The budget of a run that `EarlyStopping` or `fast_dev_run` has ended.
+        self.stopped_short_of: int | None = None
         #: Seconds spent in each section of the loop.
         self.sections: dict[str, float] = defaultdict(float)
         #: The last value of each logged metric.
@@ -42,7 +45,7 @@ class Clock:
 
     @property
     def over(self) -> bool:
-        return self.step >= self.budget or self.solved_at_step is not None
+        return self.step >= self.budget or self.solved_at_step is not None or bool(self.stopped_short_of)
 
     @property
     def status(self) -> str:
@@ -65,7 +68,9 @@ class Clock:
         return {
             "env_steps": self.env_steps,
             "updates": self.updates,
+            "epochs": self.epochs,
             "solved_at_step": self.solved_at_step,
+            "stopped_short_of": self.stopped_short_of,
             "sections": dict(self.sections),
             "latest": dict(self.latest),
             "seconds": self.seconds,
@@ -73,7 +78,8 @@ class Clock:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.env_steps, self.updates = state["env_steps"], state["updates"]
-        self.solved_at_step = state["solved_at_step"]
+        self.epochs, self.solved_at_step = state.get("epochs", 0), state["solved_at_step"]
+        self.stopped_short_of = state.get("stopped_short_of")
         self.sections.update(state["sections"])
         self.latest.update(state["latest"])
         self._origin -= state["seconds"]

@@ -1,43 +1,47 @@
 """An algorithm outside its rounds: building its networks, and saving and restoring them."""
 
 import copy
-import pkgutil
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, ClassVar, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from lightning_rl.backend.allocator import keep_freed_memory
 from lightning_rl.backend.compiled_steps import CompiledSteps
-from lightning_rl.backend.lightning_internals import has_trainer
-from lightning_rl.config.registry import CALLBACKS, DEFAULT_CALLBACKS
+from lightning_rl.backend.lightning_internals import count_rounds, find_last_checkpoint, has_trainer
+from lightning_rl.config.registry import CALLBACKS
 from lightning_rl.config.schema import flag
-from lightning_rl.core.clock import Clock
+from lightning_rl.core.callback import RunCallback
+from lightning_rl.core.description import check_resume, describe
 from lightning_rl.core.extension import Extension
+from lightning_rl.core.gradients import GRADIENT_HOOKS, Clipping
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.modes import Modes
 from lightning_rl.core.optimizer_state import make_resumable
 from lightning_rl.core.policy import Policy
+from lightning_rl.core.reporting import Reporting
 from lightning_rl.core.run import DataSource, Run, run_of
-from lightning_rl.core.trainer_checks import check_trainer
-from lightning_rl.errors import ConfigError, TrainingError, notice_once
-from lightning_rl.imports import path_of, plain
+from lightning_rl.core.state_keys import data_key, from_stored_keys, stored_name, to_stored_keys
+from lightning_rl.core.trainer import callbacks_of, overridden
+from lightning_rl.errors import CheckpointError, ConfigError, TrainingError, notice_once
+from lightning_rl.imports import plain
 from lightning_rl.spaces import Spaces
 from lightning_rl.version import FORMAT_VERSION
 
 
-class Lifecycle(LightningModule):
+class Lifecycle(Reporting):
     """The half of `Algorithm` that Lightning calls before, between and after rounds."""
 
     policy: Policy
     #: What every policy's constructor takes.
     policy_options: dict[str, Any]
-    clock: Clock
+    fixed_options: ClassVar[frozenset[str]]
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,6 +53,11 @@ class Lifecycle(LightningModule):
         self._extension_states: dict[str, Any] = {}
         #: The modules that each extension had before it was first built.
         self._unbuilt: dict[Extension, set[str]] = {}
+        #: The trainer's clipping, which prevails over `max_grad_norm`; and the hooks that want gradients.
+        self._clipping: Clipping | None = None
+        self._gradient_hooks: list[str] = []
+        #: The step of the weights, if they were loaded for something else than `fit`.
+        self.loaded_step: int | None = None
 
     @property
     def _extensions(self) -> Mapping[str, Extension]:
@@ -70,24 +79,27 @@ class Lifecycle(LightningModule):
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
-        """The budget ends a run. This is the only hook before Lightning warns of an unset `max_epochs`."""
+        """The only hook before Lightning checks its settings and looks for a checkpoint."""
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
-        if trainer is not None and trainer.fit_loop.max_epochs is None:
-            trainer.fit_loop.max_epochs = 1000  # Its own default. A run is one epoch.
-
-    def configure_callbacks(self) -> list[Callback]:
-        """Only the missing ones, since Lightning would replace the trainer's own of the same class."""
-        kinds, present = map(pkgutil.resolve_name, DEFAULT_CALLBACKS), cast(Any, self.trainer).callbacks
-        return [kind() for kind in kinds if not any(isinstance(other, kind) for other in present)]
+        if trainer is not None:
+            self.automatic_optimization = True  # Until `setup`, or it would refuse `gradient_clip_val`.
+            trainer.fit_loop.max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+            find_last_checkpoint(trainer, Path(trainer.default_root_dir, "checkpoints", "last.ckpt"))
 
     def setup(self, stage: str) -> None:
-        run = run_of(self.trainer)
-        check_trainer(self.trainer)
+        run, self.automatic_optimization = run_of(self.trainer), False
+        if run.fitting:
+            self.loaded_step, self._unreported = None, {}
+        elif run.built:
+            return
+        elif (earlier := getattr(self, "clock", run.clock)) is not run.clock:
+            run.clock.load_state_dict(earlier.state_dict())
         self.clock = run.clock
         run.ready.emit()
         for name, _ in sorted(self._extensions.items(), key=lambda entry: entry[1].precedence):
             self.extensions[name] = self.extensions.pop(name)
         self._build_all(run)
+        run.built = True
         if isinstance(self.trainer.strategy, DDPStrategy):
             # torch's wrapper expects one `backward` per `forward`. `minimize` averages the gradients instead.
             self.trainer.strategy.configure_ddp = lambda: None  # type: ignore[method-assign]
@@ -97,6 +109,7 @@ class Lifecycle(LightningModule):
         if reason := self.refusal(data.spaces):
             raise ConfigError(f"{name} cannot serve {data.spaces.action.space}: {reason}")
         for extension in self._extensions.values():
+            extension.host = (run.algorithm,)
             self._unbuilt.setdefault(extension, {name for name, _ in extension.named_children()})
         if self.built_for is None:
             self._build_for(data)
@@ -138,6 +151,9 @@ class Lifecycle(LightningModule):
 
     def on_fit_start(self) -> None:
         keep_freed_memory()
+        limit, by_value = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm == "value"
+        self._clipping = Clipping(limit, by_value) if limit else None
+        self._gradient_hooks = overridden(self.trainer, GRADIENT_HOOKS)
         # Target networks and frozen backbones are meant to be, and `Modes` sees to the rest.
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode", module="lightning")
         if self.clock.ranks.size > 1:  # Networks that were built before `fit` were not seeded by it.
@@ -153,16 +169,13 @@ class Lifecycle(LightningModule):
                 make_resumable(optimizer, self)
             if name in states:
                 extension.restore(states[name]["snapshot"])
+                extension.carried = states[name].get("carried", {})
                 for optimizer, state in zip(extension.optimizers, states[name]["optimizers"], strict=True):
                     optimizer.load_state_dict(state)
 
     def describe_run(self) -> dict[str, Any]:
-        """The CLI's config; or, from Python, the same form for the model and the data."""
-        if self.run_config is not None:
-            return self.run_config
-        data = run_of(self.trainer).data
-        model = {"class_path": path_of(type(self)), "init_args": plain(dict(self.hparams))}
-        return {"seed": data.seed, "steps": self.clock.budget, "model": model} | data.describe()
+        """The CLI's config; or, from Python, the same form."""
+        return describe(run_of(self.trainer)) if self.run_config is None else self.run_config
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         for name, value in checkpoint["state_dict"].items():
@@ -176,6 +189,13 @@ class Lifecycle(LightningModule):
         checkpoint["add_ons"] = [key for key in CALLBACKS if key in run.add_ons]
         run.data.stamp(checkpoint)
         checkpoint["meter"] = self.meter.state_dict()
+        checkpoint["unreported"] = {name: (at, float(x)) for name, (at, x) in self._unreported.items()}
+        to_stored_keys(checkpoint, run.data, callbacks_of(self.trainer))
+        if (result := run.validating) and result.state is not None and result.step != self.clock.step:
+            # An evaluation in the background. Of its step, only the weights are left.
+            checkpoint |= {"state_dict": result.state, "step": result.step}
+            checkpoint["env_steps"] = 0 if self.clock.offline else result.step
+            checkpoint.pop("optimizer_states", None)
         # Modules keep what belongs to a rank's own environments as extra state.
         extra = {
             name: part for name, part in checkpoint["state_dict"].items() if name.endswith("_extra_state")
@@ -185,12 +205,13 @@ class Lifecycle(LightningModule):
         if "optimizer_states" in checkpoint:
             states = {
                 name: {"snapshot": part.snapshot(), "optimizers": [o.state_dict() for o in part.optimizers]}
+                | {"carried": part.carried}
                 for name, part in self._extensions.items()
             }
             checkpoint["extensions"] = self.clock.ranks.gather_at_first(states)
         else:
             # Lightning adds the datamodule, and so the replay, even when asked for weights only.
-            checkpoint.pop(type(run.data).__qualname__, None)
+            checkpoint.pop(stored_name(run.data), None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Spaces.from_description(checkpoint["policy"]["spaces"])
@@ -199,12 +220,10 @@ class Lifecycle(LightningModule):
             self.policy_options = checkpoint["policy_options"] | self.policy_options
             self.build(saved)
             self._modes.note_built(self)
-            weights, mine = checkpoint["state_dict"].items(), set(self.state_dict())
-            checkpoint["state_dict"] = {
-                k: v for k, v in weights if k in mine or not k.startswith("extensions.")
-            }
+            self._take_only_weights(checkpoint)
         elif has_trainer(self):
-            self._prepare_to_resume(run_of(self.trainer), checkpoint["add_ons"], saved)
+            run = run_of(self.trainer)
+            (self._prepare_to_resume if run.fitting else self._prepare_to_play)(run, checkpoint, saved)
         if not saved.same_as(now := self.policy.spaces):
             raise ConfigError(
                 f"The environment's spaces have changed. The checkpoint has {saved.summary()}; now they are "
@@ -220,13 +239,41 @@ class Lifecycle(LightningModule):
         # The clock says where the run stands. Lightning's own counters would call a stopped epoch done.
         checkpoint.pop("loops", None)
 
-    def _prepare_to_resume(self, run: Run, add_ons: list[str], saved: Spaces) -> None:
-        if lost := next((key for key in add_ons if key not in run.add_ons), None):
+    def _take_only_weights(self, checkpoint: dict[str, Any]) -> None:
+        """Of the extensions, those that both have."""
+        theirs, mine = checkpoint["state_dict"], self.state_dict()
+        weights = {k: v for k, v in mine.items() if k.startswith("extensions.")} | theirs
+        checkpoint["state_dict"] = {
+            k: v for k, v in weights.items() if k in mine or not k.startswith("extensions.")
+        }
+        self.loaded_step = checkpoint["step"]
+
+    def _prepare_to_play(self, run: Run, checkpoint: dict[str, Any], saved: Spaces) -> None:
+        own, self.policy_options = self.policy_options, checkpoint["policy_options"] | self.policy_options
+        if run.data.read_like(saved) or own.keys() != self.policy_options.keys():
+            self._rebuild(run)
+        self._take_only_weights(checkpoint)
+        checkpoint.pop(data_key(checkpoint) or "", None)
+        checkpoint.pop("extensions", None)
+        others = {part.state_key for part in callbacks_of(self.trainer) if not isinstance(part, RunCallback)}
+        checkpoint["callbacks"] = {k: v for k, v in checkpoint.get("callbacks", {}).items() if k in others}
+
+    def _prepare_to_resume(self, run: Run, checkpoint: dict[str, Any], saved: Spaces) -> None:
+        if lost := next((key for key in checkpoint["add_ons"] if key not in run.add_ons), None):
             # Its last task weights or factors would otherwise stay for good.
             raise ConfigError(
                 f"A resumed run cannot turn off {flag(lost, CALLBACKS[lost].example)} (from Python, "
                 f"{CALLBACKS[lost].name}). Give it again; or start a new run, with --init_from to keep "
                 "the weights."
             )
+        if "optimizer_states" not in checkpoint:
+            raise CheckpointError(
+                f"{self.trainer.ckpt_path} holds only weights. Start a new run from it with WarmStart."
+            )
+        if self.run_config is None:  # The command line has compared them already.
+            check_resume(run, checkpoint)
+        from_stored_keys(checkpoint, run.data, callbacks_of(self.trainer))
+        count_rounds(self.trainer, checkpoint["global_step"] - self.trainer.global_step)
+        self._unreported = dict(checkpoint.get("unreported", {}))
         if run.data.read_like(saved):
             self._rebuild(run)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Protocol, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, ParamSpec, Protocol, cast
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_rl.core.batches import Rollout, Round
+from lightning_rl.core.batches import Episode, Rollout, Round
 from lightning_rl.core.clock import Cadence, Clock
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import Task
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning_rl.core.algorithm import Algorithm
 
 P = ParamSpec("P")
+Score = Literal["return", "success_rate"]
 
 
 class Event(Generic[P]):
@@ -37,8 +38,16 @@ class DataSource(Protocol):
     """What every datamodule offers. `data.online.collecting` gives the replay and the choice of tasks."""
 
     spaces: Spaces
+    #: The class of ours that it is, or derives from.
+    kind: type
     seed: int
+    #: Whether the seed was given, and not drawn.
+    seeded: bool
     num_envs: int
+    #: The fewest steps of a round, over all ranks.
+    round_steps: int
+    #: The options that a resumed run may change.
+    adjustable_options: frozenset[str]
     #: Seconds to wait for another process.
     timeout: float
 
@@ -61,6 +70,9 @@ class DataSource(Protocol):
     def describe(self) -> dict[str, Any]:
         """Its part of a run's config."""
 
+    def dataset(self) -> dict[str, Any] | None:
+        """The name, digest and size of the data set, if there is one."""
+
     def stamp(self, checkpoint: dict[str, Any]) -> None:
         """Add what even a weights-only checkpoint says of the data."""
 
@@ -70,7 +82,7 @@ class DataSource(Protocol):
 
 class EvaluationResult(NamedTuple):
     step: int
-    #: The mean return; or with no environment, minus the held-out loss.
+    #: What `best.ckpt` goes by: `Evaluating.ranked_by`; or with no environment, minus the held-out loss.
     score: float
     #: The mean return on each task.
     scores: list[float]
@@ -78,6 +90,9 @@ class EvaluationResult(NamedTuple):
     state: dict[str, Tensor] | None = None
     #: With `keep_rollouts`: this rank's steps, in rollouts that begin and end with episodes.
     rollouts: Sequence[Rollout] = ()
+    episodes: Sequence[Episode] = ()
+    #: All that it logged.
+    metrics: Mapping[str, float] = {}
 
 
 class Evaluating(Protocol):
@@ -87,6 +102,8 @@ class Evaluating(Protocol):
     #: The place of the one task that the score goes by.
     target: int | None
     keep_rollouts: bool
+    #: What ranks evaluations.
+    ranked_by: Score
 
     def poll(self, run: "Run") -> None:
         """Take in an evaluation that has ended, and begin one if it is time. Any callback may ask."""
@@ -94,9 +111,15 @@ class Evaluating(Protocol):
     def evaluate(self, run: "Run") -> EvaluationResult:
         """Of the present policy; played at most once per step."""
 
+    def assess(self, run: "Run", step: int, testing: bool) -> EvaluationResult:
+        """For `Trainer.validate` and `test`: of weights from this step, and neither logged nor announced."""
+
 
 class Criterion(Protocol):
     """Says when a task is solved."""
+
+    @property
+    def metric(self) -> Score | None: ...
 
     def follow(self, task: int) -> None:
         """Judge this task of a sequence, and leave it to the caller of `passes` to act on that."""
@@ -130,10 +153,14 @@ class Run:
     clock: Clock
     #: The run's folder.
     path: str
+    #: False under `Trainer.validate` and `test`.
+    fitting: bool = True
+    #: Under `fast_dev_run`: the rounds to learn from.
+    trial_rounds: int = 0
     #: Every callback is set up, and the networks are about to be built.
     ready: Event[[]] = field(default_factory=Event)
-    #: Metrics were logged, at a step.
-    reported: Event[[Mapping[str, float], int]] = field(default_factory=Event)
+    #: A callback or scheduler is about to read a metric of training.
+    monitoring: Event[[]] = field(default_factory=Event)
     evaluated: Event[[EvaluationResult]] = field(default_factory=Event)
     evaluation: Evaluating | None = None
     criterion: Criterion | None = None
@@ -144,6 +171,30 @@ class Run:
     add_ons: set[str] = field(default_factory=set)
     #: The MLflow store that the user named.
     tracking_uri: str | None = None
+    #: The callbacks' options, as in a config.
+    options: dict[str, Any] = field(default_factory=dict)
+    #: The steps of one of Lightning's epochs, and whether the last round ended one.
+    epoch_steps: int = 0
+    epoch_over: bool = False
+    #: Whether the last round ended at a log point.
+    logged: bool = True
+    #: The step and score of `best.ckpt`.
+    best: dict[str, Any] | None = None
+    #: Whether something goes by a success rate.
+    needs_success: bool = False
+    #: Whether the algorithm is set up for it.
+    built: bool = False
+    #: The evaluation that Lightning's validation hooks are being told of.
+    validating: EvaluationResult | None = None
+
+    @property
+    def knows_success(self) -> bool:
+        """Whether an episode that says nothing of success counts as a failure."""
+        return self.needs_success or any(f"{x}/success_rate" in self.clock.latest for x in ("train", "eval"))
+
+    @property
+    def keeps_files(self) -> bool:
+        return self.fitting and not self.trial_rounds
 
     @property
     def tasks(self) -> Sequence[Task]:

@@ -1,6 +1,7 @@
 """The datamodule of offline training."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from lightning_rl.data.datasets.sampling import Sampler
 from lightning_rl.data.datasets.splitting import hold_out_episodes, hold_out_tasks, unseen_source
 from lightning_rl.data.datasets.table import Table
 from lightning_rl.data.pairing import check_offline, collects_nothing, refuse_extensions
-from lightning_rl.data.rounds import RoundDataModule, Rounds, Seed, round_sizes
+from lightning_rl.data.rounds import ROUND_UPDATES, RoundDataModule, Rounds, Seed
 from lightning_rl.envs.adapters.opening import open_spaces
 from lightning_rl.envs.seeding import DATASET, seed_globals
 from lightning_rl.envs.source import Vectorization
@@ -51,10 +52,12 @@ class OfflineDataModule(RoundDataModule):
         task_id: Show the policy which task it is in, under the observation's key `task`.
         raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
             above them. Default: beneath those that only serve learning.
+        info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*` or `stats/*`.
     """
 
     table: Table
     num_envs = 1
+    adjustable_options = frozenset({"info_keys"})
 
     def __init__(
         self,
@@ -72,12 +75,14 @@ class OfflineDataModule(RoundDataModule):
         tasks: Sequence[Any] = (),
         task_id: bool = False,
         raw_returns: bool | None = None,
+        info_keys: str | Sequence[str] = (),
     ) -> None:
         super().__init__(OfflineDataModule, arguments := dict(locals()), offline=True)
         self._dataset, self._env = dataset, None if env is None else self._make_source(arguments)
         if self._env is None:
             given = {"env_kwargs": env_kwargs, "wrappers": wrappers, "time_limit": time_limit, "tasks": tasks}
             given |= {"action_repeat": action_repeat != 1, "task_id": task_id, "raw_returns": raw_returns}
+            given["info_keys"] = info_keys
             if option := next(filter(given.get, given), None):
                 raise ConfigError(f"--data.{option} needs --data.env.")
         #: Where the policy is evaluated, if anywhere.
@@ -93,6 +98,8 @@ class OfflineDataModule(RoundDataModule):
         return self._open().spaces
 
     def setup(self, stage: str) -> None:
+        if self._goes_on(stage):
+            return
         self._begin_run(self, check_offline)
         if self.current_run.algorithm.needs.acts and self._env is None and self.table.env:
             notices.warning(
@@ -125,15 +132,16 @@ class OfflineDataModule(RoundDataModule):
         if not self._measured:
             self.sampler.measure(algorithm.policy.preprocess)
             self._measured = True
-        return Rounds(
-            self.rounds, 0 if self.clock.over else len(round_sizes(self.clock.step, self.clock.budget))
-        )
+        # The first round may be a short one.
+        steps = self._steps_in_epoch() and self._steps_in_epoch() + self.clock.step % ROUND_UPDATES
+        return Rounds(self.rounds, math.ceil(steps / ROUND_UPDATES))
 
     def rounds(self) -> Iterator[Round]:
-        for updates in round_sizes(self.clock.step, self.clock.budget):
-            if self.clock.over:
-                return
+        clock = self.clock
+        while not (clock.over or self.current_run.epoch_over):
             self._restore_randomness()
+            # Rounds end at the same counts wherever a run was resumed.
+            updates = min(ROUND_UPDATES - clock.step % ROUND_UPDATES, clock.budget - clock.step)
             yield Round(None, self.sampler, updates)
 
     def held_out_batches(self, count: int = HELD_OUT_BATCHES) -> Iterator[Transitions]:

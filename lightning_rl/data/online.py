@@ -65,10 +65,11 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         runners: Collect in other processes.
         raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
             above them. Default: beneath those that only serve learning.
+        info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*` or `stats/*`.
     """
 
     adjustable_options = frozenset(
-        {"rollout_steps", "rollout_episodes", "warmup_steps", "buffer_device", "prefill_share"}
+        {"rollout_steps", "rollout_episodes", "warmup_steps", "buffer_device", "prefill_share", "info_keys"}
     )
 
     def __init__(
@@ -98,6 +99,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         pretrain_updates: Whole | None = None,
         runners: Runners | None = None,
         raw_returns: bool | None = None,
+        info_keys: str | Sequence[str] = (),
     ) -> None:
         super().__init__(EnvDataModule, arguments := dict(locals()), offline=False)
         if rollout_steps and rollout_episodes:
@@ -118,6 +120,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         return open_spaces(self.source)
 
     def setup(self, stage: str) -> None:
+        if self._goes_on(stage):
+            return
         self._saved, self._emptied_at, self.task_mix = None, 0, None
         self._begin_run(
             self, lambda algorithm, ranks: check_online(algorithm, self.options, self.runners, ranks)
@@ -144,6 +148,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             )
         default_steps = 0 if self.rollout_episodes else math.ceil(needs.round_steps / self.num_envs)
         self.rollout_steps: int = options["rollout_steps"] or default_steps
+        regular = envs.always_valid and not self.runners.count
+        self.round_steps = regular * self.rollout_steps * self.num_envs * self.clock.ranks.size or 1
         self.warmup_steps, self.replay = 0, None
         if needs.replay is not None:
             self._open_replay(algorithm, needs.replay, self._device)
@@ -157,8 +163,11 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             self.table, self.clock.pretrain_updates = self.prefill.table, options["pretrain_updates"] or 0
             usual = 0
         one_sequence_each = (needs.length or 0) * self.num_envs * self.clock.ranks.size
-        self.warmup_steps = max(usual if warmup is None else warmup, one_sequence_each)
-        if self.warmup_steps >= self.clock.budget:
+        warmup = usual if warmup is None else warmup
+        if self.current_run.trial_rounds:
+            warmup, self.clock.pretrain_updates = min(warmup, 100), min(self.clock.pretrain_updates, 1)
+        self.warmup_steps = max(warmup, one_sequence_each)
+        if self.warmup_steps >= self.clock.budget and self.current_run.fitting:
             notices.warning(f"The warm-up takes {self.warmup_steps:,} steps, so this run makes no updates.")
         self._new_replay = functools.partial(
             SequenceReplay if needs.length else Replay,
@@ -183,13 +192,11 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         # Only now are the weights loaded and on their device.
         if self.collector is None:
             self._start(self.current_run.algorithm)
-        clock = self.clock
-        left = 0 if clock.over else clock.budget - clock.env_steps
         # An upper bound where rounds vary: a vector environment can spend every other step on resets.
-        steps = self.rollout_steps * self.num_envs * clock.ranks.size
-        regular = self.envs is not None and self.envs.always_valid and not self.runners.count
-        most = math.ceil(left / steps) if regular and steps else 2 * left
-        return Rounds(self.rounds, most + len(round_sizes(clock.updates, clock.pretrain_updates)))
+        exact = self.round_steps > 1 or (self.rollout_steps and self.envs and self.envs.always_valid)
+        most = math.ceil(self._steps_in_epoch() / self.round_steps) * (1 if exact else 2)
+        pretraining = round_sizes(self.clock.updates, self.clock.pretrain_updates)
+        return Rounds(self.rounds, most + len(pretraining))
 
     def _start(self, algorithm: Algorithm) -> None:
         saved, clock = self._saved, self.clock
@@ -231,7 +238,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             self._restore_randomness()
             yield Round(None, self.prefill, updates)
         try:
-            while not self.clock.over:
+            while not (self.clock.over or self.current_run.epoch_over):
                 yield self.next_round()
         except RunnerLost as error:
             # The loop ends as usual, and saves while the ranks are still in touch. `teardown` raises.
@@ -244,14 +251,14 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         clock, before = self.clock, self.clock.env_steps
         with clock.timing("collect"):
             batch = self._collect(self.collector)
+            clock.env_steps += batch.steps
             if self.replay is not None and batch.rollout is not None:
                 if (begun := batch.rollout.first.numpy()[0]).any():
                     # A replaced runner or a failed restore abandons episodes without ending them.
                     self.replay.cut(np.flatnonzero(begun))
-                self.replay.extend(batch.rollout)
+                self.replay.extend(self.current_run.algorithm.to_store(batch.rollout))
         if self.prefill is not None and isinstance(self.replay, Replay):
             batch.replay = Prefilled(self.replay, self.prefill, self.options["prefill_share"])
-        clock.env_steps += batch.steps
         batch.earning_steps = max(clock.env_steps - max(before, self._emptied_at + self.warmup_steps), 0)
         return batch
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.extension import Extension
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.errors import ConfigError
 
@@ -57,9 +58,12 @@ def _check_reading(option: str, algorithm: Algorithm, runners: Runners, ranks: i
 
 
 def refuse_extensions(option: str, algorithm: Algorithm) -> None:
-    """They watch fresh steps or look into the replay. Callbacks add them, so this comes after `setup`."""
+    """Ours, and any that watch fresh steps or look into the replay. This comes after callbacks' `setup`."""
     for extension in algorithm.extensions.values():
-        raise ConfigError(f"{option} cannot be combined with the extension {extension.name}.")
+        kind = type(extension)
+        watches = kind.observe is not Extension.observe or kind.rewrite_drawn is not Extension.rewrite_drawn
+        if watches or kind.__module__.startswith("lightning_rl."):
+            raise ConfigError(f"{option} cannot be combined with the extension {extension.name}.")
 
 
 def collects_nothing(option: str) -> ConfigError:

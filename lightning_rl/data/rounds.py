@@ -13,15 +13,15 @@ from torchrl.checkpoint import GlobalRNGState
 from lightning_rl.backend.ranks import Ranks
 from lightning_rl.config.schema import between, check_options, options_of, whole_numbers
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.batches import Round
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.randomness import restore_globals
 from lightning_rl.core.run import DataSource, Run
+from lightning_rl.core.trainer import check_trainer, equip, trial_rounds
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.data.datasets.table import Table
 from lightning_rl.envs.seeding import derive_seed, seed_globals
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import notice_once, notices
+from lightning_rl.errors import ConfigError, notice_once, notices
 from lightning_rl.imports import plain
 from lightning_rl.spaces import Spaces
 
@@ -40,11 +40,13 @@ class RoundDataModule(LightningDataModule):
     adjustable_options: frozenset[str] = frozenset()
     spaces: Spaces
     current_run: Run
+    round_steps: int = ROUND_UPDATES
     #: The data set, if there is one.
     table: Table | None = None
 
     def __init__(self, kind: type, arguments: dict[str, Any], offline: bool) -> None:
         super().__init__()
+        self.kind, self.seeded = kind, arguments["seed"] is not None
         given = {name: arguments[name] for name in options_of(kind) if name != "runners"}
         check_options(kind, "", {name: given[name] for name in ("seed", "steps")})
         check_options(kind, "data", given)
@@ -54,12 +56,13 @@ class RoundDataModule(LightningDataModule):
         )
         self.runners: Runners = arguments.get("runners") or Runners()
         self.timeout, self.clock = self.runners.timeout, Clock(int(given["steps"]), offline=offline)
-        self._weights_only = False
+        self._weights_only, self._set_up_by = False, 0
         self._saved_rng: dict[str, Any] | None = None
 
     def _make_source(self, arguments: dict[str, Any]) -> EnvSource:
         source = EnvSource.from_options(arguments)
         self.options["tasks"] = plain([task.describe() for task in source.tasks])
+        self.options["info_keys"] = list(source.info_keys)
         return source
 
     def probe_spaces(self) -> Spaces:
@@ -70,15 +73,46 @@ class RoundDataModule(LightningDataModule):
         """Open the environments or the data, as weights that were trained on `like` need them."""
         raise NotImplementedError
 
+    def _goes_on(self, stage: str) -> bool:
+        """Equip the trainer, and say whether it only plays the algorithm that was set up here before."""
+        trainer = cast(Trainer, self.trainer)
+        if stage == "predict":
+            raise ConfigError("Trainer.predict does not apply here. Use the algorithm's policy.predict.")
+        notice_once.cache_clear()
+        check_trainer(trainer)
+        equip(trainer)
+        run, earlier, self._set_up_by = getattr(self, "current_run", None), self._set_up_by, id(trainer)
+        if stage == "fit" or run is None or run.algorithm is not trainer.lightning_module:
+            return False
+        if earlier != id(trainer):
+            self.current_run = Run(self.current_run.algorithm, run.data, self.clock, trainer.default_root_dir)
+        self.current_run.fitting = False
+        return True
+
+    def val_dataloader(self) -> "Rounds":
+        """One batch: an evaluation's episodes."""
+        return Rounds(self._evaluated, 1)
+
+    test_dataloader = val_dataloader
+
+    def _evaluated(self) -> Iterator[Any]:
+        assert self.current_run.validating is not None
+        yield list(self.current_run.validating.episodes)
+
+    def _steps_in_epoch(self) -> int:
+        """At most."""
+        clock = self.clock
+        return 0 if clock.over else min(self.current_run.epoch_steps, clock.budget - clock.step)
+
     def _begin_run(self, data: DataSource, check: Callable[[Algorithm, int], None]) -> None:
         """`check` refuses an algorithm, or a number of ranks."""
         trainer = cast(Trainer, self.trainer)
         algorithm = cast(Algorithm, trainer.lightning_module)
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         check(algorithm, ranks.size)
-        notice_once.cache_clear()
         self.clock, self._saved_rng = Clock(self.clock.budget, ranks, self.clock.offline), None
-        self.current_run = Run(algorithm, data, self.clock, trainer.default_root_dir)
+        how = trainer.state.fn == "fit", trial_rounds(trainer)
+        self.current_run = Run(algorithm, data, self.clock, trainer.default_root_dir, *how)
         self._device, seed = trainer.strategy.root_device, self.options["seed"]
         self.seed: int = ranks.gather(int(torch.randint(2**31, ())) if seed is None else seed)[0]
         seed_globals(self.seed)
@@ -105,6 +139,17 @@ class RoundDataModule(LightningDataModule):
     def describe(self) -> dict[str, Any]:
         data = {name: value for name, value in self.options.items() if name not in ("seed", "steps")}
         return {"data": data, "runners": asdict(self.runners)}
+
+    def dataset(self) -> dict[str, Any] | None:
+        if (table := self.table) is None:
+            return None
+        profile = {name.removeprefix("dataset/"): value for name, value in table.metrics.items()}
+        return {
+            "name": table.name,
+            "digest": table.fingerprint,
+            "profile": profile,
+            "offline": self.clock.offline,
+        }
 
     def stamp(self, checkpoint: dict[str, Any]) -> None:
         if self.clock.offline and self.table is not None:
@@ -139,15 +184,15 @@ def round_sizes(done: int, total: int) -> list[int]:
 
 
 class Rounds:
-    """The train dataloader. It has a length because Lightning prefetches from a loader without one, which
+    """A dataloader. It has a length because Lightning prefetches from a loader without one, which
     would collect each round with the weights from before the previous update.
     """
 
-    def __init__(self, rounds: Callable[[], Iterator[Round]], most: int) -> None:
+    def __init__(self, rounds: Callable[[], Iterator[Any]], most: int) -> None:
         self._rounds, self._most = rounds, most
 
     def __len__(self) -> int:
         return self._most
 
-    def __iter__(self) -> Iterator[Round]:
+    def __iter__(self) -> Iterator[Any]:
         return self._rounds()

@@ -23,7 +23,7 @@ class Step(NamedTuple, Generic[Array]):
     reward: Array
     terminated: Array
     truncated: Array
-    #: False for a row whose action was not used, such as one that spent the step on a reset.
+    #: False for a row that spent the step on a reset, and so did not use its action. It is `truncated`.
     valid: Array
     #: What to act on next, and where that begins an episode.
     obs: dict[str, Array]

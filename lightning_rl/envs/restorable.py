@@ -9,18 +9,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from lightning_rl.envs.infos import Patterns, keep_reports
 from lightning_rl.envs.making import first_use, release, returned_twice
-from lightning_rl.envs.positions import COLUMNS, POSITION, coordinates, minigrid_of
-from lightning_rl.envs.reading import (
-    END_REASON,
-    LATE_MASK,
-    LOG_PREFIX,
-    EnvironmentFault,
-    fault_from,
-    is_scalar,
-    mask_method,
-    read_observation,
-)
+from lightning_rl.envs.positions import COLUMNS, POSITION, minigrid_of
+from lightning_rl.envs.reading import LATE_MASK, EnvironmentFault, fault_from, mask_method, read_observation
 from lightning_rl.envs.scores import ScoreKeeper
 from lightning_rl.envs.seeding import GLOBALS, SEEDS, derive_seed, seed_globals, seed_spaces
 from lightning_rl.envs.tasks import TASK, Task, TaskMix
@@ -51,6 +43,7 @@ class RestorableEnv(gym.Env):
         own_process: bool = False,
         make_task: Callable[[Task], gym.Env] | None = None,
         mix: TaskMix | None = None,
+        info_keys: Patterns = (),
     ) -> None:
         if not first_use(env.unwrapped):
             raise returned_twice()
@@ -59,7 +52,7 @@ class RestorableEnv(gym.Env):
         self._mix, self._abandoned = mix, False
         #: The running episode's task, and its place in the mix.
         self._task: tuple[int, Task] | None = None
-        self._raw_returns, self._own_process = raw_returns, own_process
+        self._raw_returns, self._own_process, self._info_keys = raw_returns, own_process, info_keys
         self.action_repeat, self.time_limit, self.jitter = action_repeat, time_limit, time_limit_jitter
         self.metadata, self.render_mode = dict(env.metadata), env.render_mode
         self.action_space = env.action_space
@@ -163,7 +156,7 @@ class RestorableEnv(gym.Env):
                 self._frames += 1
                 truncated = truncated or self._frames >= self._limit or self._abandoned
                 if info:
-                    _keep_reports(info, kept)
+                    keep_reports(info, kept, self._info_keys)
                     if self.spaces.expects_no_mask and MASK in info:
                         raise EnvironmentFault(LATE_MASK)
                 if terminated or truncated:
@@ -237,14 +230,3 @@ class RestorableEnv(gym.Env):
         release(self._own.unwrapped)
         self._variants.close_extras()
         self._own.close()
-
-
-def _keep_reports(info: dict[str, Any], kept: dict[str, Any]) -> None:
-    """Only these keys go on: batching the rest is slow, and fails when their types vary."""
-    for key, value in info.items():
-        if key == END_REASON and value is not None:
-            kept[key] = str(value)
-        elif key == POSITION:
-            kept.update(coordinates(value))
-        elif isinstance(key, str) and key.startswith(LOG_PREFIX) and is_scalar(value):
-            kept[key] = kept.get(key, 0.0) + np.asarray(value, float).item()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 #: Every simulator accepts seeds below this, with room to add a copy's index.
 SEEDS = 2**30
 # The streams of a seed. A changed number changes what every seed gives.
-TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE, DATASET, CONTEXT = range(7)
+TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE, DATASET, CONTEXT, TESTING = range(8)
 REPORTING, RECORDING, SPACES = 100, 2000, 3000
 
 

@@ -39,12 +39,15 @@ class EnvSource:
     #: For evaluation: the name of the one task to play.
     only_task: str | None = None
     raw_returns: bool | None = None
+    info_keys: str | Sequence[str] = ()
     #: What the weights that will act here were trained on, if they exist already.
     like: Spaces | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_options(EnvSource, "data", vars(self))
         object.__setattr__(self, "tasks", read_tasks(self.tasks))
+        if isinstance(self.info_keys, str):
+            object.__setattr__(self, "info_keys", (self.info_keys,))
 
     def each_task(self) -> list[TaskMix | None]:
         """For every task, the mix that has only it; or just None."""

@@ -11,24 +11,27 @@ import itertools
 import os
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
 from lightning_rl.backend.processes import await_parent
 from lightning_rl.imports import lasting_imports
-from lightning_rl.runs import store
+from lightning_rl.runs import overview, store
 from lightning_rl.runs.folder import RunFolder, read_json, write_json
-from lightning_rl.runs.journal import read_entries
+from lightning_rl.runs.journal import read_curve, read_entries
+from lightning_rl.runs.pyfunc import log_policy
+from lightning_rl.runs.system_metrics import SystemMetrics
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
 POLL_SECONDS = 2.0
 ENTRIES_PER_WRITE = 200
-UID_TAG = "lightning_rl.uid"
+UID_TAG, NOTE_TAG, USER_TAG = "lightning_rl.uid", "mlflow.note.content", "mlflow.user"
 MLFLOW_STATUS = {"solved": "FINISHED", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 
 
@@ -40,7 +43,7 @@ class Delivery:
         self.client = store.open_client(uri)
         self.request = read_json(folder.tracking)
         self.state = read_json(folder.delivered)
-        run = self._find_run()
+        run = self._run = self._find_run()
         self.run_id: str = run.info.run_id
         if self.state.get("run_id") != self.run_id:
             self.state = {"run_id": self.run_id, "offset": 0, "files": {}}
@@ -48,6 +51,44 @@ class Delivery:
         write_json(folder.delivered, self.state)
         store.annotate(self.client, self.run_id, self.request["params"], self.request["tags"])
         self.client.update_run(self.run_id, status="RUNNING", name=self.request["run_name"])
+        self._describe({})
+        if dataset := self.request.get("dataset"):
+            store.log_dataset(self.client, self.run_id, dataset)
+
+    def _describe(self, summary: dict[str, Any]) -> None:
+        """Unless its user has written a description."""
+        present = self.client.get_run(self.run_id).data.tags.get(NOTE_TAG)
+        if present and present not in self.state.get("descriptions", ()):
+            return
+        if name := overview.headline(summary):
+            curve = overview.draw_curve(name, read_curve(self.folder.metrics, name))
+            self.client.log_text(self.run_id, curve, overview.CURVE)
+        text = overview.describe(self.request, summary, self.run_id)
+        self.state["descriptions"] = [present, text]  # Both, since a kill can come before the next line.
+        write_json(self.folder.delivered, self.state)
+        self.client.set_tag(self.run_id, NOTE_TAG, text)
+
+    def _log_policy(self, summary: dict[str, Any]) -> None:
+        from mlflow.exceptions import MlflowException
+
+        best = summary.get("best") if self.folder.best.exists() else None
+        path, about = (
+            (self.folder.best, best) if best else (self.folder.policy, {"step": summary.get("step")})
+        )
+        if (
+            summary.get("status") in ("solved", "finished")
+            and path.exists()
+            and self.state.get("model") != about
+        ):
+            with contextlib.suppress(MlflowException):  # A server before MLflow 3. It has the file already.
+                log_policy(self.client, self._run, path, about)
+                self.state["model"] = about
+                write_json(self.folder.delivered, self.state)
+
+    def log_system(self, metrics: dict[str, float]) -> None:
+        """Against the seconds since the run began."""
+        step = int(time.time() - self.request["start_time"])
+        self.client.log_batch(self.run_id, store.points(metrics, step), synchronous=True)
 
     def _find_run(self) -> "Run":
         from mlflow.exceptions import MlflowException
@@ -65,7 +106,8 @@ class Delivery:
         return self.client.create_run(
             experiment,
             start_time=int(self.request["start_time"] * 1000),
-            tags={UID_TAG: self.request["uid"]},
+            # The run's own `user_id` can only be set now.
+            tags={UID_TAG: self.request["uid"], USER_TAG: self.request["tags"].get(USER_TAG, "unknown")},
             run_name=self.request["run_name"],
         )
 
@@ -100,6 +142,8 @@ class Delivery:
             write_json(self.folder.summary, summary | {"mlflow_run_id": self.run_id})
         for path in (self.folder.summary, self.folder.best, self.folder.error):
             self._upload(path, self.folder.path)
+        self._describe(summary)
+        self._log_policy(summary)
         status = summary.get("status", "interrupted")
         self.client.set_tag(self.run_id, "status", status)
         self.client.set_terminated(self.run_id, MLFLOW_STATUS[status])
@@ -130,17 +174,21 @@ def follow(pipe: Connection, folder: RunFolder, uri: str, patience: float) -> No
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-    delivery, pause = None, POLL_SECONDS
+    delivery, pause, system = None, POLL_SECONDS, SystemMetrics()
     with delivery_lock(folder), store.impatient():
         while not ended.is_set():
             try:
                 delivery = delivery or Delivery(folder, uri)
                 delivery.push()
+                if system.due:
+                    delivery.log_system(system.sample())
                 pause = POLL_SECONDS
             except Exception:  # Whatever the fault, the points are kept; the last try below reports it.
                 delivery, pause = None, min(2 * pause, 60)
             ended.wait(pause)
-        Delivery(folder, uri).finish()  # Found anew, since the run may just have been deleted.
+        delivery = Delivery(folder, uri)  # Found anew, since the run may just have been deleted.
+        delivery.log_system(system.sample())
+        delivery.finish()
 
 
 def serve(pipe: Connection) -> None:

@@ -1,5 +1,6 @@
 """Opening an MLflow store so that a bare `mlflow ui` finds it and simultaneous starts are safe."""
 
+import json
 import logging
 import math
 import os
@@ -104,6 +105,16 @@ def annotate(client: "MlflowClient", run_id: str, params: Mapping[str, Any], tag
         tags=[RunTag(key, text) for key, text in texts(tags).items()],
         synchronous=True,
     )
+
+
+def log_dataset(client: "MlflowClient", run_id: str, about: Mapping[str, Any]) -> None:
+    """MLflow ignores one that the run already has."""
+    from mlflow.entities import Dataset, DatasetInput, InputTag
+
+    source, profile = json.dumps({"uri": about["name"]}), json.dumps(about["profile"])
+    dataset = Dataset(about["name"][-500:], about["digest"][:36], "local", source, profile=profile)
+    context = InputTag("mlflow.data.context", "training" if about["offline"] else "prefill")
+    client.log_inputs(run_id, [DatasetInput(dataset, [context])])
 
 
 def _creation_lock(uri: str) -> AbstractContextManager[object]:

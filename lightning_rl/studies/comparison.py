@@ -10,7 +10,7 @@ import numpy as np
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.studies import configs, statistics
 from lightning_rl.studies.groups import Groups, method
-from lightning_rl.studies.results import Run
+from lightning_rl.studies.results import LOSSES, Run
 from lightning_rl.studies.statistics import Array, Estimate
 
 CURVE_POINTS = 100
@@ -22,8 +22,6 @@ Bounds = Mapping[str, Sequence[float]]
 #: Final scores, by task and then by group.
 Scores = dict[str, dict[str, list[float]]]
 ENV_STEPS = "environment steps"
-#: The metrics of which less is better begin with one of these.
-LOSSES = ("holdout/", "loss/")
 
 
 @dataclass
@@ -81,12 +79,14 @@ class Comparison:
     warnings: list[str]
 
 
-def compare(groups: Groups, metric: str, bounds: Bounds | None = None) -> Comparison:
+def compare(groups: Groups, metric: str, bounds: Bounds | None = None, minimize: bool = False) -> Comparison:
     """Compare the groups' complete runs by the last value of `metric`, where higher is better.
 
-    A loss is negated, under a name that says so.
+    A loss, or a metric to `minimize`, is negated, under a name that says so.
     """
-    if metric.startswith(LOSSES) and any(
+    if minimize and bounds is not None:
+        bounds = {task: (-high, -low) for task, (low, high) in bounds.items()}
+    if (minimize or metric.startswith(LOSSES)) and any(
         run.score(metric) is not None for runs in groups.values() for run in runs
     ):
         groups = {label: [_negated(run, metric) for run in runs] for label, runs in groups.items()}

@@ -9,7 +9,16 @@ from typing import Any
 from lightning_rl.config.files import flatten
 
 #: Options, or their sections, that have no bearing on what a run learns.
-INCIDENTAL = ("seed", "threads", "mlflow", "checkpoint", "log", "eval.video", "trainer.enable_progress_bar")
+INCIDENTAL = (
+    "seed",
+    "threads",
+    "mlflow",
+    "checkpoint",
+    "log",
+    "eval.video",
+    "data.info_keys",
+    "trainer.enable_progress_bar",
+)
 #: The options that say which task a run was trained on.
 TASK = ("data.env", "data.env_kwargs")
 

@@ -39,7 +39,7 @@ class Launcher:
         pool: An open pool.
         check: `check(recipes, ask)` returns each named recipe `Resolved`, or raises a ConfigError.
         train: `train(recipe, threads, watched, ask)` fits one run. If `watched`, it asks with each
-            evaluation's (step, budget, score), and stops on a true answer.
+            evaluation's (step, budget, metrics), and stops on a true answer.
     """
 
     def __init__(self, pool: BasePool, check: Callable[..., Any], train: Callable[..., Any]) -> None:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 METRIC = "eval/return"
+#: The metrics of which less is better begin with one of these.
+LOSSES = ("holdout/", "loss/")
 
 
 @dataclass

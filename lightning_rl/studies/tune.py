@@ -14,7 +14,7 @@ import yaml
 from optuna.trial import TrialState
 
 from lightning_rl.config.files import dump_yaml, flatten
-from lightning_rl.errors import ConfigError, LightningRLError, TrainingError
+from lightning_rl.errors import ConfigError, LightningRLError, TrainingError, suggest
 from lightning_rl.runs.folder import RunFolder, write_text
 from lightning_rl.runs.journal import read_curve
 from lightning_rl.runs.store import ROLE_TAG
@@ -47,6 +47,8 @@ class Search:
     startup_trials: int
     seed: int
     confirm_seeds: int
+    metric: str = METRIC
+    minimize: bool = False
 
 
 @dataclass
@@ -60,8 +62,12 @@ class TuneResult:
     failures: int = 0
 
 
+def show_score(value: float) -> str:
+    return f"{value:,.2f}" if abs(value) >= 1 or not value else f"{value:.3g}"
+
+
 def objective_value(run: Run, objective: str) -> float:
-    """The last evaluation; or, for `curve`, their mean over the budget, where a solved run keeps its last."""
+    """The last score; or, for `curve`, their mean over the budget, where a solved run keeps its last."""
     steps, scores = np.array(run.curve).T
     if objective == "final" or len(steps) == 1:
         return float(scores[-1])
@@ -72,13 +78,15 @@ def objective_value(run: Run, objective: str) -> float:
 
 def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: Search) -> TuneResult:
     """Bring the study in `path` up to `search.trials` trials, then write and confirm the best."""
-    config, defaults = _check(launcher, recipe, space)
+    config, defaults = _check(launcher, recipe, space, search.metric)
     options = configs.essentials(config)
     # Solved runs all end near the same return, so what tells them apart is how soon they get there.
     objective = search.objective or ("curve" if options.get("solved.at") is not None else "final")
     identity = {name: value for name, value in options.items() if name not in space}
     identity |= {f"space.{name}": dimension.describe() for name, dimension in space.items()}
     identity |= {"objective": objective, "mlflow.experiment": config["mlflow"]["experiment"]}
+    identity |= {"metric": search.metric, "minimize": search.minimize}
+    defaults |= {"metric": METRIC, "minimize": False}
     with StudyFolder(path, "tune") as folder:
         folder.refuse_changes(folder.manifest.get("options", identity), identity, defaults)
         folder.save(options=identity)
@@ -91,11 +99,11 @@ def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: S
                 trials.run()
                 result = trials.conclude()
             if search.confirm_seeds:
-                _confirm(launcher, folder, result, search.confirm_seeds, config["mlflow"], parent)
+                _confirm(launcher, folder, result, search, config["mlflow"], parent)
     return result
 
 
-def _check(launcher: Launcher, recipe: Recipe, space: Space) -> Resolved:
+def _check(launcher: Launcher, recipe: Recipe, space: Space, metric: str) -> Resolved:
     """Try the base config, then each choice and each end of each range. Returns the base, resolved."""
     points: list[dict[str, Any]] = [{}]
     points += [{name: value} for name, dimension in space.items() for value in dimension.extremes]
@@ -106,13 +114,15 @@ def _check(launcher: Launcher, recipe: Recipe, space: Space) -> Resolved:
             kind = type(flatten(resolved[configs.describe({name: span.low})].config).get(name))
             if kind is float:
                 span.low, span.high = float(span.low), float(span.high)
-    if any(
+    if metric.startswith(("eval/", "holdout/")) and any(
         config["eval"]["every"] == 0 and not config["eval"]["every_seconds"]
         for config, _ in resolved.values()
     ):
         raise ConfigError("Trials are scored by their evaluations, and --eval.every is 0.")
-    if not resolved[""].config["data"]["env"]:
-        raise ConfigError("Trials are scored by their evaluations, which need a --data.env.")
+    if metric.startswith("eval/") and not resolved[""].config["data"]["env"]:
+        raise ConfigError(
+            "Trials are scored by their evaluations, which need a --data.env. Or name a --metric."
+        )
     return resolved[""]
 
 
@@ -135,7 +145,7 @@ class _Trials:
         self.study = optuna.create_study(
             storage=self.storage,
             study_name=STUDY_NAME,
-            direction="maximize",
+            direction="minimize" if self.search.minimize else "maximize",
             pruner=pruner if self.search.prune else optuna.pruners.NopPruner(),
             load_if_exists=True,
         )
@@ -185,11 +195,12 @@ class _Trials:
     def _state(self, trial: optuna.Trial) -> optuna.trial.FrozenTrial:
         return self.study.get_trials(deepcopy=False)[trial.number]
 
-    def _should_stop(self, trial: optuna.Trial, evaluation: tuple[int, int, float]) -> bool:
-        step, budget, score = evaluation
+    def _should_stop(self, trial: optuna.Trial, evaluation: tuple[int, int, dict[str, float]]) -> bool:
+        step, budget, metrics = evaluation
         stage, state = step * STAGES // budget, self._state(trial)
         if (
             state.state == TrialState.RUNNING
+            and (score := metrics.get(self.search.metric)) is not None
             and 0 < stage < STAGES
             and stage not in state.intermediate_values
         ):
@@ -202,10 +213,11 @@ class _Trials:
     def _finish(self, trial: optuna.Trial, outcome: Outcome) -> None:
         folder = self.folder(trial.number)
         if self._state(trial).state == TrialState.PRUNED:
-            news = f"pruned at step {read_curve(folder.metrics, METRIC)[-1][0]:,}"
+            news = f"pruned at step {read_curve(folder.metrics, self.search.metric)[-1][0]:,}"
         elif is_complete(folder):
-            if not (run := read_folder(folder.path)).curve:
-                raise ConfigError(f"Trials are scored by {METRIC}, which this algorithm does not log.")
+            if not (run := read_folder(folder.path, metric := self.search.metric)).curve:
+                hint = suggest(metric, run.summary["metrics"])
+                raise ConfigError(f"Trials are scored by {metric}, which this algorithm does not log.{hint}")
             # A solved run keeps its score, or slower trials would only be measured against each other.
             for stage in range(run.curve[-1][0] * STAGES // run.budget, STAGES):
                 if stage and stage not in self._state(trial).intermediate_values:
@@ -213,7 +225,7 @@ class _Trials:
             value = objective_value(run, self.objective)
             self.study.tell(trial, value)
             self.parent.log_metrics({"tune/value": value, "tune/best": self.study.best_value}, trial.number)
-            news = f"scored {value:,.2f} (best {self.study.best_value:,.2f})"
+            news = f"scored {show_score(value)} (best {show_score(self.study.best_value)})"
         elif outcome.stopped:
             raise LightningRLError(f"Trial {trial.number}: {outcome.error} The same command resumes.")
         else:
@@ -255,7 +267,7 @@ def _confirm(
     launcher: Launcher,
     folder: StudyFolder,
     result: TuneResult,
-    seeds: int,
+    search: Search,
     settings: dict[str, Any],
     parent: StudyRun,
 ) -> None:
@@ -265,9 +277,10 @@ def _confirm(
     recipe = [yaml.safe_load(result.preset.read_bytes()), {"mlflow": settings}]
     place = f"confirm/trial_{result.trial:03d}"
     folder.save(confirmation=place)
-    confirmation = sweep(launcher, folder.path / place, [Variant({}, recipe)], range(seeds))
+    confirmation = sweep(launcher, folder.path / place, [Variant({}, recipe)], range(search.confirm_seeds))
     result.failures = len(confirmation.failures)
     parent.failed = bool(result.failures)
-    if values := [objective_value(run, result.objective) for run in confirmation.runs if run.complete]:
+    runs = [read_folder(Path(run.source), search.metric) for run in confirmation.runs if run.complete]
+    if values := [objective_value(run, result.objective) for run in runs if run.curve]:
         result.confirmed = interquartile_mean([values])
         parent.log_metrics(result.confirmed.as_metrics("tune/confirmed"))

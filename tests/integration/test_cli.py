@@ -17,7 +17,7 @@ from lightning_rl import cli
 from lightning_rl.cli.fit import HELP, parse
 from lightning_rl.config.files import flatten
 from lightning_rl.config.layers import read_request
-from lightning_rl.core.trainer_checks import REFUSED_OPTIONS
+from lightning_rl.core.trainer import REFUSED_OPTIONS
 from lightning_rl.runs.folder import RunFolder
 from tests.support.helpers import command, fit, same_weights
 from tests.support.processes import Process
@@ -112,7 +112,12 @@ def test_help_lists_the_options_that_exist(capsys):
     everything = capsys.readouterr().out
     assert "--trainer.max_time" in everything
     assert "--trainer.max_epochs" not in everything
-    for flag in set(re.findall(r"--[\w.]+\w", HELP)) - {"--OPTION", "--help", "--data.env_kwargs.KEY"}:
+    for flag in set(re.findall(r"--[\w.]+\w", HELP)) - {
+        "--OPTION",
+        "--help",
+        "--data.env_kwargs.KEY",
+        "--extensions.help",
+    }:
         assert flag in own + everything
 
 
@@ -166,6 +171,9 @@ def test_every_trainer_option_is_refused_with_an_alternative_or_is_tested_here()
     }
     working |= {"enable_progress_bar", "enable_model_summary", "enable_autolog_hparams", "profiler"}
     working |= {"deterministic", "benchmark", "detect_anomaly"}
+    # These are in test_lightning.py.
+    working |= {"fast_dev_run", "gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps"}
+    working |= {"val_check_interval", "default_root_dir", "enable_checkpointing"}
     assert set(inspect.signature(lightning.Trainer).parameters) == working | set(REFUSED_OPTIONS)
 
 

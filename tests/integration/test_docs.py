@@ -224,7 +224,7 @@ def real_options():
     modules = [f"lightning_rl.cli.{name.replace('-', '_')}" for name in COMMANDS if name != "fit"]
     parsers += [importlib.import_module(module).parser() for module in modules]
     flags = {flag for parser in parsers for action in parser._actions for flag in action.option_strings}
-    return flags | {"--help-all", "--version"}  # These are answered before any parser is built.
+    return flags | {"--help-all", "--version", "--extensions.help"}  # These never reach a parser.
 
 
 def named_options(page):

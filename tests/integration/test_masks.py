@@ -212,6 +212,7 @@ def test_a_run_of_format_1_that_never_saw_its_torchrl_mask_resumes():
     saved["policy"]["spaces"] = {
         key: saved["policy"]["spaces"][key] for key in ("observation", "action", "masked")
     }
+    saved["config"]["data"]["action_masks"] = True
     torch.save(saved, "run.ckpt")
     assert run(32, ckpt_path="run.ckpt").lightning_module.clock.step == 32
 

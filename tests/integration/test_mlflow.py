@@ -1,15 +1,21 @@
 """Delivering run folders to MLflow, whatever state it is in."""
 
+import json
 import os
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
+import markdown
+import numpy as np
 import pytest
 
+import lightning_rl as rl
 from lightning_rl.errors import ConfigError, LightningRLError
-from lightning_rl.runs import store
+from lightning_rl.runs import overview, store
 from lightning_rl.runs.delivery import Delivery, deliver
 from lightning_rl.runs.folder import RunFolder, read_json, write_json
 from lightning_rl.runs.journal import Journal, read_curve
@@ -55,10 +61,10 @@ def test_the_default_command_solves_cartpole_silently_and_fills_a_new_store():
     assert (run.info.status, run.data.tags["status"]) == ("FINISHED", "solved")
     assert (run.data.params["model"], run.data.params["solved.at"]) == ("PPO", "475.0")
     assert {"version.torch", "version.lightning_rl"} <= set(run.data.tags)
-    assert set(run.data.metrics) == set(summary["metrics"])
+    assert {name for name in run.data.metrics if not name.startswith("system/")} == set(summary["metrics"])
     assert history(client, run.info.run_id, "eval/return") == read_curve(folder.metrics, "eval/return")
     artifacts = {item.path for item in client.list_artifacts(run.info.run_id)}
-    assert artifacts == {"config.yaml", "summary.json", "policy.ckpt", "checkpoints", "videos"}
+    assert artifacts == {"config.yaml", "summary.json", "policy.ckpt", "checkpoints", "videos", "curve.svg"}
     assert run.info.artifact_uri.startswith(Path("mlruns").resolve().as_uri())
 
 
@@ -167,3 +173,57 @@ def test_the_store_is_the_option_then_the_environment_then_the_runs_own_then_the
     assert store.resolve_uri("sqlite:///c.db", own).endswith("/c.db")
     with pytest.raises(ConfigError, match="not a run folder"):
         command("sync nowhere")
+
+
+@pytest.mark.heavy
+def test_a_runs_page_explains_the_run(tracking_uri, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("LOGNAME", "someone")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
+    subprocess.run(
+        "git init -q && git -c user.name=a -c user.email=a@b commit -qm a --allow-empty", shell=True
+    )
+    rl.record("data", "CartPole-v1", episodes=5)
+    line = "--model BC --data.dataset data --data.env CartPole-v1 --steps 20 --run_dir run"
+    command(line)
+    client, summary = store.open_client(tracking_uri), RUN.read_summary()
+    for _ in range(2):  # Delivered again, nothing is doubled.
+        run = client.get_run(summary["mlflow_run_id"])
+        (dataset,), (model,) = run.inputs.dataset_inputs, run.outputs.model_outputs
+        command("sync run")
+    tags = run.data.tags
+    assert (tags["mlflow.user"], run.info.user_id, tags["mlflow.source.type"]) == (
+        "someone",
+        "someone",
+        "LOCAL",
+    )
+    assert tags["mlflow.source.name"] and len(tags["mlflow.source.git.commit"]) == 40
+    parts = (
+        "**BC** on **data**: finished at step 20",
+        f"**{summary['metrics']['eval/return']:.5g}**",
+        line,
+        "curve.svg",
+    )
+    assert all(part in tags["mlflow.note.content"] for part in parts)
+    assert (
+        ElementTree.parse(client.download_artifacts(run.info.run_id, "curve.svg", ".")).find("{*}polyline")
+        is not None
+    )
+    assert (dataset.dataset.name, json.loads(dataset.dataset.profile)["episodes"]) == ("data", 5)
+    assert run.data.metrics["system/system_memory_usage_megabytes"] > 0
+
+    assert model.step == summary["best"]["step"]
+    seen = np.random.default_rng(0).normal(size=(20, 4)).astype(np.float32)
+    loaded = mlflow.pyfunc.load_model(client.get_logged_model(model.model_id).artifact_location)
+    assert loaded.predict(seen).tolist() == rl.load_policy("run", "best").predict(seen)[0].tolist()
+
+    client.set_tag(run.info.run_id, "mlflow.note.content", "Mine.")
+    command("sync run")
+    assert client.get_run(run.info.run_id).data.tags["mlflow.note.content"] == "Mine."
+
+
+def test_a_users_text_stays_text_in_the_description():
+    request = {"current": {"model": "<b>M</b>", "data.env": "![x](http://y)"}, "command": "run '\n<i>'"}
+    page = markdown.markdown(overview.describe(request, {}, "id"))
+    assert set(re.findall(r"<(\w+)", page)) == {"p", "strong", "pre", "code"}

@@ -46,6 +46,18 @@ def test_a_search_prunes_survives_a_restart_and_confirms_its_preset(capsys):
     assert [row["run"] for row in rows("report/runs.csv")] == [str(confirmed.path)]
 
 
+@pytest.mark.heavy
+def test_a_search_can_minimise_another_metric(capsys):
+    Path("space.yaml").write_text("data.env_kwargs.pay: {low: 1.0, high: 2}")
+    line = f"{TUNE} --trials 3 --confirm_seeds 1 --metric train/reward"
+    command(f"{line} --minimize")
+    pays = [float(row["data.env_kwargs.pay"]) for row in rows("t/trials.csv")]
+    assert parse_yaml(Path("t/best.yaml").read_text(), "")["data"]["env_kwargs"] == {"pay": min(pays)}
+    assert f"On new seeds:   {min(pays):.2f}" in capsys.readouterr().out
+    with pytest.raises(ConfigError, match="--minimize was true"):
+        command(line)
+
+
 def test_a_search_whose_trials_all_fail_says_so_and_keeps_its_space():
     Path("space.yaml").write_text("data.env_kwargs.pay: [1]\n")
     Path("raise 1").touch()

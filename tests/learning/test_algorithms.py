@@ -116,8 +116,9 @@ def test_the_automatic_reward_scale_follows_its_formula_and_has_a_floor():
 
 def test_the_kl_stop_and_the_kl_penalty_each_hold_the_policy_back():
     def run(**options):
-        train(model := PPO(lr=0.01, clip=None, **options), "CartPole-v1", 512, rollout_steps=16)
-        return model.meter.drain()["train/kl"], model.clock.updates
+        model, once = PPO(lr=0.01, clip=None, **options), {"log_every_n_steps": 512}
+        train(model, "CartPole-v1", 512, trainer=once, rollout_steps=16)
+        return model.clock.latest["train/kl"], model.clock.updates
 
     (free, updates), (stopped, fewer), (penalised, same) = run(), run(kl_stop=0.01), run(kl_target=0.001)
     assert fewer < updates == same == 80

@@ -228,9 +228,9 @@ class Reader:
         check_public(text)
         construct = RoundDataModule.__init__
 
-        def with_small_budget(data, arguments, counts, offline):
+        def with_small_budget(data, kind, arguments, offline):
             steps = min(arguments["steps"], 2 if offline else self.steps)
-            construct(data, arguments | {"steps": steps}, counts, offline)
+            construct(data, kind, arguments | {"steps": steps}, offline)
 
         with self.monkeypatch.context() as patch:
             if not self.in_full:

@@ -78,7 +78,7 @@ def test_other_libraries_private_names_are_used_only_in_the_backend():
 @pytest.mark.parametrize(
     ("pattern", "places"),
     [
-        (r"trainer\)?\.callbacks", {"core.lifecycle", "cli.fit"}),
+        (r"trainer\)?\.callbacks", {"core.trainer", "cli.fit"}),
         (r"trainer\)?\.datamodule", {"core.run"}),
         (r"subprocess\.Popen\(|(?<!psutil)\.Process\(", {"backend.processes"}),
     ],

@@ -11,6 +11,7 @@ import gymnasium as gym
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.strategies import DDPStrategy
 from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorStorage
@@ -23,6 +24,10 @@ torch._dynamo torch.utils._pytree:tree_flatten torch.utils._pytree:tree_unflatte
 torch.utils._python_dispatch:TorchDispatchMode torch.utils._python_dispatch:_disable_current_modes
 torch.distributed._functional_collectives:all_reduce torch.distributed._functional_collectives:wait_tensor
 lightning.pytorch.strategies.launchers:_SubprocessScriptLauncher lightning.pytorch.cli:LightningCLI._set_seed
+lightning.pytorch.core.optimizer:_configure_optimizers lightning.pytorch.core.optimizer:_MockOptimizer
+lightning.pytorch.trainer.call:_call_callback_hooks lightning.pytorch.trainer.call:_call_lightning_module_hook
+lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector._parse_ckpt_path
+lightning.pytorch.trainer.connectors.logger_connector:_LoggerConnector.should_update_logs
 torchrl.envs:Transform._step torchrl.envs:Transform._reset
 ray._common.usage.usage_lib:get_cloud_from_metadata_requests ray._common.usage.usage_lib:usage_stats_enabled
 ray._common.usage.usage_lib:set_usage_stats_enabled_via_env_var
@@ -53,9 +58,13 @@ def stepped_optimizer():
 
 HELD = {
     "_signal_connector.teardown _signal_connector.received_sigterm "
-    "fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed": lambda: (
-        lightning.Trainer(logger=False, accelerator="cpu")
+    "_logger_connector._first_loop_iter _checkpoint_connector _val_check_time_interval "
+    "fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._should_check_val_fx "
+    "fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed": lambda: lightning.Trainer(
+        logger=False, accelerator="cpu"
     ),
+    "_check_on_train_epoch_end": lambda: EarlyStopping("x"),
+    "_save_on_train_epoch_end": ModelCheckpoint,
     "_trainer": lightning.LightningModule,
     "_start_method _launcher _timeout _get_process_group_backend": DDPStrategy,
     "_actions _action_groups": LightningArgumentParser,

@@ -200,3 +200,18 @@ def test_bad_input_is_explained(line, message):
     Path("bounds.yaml").write_text("A-v0: [2, 1]")
     with pytest.raises(ConfigError, match=message):
         command(f"compare {line}")
+
+
+def test_a_metric_can_be_minimised(capsys):
+    for env in ("A-v0", "B-v0"):
+        write_runs(f"low{env}", [1, 2], lr=1, env=env)
+        write_runs(f"high{env}", [7, 8], lr=2, env=env)
+    folders = [f"{name}={name}{env}" for name in ("high", "low") for env in ("A-v0", "B-v0")]
+    result = compare(read_groups(folders, METRIC), METRIC, {"A-v0": [0, 10], "B-v0": [0, 10]}, minimize=True)
+    assert list(scores(result.sections[0]).items()) == [
+        ("low", pytest.approx(0.85)),
+        ("high", pytest.approx(0.25)),
+    ]
+    command(f"compare {' '.join(folders)} --minimize --output report --mlflow.enabled false")
+    shown = capsys.readouterr().out
+    assert "-eval/return" in shown and shown.index("low ") < shown.index("high ")

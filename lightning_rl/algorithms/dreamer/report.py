@@ -6,29 +6,29 @@ from statistics import fmean
 from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_rl.algorithms.dreamer.algorithm import DreamerV3
 from lightning_rl.algorithms.dreamer.predictions import draw_predictions
-from lightning_rl.config.schema import Count, Positive, Whole, at_least, check_option, check_options
+from lightning_rl.config.schema import Count, Positive, Whole, at_least, check_option
 from lightning_rl.core.batches import Rollout
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.randomness import own_randomness
-from lightning_rl.core.run import EvaluationResult, run_of
+from lightning_rl.core.run import EvaluationResult, Run, run_of
 from lightning_rl.data.online import collecting
 from lightning_rl.data.replay.sequences import SequenceReplay, Sequences
 from lightning_rl.envs.seeding import REPORTING, derive_seed
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.tensors import each
-from lightning_rl.runs.folder import RunFolder
-from lightning_rl.runs.pictures import dispensable
+from lightning_rl.runs.pictures import drawing
 
 DEFAULT_BUFFER_SIZE = 4096
 DEFAULT_BATCHES = 4
 
 
-class Report(Callback):
+class Report(RunCallback):
     """Logs a world model's losses and open-loop prediction, on the training replay and on evaluation's own.
 
     It does nothing for an algorithm that has no world model.
@@ -47,7 +47,7 @@ class Report(Callback):
         batches: Count | None = None,
         buffer_size: int | None = None,
     ) -> None:
-        check_options(Report, "report", locals())
+        self.take_options(Report, "report", locals())
         self.cadence = Cadence(every, every_seconds)
         self.batches, self.buffer_size = batches or DEFAULT_BATCHES, buffer_size
         options = {"every": every, "every_seconds": every_seconds, "batches": batches}
@@ -55,8 +55,7 @@ class Report(Callback):
         #: Evaluation's experience; None if there are no reports.
         self.replay: SequenceReplay | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         data, needs, self.replay = run.data, run.algorithm.needs.replay, None
         if not isinstance(run.algorithm, DreamerV3) or needs is None or needs.length is None:
             if self._given:
@@ -70,7 +69,7 @@ class Report(Callback):
             return
         capacity = self.buffer_size or max(DEFAULT_BUFFER_SIZE, needs.length + 1)
         self.replay = SequenceReplay(
-            data.spaces, needs, capacity, 1, batch_device=trainer.strategy.root_device
+            data.spaces, needs, capacity, 1, batch_device=run.algorithm.trainer.strategy.root_device
         )
         run.evaluated.subscribe(partial(_keep, self.replay))
 
@@ -110,8 +109,7 @@ class Report(Callback):
             for name, guess in {"open_loop_error": model, "repeat_error": last_seen}.items():
                 values[name] += _squared_error(guess, truth)[seen:][known].tolist()
         algorithm.report({f"report/{source}/{name}": fmean(part) for name, part in values.items() if part})
-        folder = RunFolder(algorithm.trainer.default_root_dir).artifacts / "report" / source
-        with dispensable("the report's pictures"):
+        with drawing(algorithm, f"report/{source}", "the report's pictures") as folder:
             draw_predictions(truth, model, known, folder, algorithm.clock.env_steps)
 
     def state_dict(self) -> dict[str, Any]:

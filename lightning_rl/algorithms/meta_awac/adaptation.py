@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_rl.algorithms.meta_awac.algorithm import MetaAWAC
-from lightning_rl.config.schema import Count, Whole, check_options
+from lightning_rl.config.schema import Count, Whole
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.collect.episodes import mean_return
@@ -16,13 +17,12 @@ from lightning_rl.envs.seeding import CONTEXT
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.evaluation.playing import collector_for, play_tasks
-from lightning_rl.runs.folder import RunFolder
-from lightning_rl.runs.pictures import dispensable, save_figure
+from lightning_rl.runs.pictures import drawing, save_figure
 
 DEFAULT_DRAWS, DEFAULT_EPISODES = 4, 5
 
 
-class Adaptation(Callback):
+class Adaptation(RunCallback):
     """Plays the unseen tasks after various amounts of their own context, and of another task's.
 
     A policy that scores the same with either has not learned to use context. It does nothing for other
@@ -42,7 +42,7 @@ class Adaptation(Callback):
         episodes: Count | None = None,
         every: Whole | None = None,
     ) -> None:
-        check_options(Adaptation, "meta", locals())
+        self.take_options(Adaptation, "meta", locals())
         options = {"sizes": sizes, "draws": draws, "episodes": episodes, "every": every}
         self._given = [name for name, value in options.items() if value]
         self.sizes, self.draws, self.episodes = sizes, draws or DEFAULT_DRAWS, episodes or DEFAULT_EPISODES
@@ -76,8 +76,7 @@ class Adaptation(Callback):
         run.algorithm.report(
             {f"meta/{kind}/{size}": x for kind, curve in curves.items() for size, x in curve.items()}
         )
-        with dispensable("the adaptation plot"):
-            folder = RunFolder(trainer.default_root_dir).artifacts / "meta"
+        with drawing(run.algorithm, "meta", "the adaptation plot") as folder:
             save_figure(_draw(curves), folder / "adaptation.png", 110)
         self.cadence.done(clock.step)
 

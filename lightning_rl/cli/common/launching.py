@@ -97,7 +97,7 @@ def _train(extra: list[str], recipe: Recipe, threads: int, watched: bool, ask: A
         run = run_of(trainer)
 
         def report(result: "EvaluationResult") -> None:
-            if run.data.source is not None and ask((result.step, run.clock.budget, result.score)):
+            if ask((result.step, run.clock.budget, run.clock.latest | dict(result.metrics))):
                 trainer.should_stop = True
 
         run.evaluated.subscribe(report)

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import LightningEnum
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_rl.backend.lightning_cli import (
@@ -24,9 +25,10 @@ from lightning_rl.backend.lightning_cli import (
     typed_options,
 )
 from lightning_rl.backend.rank_launcher import RankLauncher
+from lightning_rl.callbacks.defaults import default_callbacks
+from lightning_rl.callbacks.extensions import extension_class
 from lightning_rl.callbacks.progress import Progress
-from lightning_rl.callbacks.threads import Threads
-from lightning_rl.callbacks.warm_start import WarmStart
+from lightning_rl.callbacks.tracking import MLflowTracking
 from lightning_rl.cli import program
 from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.config.layers import Request, is_offline
@@ -34,7 +36,8 @@ from lightning_rl.config.messages import has_parts, reword, wrong_type
 from lightning_rl.config.registry import ALGORITHMS, CALLBACKS
 from lightning_rl.config.schema import members, options_of
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.trainer_checks import REFUSED_OPTIONS, check_trainer, refuse
+from lightning_rl.core.extension import Extension
+from lightning_rl.core.trainer import REFUSED_OPTIONS, check_trainer, refuse
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.data.offline import OfflineDataModule
 from lightning_rl.data.online import EnvDataModule
@@ -85,6 +88,37 @@ def offline_parser() -> LightningArgumentParser:
     return parser
 
 
+def extension_parser(path: str) -> RaisingParser:
+    usage = f"{program()} --extensions {path.replace('%', '%%')} [--extensions.OPTION VALUE]..."
+    parser = RaisingParser(usage=usage, description="", add_help=False)
+    parser.add_class_arguments(extension_class(path), "extensions", fail_untyped=False)
+    return parser
+
+
+def _checked_extension(entry: dict[str, Any]) -> dict[str, Any]:
+    """With every argument's value."""
+    parser, given = extension_parser(path := entry["class_path"]), {"extensions": entry["init_args"]}
+    hints = {name: hint_of(option) for name, option in typed_options(parser).items()}
+    for name in given["extensions"]:
+        if (flag := f"extensions.{name}") not in hints:
+            close = suggest(f"--{flag}", (f"--{known}" for known in hints))
+            raise ConfigError(f"{path} has no option --{flag}.{close}")
+    try:
+        parsed = parser.parse_object(given if hints else {})
+    except argparse.ArgumentError as error:
+        raise reword(str(error), hints, flatten(given)) from error
+    return {
+        "class_path": path,
+        "init_args": yaml.safe_load(parser.dump(parsed, skip_unset=False)).get("extensions") or {},
+    }
+
+
+def _build_extension(entry: dict[str, Any]) -> Extension:
+    parser = extension_parser(entry["class_path"])
+    parsed = parser.parse_object({"extensions": entry["init_args"]} if entry["init_args"] else {})
+    return parser.instantiate(parsed).get("extensions") or extension_class(entry["class_path"])()
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -117,6 +151,7 @@ class FitCLI(UnseededCLI):
         add("--run_dir", type=str | None, help="The run's folder. The same command resumes it.")
         add("--init_from", type=str | None, help="A run folder, checkpoint or MLflow run id to start from.")
         add("--init_weights", type=str, default="*", help="Take only the weights whose names match.")
+        add("--extensions", type=list, default=[], help="An Extension's class path; may repeat.")
         add("--threads", type=int | None, help="torch's threads. Default: by the networks' size.")
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -129,7 +164,7 @@ class FitCLI(UnseededCLI):
             parser.link_arguments("runners", "data.runners", apply_on="instantiate")
         parser.link_arguments("seed", "data.seed")
         parser.link_arguments("steps", "data.steps")
-        parser.set_defaults({"data.wrappers": [], "data.tasks": []})
+        parser.set_defaults({"data.wrappers": [], "data.tasks": [], "data.info_keys": []})
         for name, action in typed_options(parser).items():
             key, _, option = name.partition(".")
             if key == "trainer" and option in REFUSED_OPTIONS:
@@ -158,6 +193,7 @@ class FitCLI(UnseededCLI):
             self.config = parser.parse_args([f"--config={text}", *self.request.extra])
         except (argparse.ArgumentError, OmegaConfBaseException) as error:
             raise reword(str(error), hints, given) from error
+        self.extensions = [_checked_extension(entry) for entry in self.config.extensions]
 
     def _check_option(self, name: str, value: Any, hints: dict[str, Any]) -> None:
         section, _, option = name.partition(".")
@@ -189,6 +225,10 @@ class FitCLI(UnseededCLI):
 
     def resolved(self) -> dict[str, Any]:
         """Every option's value, less the folder, so that the file can start the same run elsewhere."""
+        for callback in filter(None, _listed(self.config.trainer.callbacks)):
+            for name, value in callback.get("init_args", {}).items():
+                if isinstance(value, LightningEnum):  # A default of Timer's, which YAML cannot write.
+                    callback.init_args[name] = value.value
         config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
         config["trainer"] = {
             key: value for key, value in config["trainer"].items() if value != self.defaults[f"trainer.{key}"]
@@ -196,24 +236,29 @@ class FitCLI(UnseededCLI):
         config["model"]["class_path"] = self.request.config["model"]["class_path"]
         if config["mlflow"]["tracking_uri"]:
             config["mlflow"]["tracking_uri"] = store.public(config["mlflow"]["tracking_uri"])
+        config["extensions"], keys = self.extensions, config["data"]["info_keys"]
+        config["data"]["info_keys"] = _listed(keys)
         del config["run_dir"]
         return config
 
     def build(self, run_dir: str, as_rank: Callable[[str], None] | None = None) -> None:
         """`as_rank` is what the other learner ranks run, if there are any."""
         config = self.config
-        if config.init_weights != "*" and not config.init_from:
-            raise ConfigError("--init_weights needs --init_from.")
+        saves = config.trainer.enable_checkpointing is not False
+        if not saves and (changed := self._changed("checkpoint")) and config.checkpoint[changed[0]]:
+            raise ConfigError(f"--checkpoint.{changed[0]} needs --trainer.enable_checkpointing.")
         if self.offline and (changed := self._changed("runners")):
             raise collects_nothing(f"--runners.{changed[0]}")
         try:
-            #: The callbacks of the sections that are on.
-            self.sections = {key: self._callback(key) for key in CALLBACKS if self._is_on(key)}
+            sections = {key: self._is_on(key) and config[key].as_dict() for key in CALLBACKS}
+            sections["checkpoint"] = saves and sections["checkpoint"]
+            extensions = list(map(_build_extension, self.extensions))
+            extra = default_callbacks(
+                extensions, config.init_from, config.init_weights, config.threads, **sections
+            )
+            self.tracking = next(part for part in extra if isinstance(part, MLflowTracking))
             self.config_init = self.parser.instantiate(config)
             self.datamodule, self.model = self.config_init.data, self.config_init.model
-            extra = [*self.sections.values(), Threads(config.threads)]
-            if config.init_from:
-                extra.append(WarmStart(config.init_from, config.init_weights))
             given = self.config_init.trainer
             if any(isinstance(plugin, CheckpointIO) for plugin in _listed(given.plugins)):
                 raise ConfigError(
@@ -250,12 +295,6 @@ class FitCLI(UnseededCLI):
             switch = next(name for name in changed if name in section.switches)
             raise collects_nothing(f"--{key}.{switch} {self.config[key][switch]}")
         return on
-
-    def _callback(self, key: str) -> Any:
-        section, options = CALLBACKS[key], self.config[key].as_dict()
-        if "enabled" in section.switches:
-            del options["enabled"]
-        return pkgutil.resolve_name(section.callback)(**options)
 
     def _accelerator(self) -> Any:
         """`auto` takes a GPU only for images: small networks spend longer reaching one than they save."""

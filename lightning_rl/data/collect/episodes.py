@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_rl.core.batches import Episode, Rollout
 from lightning_rl.envs.batch import Step
+from lightning_rl.envs.infos import SUCCESS
 from lightning_rl.envs.lifelong import WINDOW
 from lightning_rl.envs.positions import COLUMNS
 from lightning_rl.envs.reading import LOG_PREFIX, Arrays
@@ -74,9 +75,14 @@ class EpisodeTracker:
             previous = value
         episode["last_reward"] = previous
         episode["length"] += len(rewards)
+        if "success" in episode:
+            episode["success"] = 0.0  # Only the last step counts.
         for key, column in logs.items():
             values = column[span, env]
-            if (values := values[~np.isnan(values)]).size:
+            if key == SUCCESS:
+                if not np.isnan(values).all():
+                    episode["success"] = float(np.nan_to_num(values[-1]))
+            elif (values := values[~np.isnan(values)]).size:
                 total, count, top = episode["logs"].get(key, (0.0, 0, -np.inf))
                 episode["logs"][key] = (
                     total + float(values.sum()),
@@ -91,7 +97,9 @@ class EpisodeTracker:
             logs |= {f"{name}_mean": total / count, f"{name}_max": top, f"{name}_sum": total}
         self.drop(env)
         rate = episode["changes"] / max(episode["length"] - 1, 1)
-        return Episode(env, episode["return"], episode["length"], reason, rate, logs)
+        return Episode(
+            env, episode["return"], episode["length"], reason, rate, logs, success=episode.get("success")
+        )
 
 
 def _log_columns(steps: Sequence[Step[Tensor]], shape: tuple[int, ...]) -> Arrays:
@@ -102,11 +110,16 @@ def _log_columns(steps: Sequence[Step[Tensor]], shape: tuple[int, ...]) -> Array
     return columns
 
 
-def summarize(episodes: Sequence[Episode], group: str) -> dict[str, float]:
-    """Metrics of some episodes under `group/`; none if there are no episodes."""
+def summarize(episodes: Sequence[Episode], group: str, with_success: bool = False) -> dict[str, float]:
+    """Metrics of some episodes under `group/`; none if there are no episodes.
+
+    There is a success rate if any of them reports success or failure, or `with_success`.
+    """
     if not episodes:
         return {}
     metrics: dict[str, float] = {"reward_rate": statistics.fmean(e.reward_rate for e in episodes)}
+    if with_success or any(episode.success is not None for episode in episodes):
+        metrics["success_rate"] = success_rate(episodes)
     columns = {"return": [e.total_reward for e in episodes], "length": [float(e.length) for e in episodes]}
     for name, values in columns.items():
         metrics |= {
@@ -131,3 +144,8 @@ def by_task(episodes: Sequence[Episode], count: int) -> list[list[Episode]]:
 
 def mean_return(episodes: Sequence[Episode]) -> float:
     return statistics.fmean(episode.total_reward for episode in episodes)
+
+
+def success_rate(episodes: Sequence[Episode]) -> float:
+    """Many environments say nothing when they fail."""
+    return statistics.fmean(episode.success or 0.0 for episode in episodes)

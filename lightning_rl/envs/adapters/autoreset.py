@@ -1,5 +1,6 @@
 """Stepping a Gymnasium vector environment in any autoreset mode."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lightning_rl.envs.adapters.gymnasium import GymnasiumBatch
 from lightning_rl.envs.batch import Step
-from lightning_rl.envs.positions import POSITION, coordinates
-from lightning_rl.envs.reading import END_REASON, LOG_PREFIX, Arrays, check_all
+from lightning_rl.envs.infos import Patterns, batch_reports
+from lightning_rl.envs.reading import Arrays, check_all
 from lightning_rl.spaces import Spaces
 
 
 class VectorStepping(GymnasiumBatch):
-    def __init__(self, vector: VectorEnv, spaces: Spaces) -> None:
+    def __init__(self, vector: VectorEnv, spaces: Spaces, info_keys: Patterns = ()) -> None:
         super().__init__(vector, spaces)
+        self._reports = partial(batch_reports, count=self.num_envs, patterns=info_keys)
         self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self.always_valid = self.mode != AutoresetMode.NEXT_STEP
 
@@ -42,8 +44,9 @@ class VectorStepping(GymnasiumBatch):
                     for name, array in self._read_final(info, index).items():
                         next_obs[name][index] = array
                 final_logs, final_reasons = self._reports(info.get("final_info", {}))
-                for key, values in final_logs.items():
-                    logs[key] = np.where(done, values, logs.get(key, np.nan))
+                # Beside a `final_info`, what an ended copy reports comes from its reset.
+                for key in logs | final_logs if "final_info" in info else ():
+                    logs[key] = np.where(done, final_logs.get(key, np.nan), logs.get(key, np.nan))
                 reasons |= final_reasons
             else:
                 fresh = self._read(*self.vector.reset(options={"reset_mask": done.copy()}))
@@ -59,16 +62,3 @@ class VectorStepping(GymnasiumBatch):
     def _read_final(self, info: dict[str, Any], index: int) -> Arrays:
         """One copy's last observation, from the step on which it was reset."""
         raise NotImplementedError
-
-    def _reports(self, info: dict[str, Any]) -> tuple[Arrays, dict[int, str]]:
-        logs, reasons = {}, {}
-        for key, values in info.items():
-            if key == END_REASON:
-                given = np.flatnonzero(info.get(f"_{key}", self._all))
-                reasons = {int(index): str(values[index]) for index in given if values[index]}
-            elif key == POSITION:
-                for name, column in coordinates(values, (self.num_envs,)).items():
-                    logs[name] = np.where(info.get(f"_{key}", True), column, np.nan)
-            elif isinstance(key, str) and key.startswith(LOG_PREFIX) and np.shape(values) == (self.num_envs,):
-                logs[key] = np.where(info.get(f"_{key}", True), values, np.nan).astype(float)
-        return logs, reasons

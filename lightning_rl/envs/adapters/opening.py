@@ -96,6 +96,7 @@ def _adapter(source: EnvSource, spaces: Spaces, own_process: bool) -> Callable[[
         time_limit_jitter=source.time_limit_jitter,
         raw_returns=source.raw_returns,
         own_process=own_process,
+        info_keys=tuple(source.info_keys),
         mix=TaskMix(source.tasks, [1.0] * len(source.tasks)) if source.tasks else None,
     )
 
@@ -152,4 +153,4 @@ def _whole_vector(source: EnvSource, vector: VectorEnv) -> EnvBatch:
         raise ConfigError(f"{source.name} must give its infos as one dict. Leave out DictInfoToList.")
     found = (vector_mask_method(vector) is not None, list(info), remarks_within(vector))
     spaces = _spaces(source, vector.single_observation_space, vector.single_action_space, [found])
-    return WholeVector(vector, spaces, source.raw_returns)
+    return WholeVector(vector, spaces, source.raw_returns, tuple(source.info_keys))

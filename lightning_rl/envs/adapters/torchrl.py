@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import ActionMask, EnvBase, ParallelEnv, SerialEnv
+from torchrl.envs import ActionMask, EnvBase, GymWrapper, ParallelEnv, SerialEnv
 
+from lightning_rl.envs.adapters.torchrl_infos import listening, reports_of
 from lightning_rl.envs.adapters.torchrl_scores import (
     SCORE_KEYS,
     base_env,
@@ -40,11 +41,13 @@ from lightning_rl.spaces import MASK
 class TorchRLBatch(EnvBatch):
     not_restorable = "a TorchRL environment cannot replay an episode"
 
-    def __init__(self, env: EnvBase, source: EnvSource, unread_mask: str | None) -> None:
+    def __init__(self, env: EnvBase, source: EnvSource, unread_mask: str | None, heard: bool) -> None:
         self.env, self.unread_mask = env, unread_mask
+        self._reports = partial(reports_of, env, patterns=tuple(source.info_keys), heard=heard)
         self.spaces, self.num_envs = torchrl_spaces(env, source.action_masks, source.like), env.batch_size[0]
         self._keys, self._action_spec = observation_keys(env), env.full_action_spec[env.action_key]
 
+    @torch.no_grad()
     def reset(self, seed: int) -> Observation:
         try:
             self._seed = seed
@@ -68,9 +71,11 @@ class TorchRLBatch(EnvBatch):
         reward, terminated, done = column(self.env.reward_key), column("terminated"), column("done")
         check_all(reward.isfinite().numpy(), reward.numpy(), "reward")
         next_obs, obs = self._read(after, acting=False), self._read(self._now, acting=True)
-        logs = {name: column(key) for key, name in SCORE_KEYS.items() if key in after}
+        reported, reasons = self._reports(after)
+        logs = {name: torch.from_numpy(values) for name, values in reported.items()}
+        logs |= {name: column(key) for key, name in SCORE_KEYS.items() if key in after}
         return Step(
-            next_obs, reward, terminated, done & ~terminated, torch.ones_like(done), obs, done, logs, {}
+            next_obs, reward, terminated, done & ~terminated, torch.ones_like(done), obs, done, logs, reasons
         )
 
     def _read(self, data: TensorDictBase, acting: bool) -> Observation:
@@ -93,23 +98,28 @@ def open_torchrl(env: EnvBase, source: EnvSource, num_envs: int) -> TorchRLBatch
         for remark in remarks_on_torchrl(layer, source.raw_returns, in_batch=layer is held):
             notice_once(remark)
     unread = next(filter(None, map(_unread_mask, layers)), None)
+    heard = isinstance(base_env(layers[-1]), GymWrapper)
     if env.batch_size:
         if not first_use(base_env(env)) and not base_env(env).is_closed:
             raise returned_twice()
-        return TorchRLBatch(keeping_score(env, source.raw_returns), source, unread)
+        if heard := heard and (held is None or base_env(env).is_closed):
+            listening(env, tuple(source.info_keys))
+        elif source.info_keys and held is not None and not base_env(env).is_closed:
+            notice_once("This TorchRL batch has been started already, so its copies' `info` cannot be read.")
+        return TorchRLBatch(keeping_score(env, source.raw_returns), source, unread, heard)
     env.close(raise_if_closed=False)
     if source.vectorization == "subprocess":
         batch = ParallelEnv(num_envs, seeded([partial(_copy, source)] * num_envs))
     else:
         batch = SerialEnv(num_envs, partial(_copy, source, base_env(env) if num_envs > 1 else None))
     batch.start()  # Until then it counts as closed, and closing it raises.
-    return TorchRLBatch(batch, source, unread)
+    return TorchRLBatch(batch, source, unread, heard)
 
 
 def _copy(source: EnvSource, first: EnvBase | None = None) -> EnvBase:
     if base_env(env := source.make()) is first:
         raise returned_twice()
-    return keeping_score(env, source.raw_returns)
+    return keeping_score(listening(env, tuple(source.info_keys)), source.raw_returns)
 
 
 def _one_copy(env: EnvBase) -> EnvBase | None:

@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from lightning_rl.envs.adapters.autoreset import VectorStepping
 from lightning_rl.envs.adapters.workers import in_each
 from lightning_rl.envs.batch import Step
+from lightning_rl.envs.infos import Patterns
 from lightning_rl.envs.reading import (
     LATE_MASK,
     Arrays,
@@ -46,8 +47,10 @@ def vector_mask_method(vector: VectorEnv) -> Callable[[], Any] | None:
 class WholeVector(VectorStepping):
     not_restorable = "a native vector environment cannot replay one copy's episode"
 
-    def __init__(self, vector: VectorEnv, spaces: Spaces, raw_returns: bool | None) -> None:
-        super().__init__(vector, spaces)
+    def __init__(
+        self, vector: VectorEnv, spaces: Spaces, raw_returns: bool | None, info_keys: Patterns = ()
+    ) -> None:
+        super().__init__(vector, spaces, info_keys)
         self._mask_method = vector_mask_method(vector) if spaces.masked else None
         self._keeper = ScoreKeeper(vector, raw_returns)
         self._copies = copies_within(vector)

@@ -3,11 +3,10 @@
 import inspect
 from collections.abc import Sequence
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-
 from lightning_rl.config.registry import BONUSES
 from lightning_rl.core.bonus import Bonus
-from lightning_rl.core.run import run_of
+from lightning_rl.core.callback import RunCallback
+from lightning_rl.core.run import Run
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.imports import import_object
 
@@ -25,7 +24,7 @@ def _bonus_class(name: str) -> type[Bonus]:
     return found
 
 
-class Exploration(Callback):
+class Exploration(RunCallback):
     """Adds a bonus to the reward that the algorithm learns from. Unset options take the bonus's defaults.
 
     Args:
@@ -57,8 +56,8 @@ class Exploration(Callback):
         if foreign := [name for name in given if name not in _options(kind)]:
             raise ConfigError(f"--explore.{foreign[0]} does not apply to the {bonus} bonus.")
         self.bonus = kind(**given)
+        self.take_options(Exploration, "explore", given | {"bonus": bonus})
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         run.add_ons.add("explore")
         self.bonus.join_extensions(run.algorithm)

@@ -8,12 +8,13 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl.config.schema import Count, Positive, Whole, check_options
+from lightning_rl.config.schema import Count, Positive, Whole
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Round
 from lightning_rl.core.bonus import Bonus
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.randomness import own_randomness
 from lightning_rl.core.run import Run, run_of
@@ -22,8 +23,7 @@ from lightning_rl.envs.positions import floor_plan, overlay
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.features.exploration.maps import Chart
 from lightning_rl.functional.tensors import to_arrays, to_tensors
-from lightning_rl.runs.folder import RunFolder
-from lightning_rl.runs.pictures import dispensable
+from lightning_rl.runs.pictures import drawing
 
 PATHS = 5
 #: Bounds what is kept of an episode that never ends.
@@ -31,7 +31,7 @@ MAX_PATH = 10_000
 MAX_CELLS = 10**7
 
 
-class Coverage(Callback):
+class Coverage(RunCallback):
     """Counts visits to the cells of a grid in training, from MiniGrid's position or `info["position"]`.
 
     Args:
@@ -50,7 +50,7 @@ class Coverage(Callback):
         cell: Positive | list[Positive] = 1.0,
         bounds: list[list[float]] | None = None,
     ) -> None:
-        check_options(Coverage, "coverage", locals())
+        self.take_options(Coverage, "coverage", locals())
         if np.shape(cell) not in ((), (2,)):
             raise ConfigError(f"--coverage.cell must be one number or two, but is {cell}.")
         self.cadence, self.pictures = Cadence(every), pictures
@@ -67,8 +67,7 @@ class Coverage(Callback):
                 raise ConfigError(f"--coverage.bounds hold over {MAX_CELLS:,} cells. Raise --coverage.cell.")
             self.chart = Chart(self.chart.cell, low, np.ones(shape.astype(int), bool))
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         #: Steps that ended in each cell.
         self.visits: Counter[tuple[int, ...]] = Counter()
         #: Each environment's running path; the latest whole ones; their cells since the last report.
@@ -140,9 +139,8 @@ class Coverage(Callback):
         algorithm.report(metrics)
 
     def _draw(self, run: Run) -> None:
-        folder = RunFolder(run.path).artifacts / "explore"
         name = f"step_{run.clock.env_steps:09d}.png"
-        with dispensable("the coverage pictures"):
+        with drawing(run.algorithm, "explore", "the coverage pictures") as folder:
             self.chart.save(folder / "heat_map" / name, self.chart.heat_map, self.visits)
             paths = self._paths or list(self._running.values())[:PATHS]
             self.chart.save(folder / "paths" / name, self.chart.paths, paths)

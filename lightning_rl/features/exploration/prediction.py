@@ -11,9 +11,8 @@ from lightning_rl.backend.compilation import Compiled
 from lightning_rl.config.schema import Count, Positive, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
-from lightning_rl.core.batches import Drawn, Rollout, Transitions
-from lightning_rl.core.bonus import Bonus, forgone
-from lightning_rl.data.replay.transitions import Replay
+from lightning_rl.core.batches import Rollout, Transitions
+from lightning_rl.core.bonus import Bonus
 from lightning_rl.functional.losses import weighted_mean
 from lightning_rl.functional.tensors import Observation, each, merge_steps
 from lightning_rl.networks.encoders import ENCODED_AT_ONCE
@@ -101,20 +100,6 @@ class PredictionBonus(Bonus):
             self._learn(algorithm, weight[rows], *take(rows))
         return self.pay(algorithm, error).view_as(rollout.reward)
 
-    def rewrite_drawn(self, algorithm: Algorithm, drawn: Drawn) -> Transitions:
-        batch, replay = drawn.batch, cast(Replay, drawn.source)
-        steps, discounts, needs = batch, torch.ones_like(batch.reward).unsqueeze(0), replay.needs
-        if needs.n_step > 1:
-            # The batch has only a sum's two ends, and each step between them earns a bonus.
-            steps, discounts = replay.steps(drawn.rows)
-        obs, next_obs = steps.obs, steps.next_obs
-        if algorithm.frame_stack > 1:
-            stacked = algorithm.policy.preprocess.names
-            obs, next_obs = (
-                {k: v[:, -1] if k in stacked else v for k, v in o.items()} for o in (obs, next_obs)
-            )
-        error = self._learn(algorithm, (discounts > 0).flatten().float(), obs, steps.action, next_obs)
-        bonus = self.pay(algorithm, error).view_as(discounts)
-        algorithm.meter.add({"explore/bonus": (mean := bonus[0].mean())})
-        bonus = bonus + (steps.discount == 0).view_as(bonus) * forgone(mean, needs.gamma)
-        return batch._replace(reward=self.reward_coef * batch.reward + (discounts * bonus).sum(0))
+    def of_transitions(self, algorithm: Algorithm, steps: Transitions) -> Tensor:
+        weight = cast(Tensor, steps.weight)
+        return self.pay(algorithm, self._learn(algorithm, weight, steps.obs, steps.action, steps.next_obs))

@@ -3,11 +3,12 @@
 from functools import partial
 
 import gymnasium as gym
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl.config.schema import Proportion, check_options
+from lightning_rl.config.schema import Proportion
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.randomness import own_randomness
-from lightning_rl.core.run import Run, run_of
+from lightning_rl.core.run import Run
 from lightning_rl.data.online import EnvDataModule, collecting
 from lightning_rl.data.pairing import require_transitions
 from lightning_rl.envs.making import construct
@@ -21,7 +22,7 @@ from lightning_rl.spaces.layout import ACHIEVED, DESIRED
 LATENT_PRIOR = 0.5
 
 
-class Goals(Callback):
+class Goals(RunCallback):
     """Relabels the goals of sampled transitions, for SAC, TD3 and DQN. The replay stays as it was collected.
 
     A Gymnasium goal environment's `compute_reward` and `compute_terminated` judge the new goals. If an
@@ -36,7 +37,7 @@ class Goals(Callback):
     def __init__(
         self, relabel: Strategy = "future", kept: Proportion = 0.2, prior: Proportion | None = None
     ) -> None:
-        check_options(Goals, "goals", locals())
+        self.take_options(Goals, "goals", locals())
         if kept + (prior or 0) > 1 + 1e-9:
             raise ConfigError(
                 f"--goals.kept and --goals.prior are shares, but add up to {kept + (prior or 0):g}."
@@ -44,8 +45,7 @@ class Goals(Callback):
         self.relabel, self.kept, self.prior = relabel, kept, prior
         self._env: gym.Env | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         data = collecting(run, "--goals.relabel")
         require_transitions("--goals.relabel", run.algorithm)
         run.add_ons.add("goals")

@@ -75,6 +75,12 @@ class PlaceBonus(Bonus):
         """The bonus for a step at these distances from the places, and the slot to remember it in."""
         raise NotImplementedError
 
+    @classmethod
+    def refusal(cls, algorithm: Algorithm) -> str | None:
+        if algorithm.needs.replay is not None:
+            return "it pays for whole fresh rollouts, and not for replay. Use PPO, or the icm or rnd bonus."
+        return super().refusal(algorithm)
+
     def join_extensions(self, algorithm: Algorithm) -> None:
         super().join_extensions(algorithm)
         if "distance" not in algorithm.extensions:

@@ -2,23 +2,23 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_rl.callbacks.warm_start import EarlierRun
-from lightning_rl.core.run import run_of
+from lightning_rl.core.callback import RunCallback
+from lightning_rl.core.run import Run, run_of
 from lightning_rl.errors import ConfigError
 from lightning_rl.features.navigation.learners import DistanceLearner, LocomotionLearner, TrajectoryLearner
 from lightning_rl.runs.loading import weights_under
 
 
-class _Learning(Callback):
+class _Learning(RunCallback):
     fixed_options = TrajectoryLearner.fixed_options | {"enabled", "init_from"}
 
     learner: TrajectoryLearner
     init_from: str | None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         if type(run.algorithm).__name__.lower() == (name := self.learner.name):
             raise ConfigError(
                 f"{name.title()} is itself the {name} network: use --model and --init_from, not --{name}."
@@ -54,8 +54,11 @@ class DistanceLearning(_Learning):
         init_from: A run folder, checkpoint or MLflow run id to take the network from.
     """
 
+    forwards_to = DistanceLearner
+
     def __init__(self, init_from: str | None = None, **kwargs: Any) -> None:
         self.init_from, self.learner = init_from, DistanceLearner(**kwargs)
+        self.take_options(DistanceLearning, "distance", kwargs | {"init_from": init_from})
 
 
 class LocomotionLearning(_Learning):
@@ -65,5 +68,8 @@ class LocomotionLearning(_Learning):
         init_from: A run folder, checkpoint or MLflow run id to take the network from.
     """
 
+    forwards_to = LocomotionLearner
+
     def __init__(self, init_from: str | None = None, **kwargs: Any) -> None:
         self.init_from, self.learner = init_from, LocomotionLearner(**kwargs)
+        self.take_options(LocomotionLearning, "locomotion", kwargs | {"init_from": init_from})

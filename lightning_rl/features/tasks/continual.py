@@ -3,11 +3,12 @@
 from typing import Annotated, Any, Literal, Protocol, cast, runtime_checkable
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl.config.schema import Count, NonNegative, Requires, UsedWith, check_options
+from lightning_rl.config.schema import Count, NonNegative, Requires, UsedWith
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout, Round
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.collect.whole_episodes import Play
 from lightning_rl.data.online import EnvDataModule, collecting
@@ -18,8 +19,7 @@ from lightning_rl.features.tasks.consolidation import Consolidation
 from lightning_rl.features.tasks.score_matrix import write_matrix
 from lightning_rl.features.tasks.scores import sequence_metrics
 from lightning_rl.functional.tensors import Observation, each
-from lightning_rl.runs.folder import RunFolder
-from lightning_rl.runs.pictures import dispensable
+from lightning_rl.runs.pictures import drawing
 
 Method = Literal["finetune", "ewc", "dm"]
 OPTION = "--continual.method"
@@ -33,7 +33,7 @@ class ResetsCritic(Protocol):
     def reset_critic(self) -> None: ...
 
 
-class TaskSequence(Callback):
+class TaskSequence(RunCallback):
     """Trains on the datamodule's tasks in order, moving on when one is solved or its steps are spent.
 
     `SolvedAt` judges the present task. The last one goes on until it is solved or the run's budget ends.
@@ -59,12 +59,11 @@ class TaskSequence(Callback):
         reset_critic: bool = False,
         keep_replay: bool = False,
     ) -> None:
-        check_options(TaskSequence, "continual", locals())
+        self.take_options(TaskSequence, "continual", locals())
         self.method, self.strength, self.steps_per_task = method, strength, steps_per_task
         self.episodes, self.reset_critic, self.keep_replay = episodes, reset_critic, keep_replay
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         self._tasks, name = collecting(run, OPTION).claim_tasks(OPTION), type(run.algorithm).__name__
         run.add_ons.add("continual")
         if self.reset_critic and not isinstance(run.algorithm, ResetsCritic):
@@ -146,8 +145,7 @@ class TaskSequence(Callback):
         matrix = [self._scores[step] for step in (*self._starts, clock.env_steps)]
         algorithm.report({f"continual/{name}": value for name, value in sequence_metrics(matrix).items()})
         if clock.ranks.rank == 0:
-            folder = RunFolder(algorithm.trainer.default_root_dir).artifacts / "continual"
-            with clock.timing("log"), dispensable("the tasks' scores"):  # They are among the metrics too.
+            with clock.timing("log"), drawing(algorithm, "continual", "the tasks' scores") as folder:
                 write_matrix(folder, [task.name for task in self._tasks], self._scores, self._starts)
 
     def _move_on(self, run: Run) -> None:

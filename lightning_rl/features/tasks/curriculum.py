@@ -4,10 +4,11 @@ import statistics
 from collections import deque
 from typing import Annotated, Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl.config.schema import Count, Finite, Positive, Proportion, Requires, UsedWith, check_options
+from lightning_rl.config.schema import Count, Finite, Positive, Proportion, Requires, UsedWith
 from lightning_rl.core.batches import Round
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.online import collecting
 from lightning_rl.errors import ConfigError
@@ -17,7 +18,7 @@ OPTION = "--curriculum.teacher"
 Teacher = Literal["slope", "uniform", "hardest", "ordered"]
 
 
-class Curriculum(Callback):
+class Curriculum(RunCallback):
     """Sets the chance of each of the datamodule's tasks, after every round.
 
     Args:
@@ -42,12 +43,11 @@ class Curriculum(Callback):
         threshold: Annotated[Finite | None, Requires("teacher", "ordered")] = None,
         episodes: Annotated[Count, UsedWith("teacher", "ordered")] = 25,
     ) -> None:
-        check_options(Curriculum, "curriculum", locals())
+        self.take_options(Curriculum, "curriculum", locals())
         self.teacher, self.window, self.epsilon, self.temperature = teacher, window, epsilon, temperature
         self.absolute, self.threshold, self.episodes = absolute, threshold, episodes
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         self._tasks = collecting(run, OPTION).claim_tasks(OPTION)
         run.add_ons.add("curriculum")
         lacking = [task.name for task in self._tasks[:-1] if task.solved_at is None]

@@ -4,10 +4,11 @@ import math
 import numbers
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_rl.config.files import flatten
-from lightning_rl.config.schema import Proportion, check_options
+from lightning_rl.config.schema import Proportion
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.online import collecting
 from lightning_rl.errors import ConfigError
@@ -27,7 +28,7 @@ def _ranges(option: str, given: dict[str, Any] | None) -> Ranges:
     return ranges
 
 
-class ParameterSchedule(Callback):
+class ParameterSchedule(RunCallback):
     """Multiplies attributes of the training environments by factors that move to 1. Evaluation is nominal.
 
     Args:
@@ -44,7 +45,7 @@ class ParameterSchedule(Callback):
         fraction: Proportion | None = 0.5,
         end: dict[str, Any] | None = None,
     ) -> None:
-        check_options(ParameterSchedule, "schedule", locals())
+        self.take_options(ParameterSchedule, "schedule", locals())
         self.start, self.end, self.fraction = _ranges("start", start), _ranges("end", end), fraction
         if not (self.start or self.end):
             raise ConfigError("A schedule needs a --schedule.start or a --schedule.end.")
@@ -61,8 +62,8 @@ class ParameterSchedule(Callback):
             factors[path] = last if moved >= 1 else (low, high)  # Exactly.
         return factors
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run_of(trainer).add_ons.add("schedule")
+    def join(self, run: Run) -> None:
+        run.add_ons.add("schedule")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._apply(run_of(trainer))

@@ -142,7 +142,7 @@ class VAE(Algorithm):
     def summarize_held_out(self, batches: Iterator[Transitions]) -> Metrics:
         stage = self.policy.preprocess
         examples = [stage.seen(batch.obs) for batch in batches]
-        draw_gallery(stage.encoder, self.decoder, examples[0], self.trainer.default_root_dir, self.clock.step)
+        draw_gallery(stage.encoder, self.decoder, examples[0], self)
         if not self.set_size:
             return {}
         posterior = Gaussian(*map(torch.cat, zip(*map(stage.encoder, examples), strict=True)))

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, cast
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_rl.callbacks.warm_start import EarlierRun
-from lightning_rl.config.schema import Count, NonNegative, Positive, UsedWith, Whole, check_options
+from lightning_rl.config.schema import Count, NonNegative, Positive, UsedWith, Whole
+from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence
-from lightning_rl.core.run import run_of
+from lightning_rl.core.run import Run, run_of
 from lightning_rl.data.online import collecting
 from lightning_rl.data.pairing import require_transitions
 from lightning_rl.errors import ConfigError
@@ -20,7 +21,7 @@ NAME = "vae"
 TRAINED = UsedWith("frozen", False)
 
 
-class OnlineVAE(Callback):
+class OnlineVAE(RunCallback):
     """Shows SAC, TD3 or DQN the latents of its images, and retrains their VAE from replay on a schedule.
 
     Args:
@@ -55,14 +56,13 @@ class OnlineVAE(Callback):
         frozen: bool = False,
         init_from: str | None = None,
     ) -> None:
-        check_options(OnlineVAE, NAME, locals())
+        self.take_options(OnlineVAE, NAME, locals())
         #: The policy's `vae` option.
         self.options = vae_options(latents, channels, hidden, keys)
         self.every, self.init_from = every, init_from
         self.training = (*((0, 0) if frozen else (first_updates, updates)), batch_size, beta, lr)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        run = run_of(trainer)
+    def join(self, run: Run) -> None:
         algorithm = run.algorithm
         collecting(run, "--vae.latents")
         require_transitions("--vae.latents", algorithm)

@@ -104,8 +104,7 @@ class Latents(Extension):
                 {"loss/vae_reconstruction": reconstruction.detach(), "loss/vae_kl": kl.detach()}
             )
         if updates and algorithm.clock.ranks.rank == 0:
-            run_dir = algorithm.trainer.default_root_dir
-            draw_gallery(self.stage.encoder, self.decoder, x, run_dir, algorithm.clock.step)
+            draw_gallery(self.stage.encoder, self.decoder, x, algorithm)
 
     @torch.no_grad()
     def _calibrate(self, algorithm: Algorithm, replay: Replay) -> None:

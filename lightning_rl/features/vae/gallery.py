@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.features.vae.networks import VAEDecoder, VAEEncoder
-from lightning_rl.runs.folder import RunFolder, replacing
-from lightning_rl.runs.pictures import dispensable, save_figure
+from lightning_rl.runs.folder import replacing
+from lightning_rl.runs.pictures import drawing, save_figure
 
 #: The examples that a picture shows.
 COLUMNS = 12
@@ -19,15 +20,15 @@ TILE_SIDE, BORDER = 64, 2
 
 
 @torch.no_grad()
-def draw_gallery(encoder: VAEEncoder, decoder: VAEDecoder, x: Tensor, run_dir: str, step: int) -> None:
+def draw_gallery(encoder: VAEEncoder, decoder: VAEDecoder, x: Tensor, algorithm: Algorithm) -> None:
     """Save some examples, their reconstructions, and samples from fixed draws, as an artifact."""
     x = x[:: max(len(x) // COLUMNS, 1)][:COLUMNS]
     prior = torch.randn(len(x), encoder.latents, generator=torch.Generator().manual_seed(0))
     rows = torch.stack([x, decoder.mean(encoder(x).mean), decoder.mean(prior.to(x.device))])
-    save_gallery(rows.cpu().numpy(), RunFolder(run_dir).artifacts / "vae" / f"step_{step:09d}.png")
+    with drawing(algorithm, "vae", "the VAE's picture") as folder:
+        save_gallery(rows.cpu().numpy(), folder / f"step_{algorithm.clock.step:09d}.png")
 
 
-@dispensable("the VAE's picture")
 def save_gallery(rows: np.ndarray, path: Path) -> None:
     """Write [3, example, ...] as a PNG: images in rows of tiles, or vectors as lines."""
     from PIL import Image
