@@ -92,7 +92,8 @@ def heed_intervals(undo: ExitStack, keeper: ModelCheckpoint) -> None:
     hook = keeper.on_train_batch_end
 
     def as_if_automatic(trainer: Trainer, module: LightningModule, *args: Any) -> None:
-        module.automatic_optimization = True
+        steps = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
+        steps.completed, module.automatic_optimization = trainer.global_step, True
         try:
             hook(trainer, module, *args)
         finally:

@@ -1,5 +1,6 @@
 """What the datamodules of online and offline training have in common."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -145,7 +146,8 @@ class RoundDataModule(LightningDataModule):
             return None
         profile = {name.removeprefix("dataset/"): value for name, value in table.metrics.items()}
         return {
-            "name": table.name,
+            "name": os.path.basename(table.name) if os.path.isabs(table.name) else table.name,
+            "source": table.name,
             "digest": table.fingerprint,
             "profile": profile,
             "offline": self.clock.offline,

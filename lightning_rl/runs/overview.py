@@ -3,7 +3,6 @@
 import html
 import math
 import re
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,7 +43,9 @@ def describe(request: Mapping[str, Any], summary: Mapping[str, Any], run_id: str
                 lines[-1] += f" The logged model is from step {best['step']:,}, which evaluated best."
             lines.append(f"![{name}](get-artifact?path={CURVE}&run_uuid={run_id})")
     if command := request.get("command"):
-        lines.append(textwrap.indent(command[:2000], "    "))
+        # Inline, since a block would not wrap. More backticks than it holds keep it whole.
+        fence = "`" * (max(map(len, re.findall("`+", command[:2000])), default=0) + 1)
+        lines.append(f"Command: {fence} {' '.join(command[:2000].split())} {fence}")
     return "\n\n".join(lines)
 
 

@@ -111,7 +111,7 @@ def log_dataset(client: "MlflowClient", run_id: str, about: Mapping[str, Any]) -
     """MLflow ignores one that the run already has."""
     from mlflow.entities import Dataset, DatasetInput, InputTag
 
-    source, profile = json.dumps({"uri": about["name"]}), json.dumps(about["profile"])
+    source, profile = json.dumps({"uri": about["source"]}), json.dumps(about["profile"])
     dataset = Dataset(about["name"][-500:], about["digest"][:36], "local", source, profile=profile)
     context = InputTag("mlflow.data.context", "training" if about["offline"] else "prefill")
     client.log_inputs(run_id, [DatasetInput(dataset, [context])])

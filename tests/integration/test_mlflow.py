@@ -224,6 +224,9 @@ def test_a_runs_page_explains_the_run(tracking_uri, monkeypatch):
 
 
 def test_a_users_text_stays_text_in_the_description():
-    request = {"current": {"model": "<b>M</b>", "data.env": "![x](http://y)"}, "command": "run '\n<i>'"}
+    request = {
+        "current": {"model": "<b>M</b>", "data.env": "![x](http://y)"},
+        "command": "run ` '\n\n<i>' ``",
+    }
     page = markdown.markdown(overview.describe(request, {}, "id"))
-    assert set(re.findall(r"<(\w+)", page)) == {"p", "strong", "pre", "code"}
+    assert set(re.findall(r"<(\w+)", page)) == {"p", "strong", "code"}

@@ -69,6 +69,11 @@ def test_a_bare_mlflow_ui_shows_the_default_runs_curves_and_artifacts(capsys):
             page.wait_for_timeout(2000)
             page.screenshot(path=path)
 
+        page.get_by_role("tab", name="Overview").click()
+        page.get_by_text("solved at step").wait_for()
+        page.wait_for_function("document.querySelector('img[src*=curve]')?.naturalWidth > 0")
+        page.get_by_role("link", name="policy").first.wait_for()
+
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_text("config.yaml").first.click()
         page.get_by_text("gae_lambda").first.wait_for()

@@ -225,7 +225,7 @@ class FitCLI(UnseededCLI):
 
     def resolved(self) -> dict[str, Any]:
         """Every option's value, less the folder, so that the file can start the same run elsewhere."""
-        for callback in filter(None, _listed(self.config.trainer.callbacks)):
+        for callback in filter(None, _listed(self.config["trainer.callbacks"])):
             for name, value in callback.get("init_args", {}).items():
                 if isinstance(value, LightningEnum):  # A default of Timer's, which YAML cannot write.
                     callback.init_args[name] = value.value

@@ -117,7 +117,7 @@ def summarize(episodes: Sequence[Episode], group: str, with_success: bool = Fals
     """
     if not episodes:
         return {}
-    metrics: dict[str, float] = {"reward_rate": statistics.fmean(e.reward_rate for e in episodes)}
+    metrics = {"return": mean_return(episodes)}  # First, since MLflow lists metrics in this order.
     if with_success or any(episode.success is not None for episode in episodes):
         metrics["success_rate"] = success_rate(episodes)
     columns = {"return": [e.total_reward for e in episodes], "length": [float(e.length) for e in episodes]}
@@ -128,6 +128,7 @@ def summarize(episodes: Sequence[Episode], group: str, with_success: bool = Fals
             f"{name}_min": min(values),
             f"{name}_max": max(values),
         }
+    metrics["reward_rate"] = statistics.fmean(episode.reward_rate for episode in episodes)
     ends = {"terminated": 0, "time_limit": 0} | Counter(episode.end_reason for episode in episodes)
     metrics |= {f"end/{reason}": count for reason, count in ends.items()}
     logs = defaultdict(list)
