@@ -7,7 +7,6 @@ os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import pytest
 
@@ -16,6 +15,9 @@ import pytest
 def scratch_folder(tmp_path, monkeypatch):
     """Every test works in a folder of its own, where `mlflow.db` and `mlruns/` land."""
     monkeypatch.chdir(tmp_path)
+    os.environ.pop(
+        "MLFLOW_TRACKING_URI", None
+    )  # MLflow sets it for a store that a test opens by its own API.
     monkeypatch.setenv("LIGHTNING_RL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 

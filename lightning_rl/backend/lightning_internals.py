@@ -58,6 +58,8 @@ def route_logs(
     connector = cast(_RoutedLogs, trainer._logger_connector)
     swap(undo, connector, "__class__", _RoutedLogs)
     connector.due, connector.publish = due, publish
+    undo.callback(delattr, connector, "due")
+    undo.callback(delattr, connector, "publish")
 
 
 def validation_seconds(trainer: Trainer) -> float | None:
@@ -80,7 +82,7 @@ def run_validation(trainer: Trainer) -> None:
 
 
 def act_on(monitor: EarlyStopping | ModelCheckpoint, validation: bool) -> None:
-    """Or else on an epoch's end, which a stop can bring with no new evaluation."""
+    """Or else on an epoch's end."""
     if isinstance(monitor, EarlyStopping):
         monitor._check_on_train_epoch_end = not validation
     else:

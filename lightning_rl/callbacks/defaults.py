@@ -35,6 +35,8 @@ def default_callbacks(
         raise ConfigError(f"There is no section {key}.{hint}")
     if init_weights != "*" and not init_from:
         raise ConfigError("--init_weights needs --init_from.")
+    if sections.get("mlflow") is False:  # Its callback also writes the run folder.
+        sections["mlflow"] = {"enabled": False}
     callbacks: list[Callback] = []
     for key, section in CALLBACKS.items():
         if (given := sections.get(key, {})) is False:

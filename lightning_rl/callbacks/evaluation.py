@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
@@ -149,7 +150,16 @@ class Evaluation(RunCallback):
         latest = self._latest or EvaluationResult(0, self.score, self.scores, metrics=run.clock.latest)
         return latest._replace(step=run.clock.step)
 
-    def assess(self, run: Run, step: int, testing: bool) -> EvaluationResult:
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (run := run_of(trainer)).fitting:
+            self._assess(run, testing=False)
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._assess(run_of(trainer), testing=True)
+
+    def _assess(self, run: Run, testing: bool) -> None:
+        """For `Trainer.validate` and `test`, which return what is given to `log`."""
+        step = run.clock.step if run.algorithm.loaded_step is None else run.algorithm.loaded_step
         metrics, played, source = run.data.validate(), list[Episode](), run.data.source
         if source is None and not metrics:
             raise ConfigError("There is nothing to evaluate on. Give the datamodule an env, or a holdout.")
@@ -161,7 +171,8 @@ class Evaluation(RunCallback):
                 evaluator.begin(job._replace(play=job.play._replace(seed=seed), keep_rollouts=False))
                 played = self._collect(run, evaluator, step)[0]
             metrics |= self._summary(run, played, "test" if testing else "eval")
-        return EvaluationResult(step, 0.0, [], episodes=played, metrics=metrics)
+        run.validating = EvaluationResult(step, 0.0, [], episodes=played, metrics=metrics)
+        run.algorithm.log_dict({name: torch.tensor(x, dtype=torch.float64) for name, x in metrics.items()})
 
     def _share(self, run: Run) -> int:
         episodes = min(self.episodes, run.trial_rounds or self.episodes)

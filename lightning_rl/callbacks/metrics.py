@@ -56,7 +56,7 @@ class TrainingMetrics(RunCallback):
 
     def join(self, run: Run) -> None:
         if (every := run.algorithm.trainer.log_every_n_steps) != LIGHTNINGS_INTERVAL:
-            self.cadence = Cadence(every)
+            self.cadence, run.options["log"] = Cadence(every), {"every": every, "every_seconds": None}
         self.cadence.default_to(max(run.clock.budget // 200, LIGHTNINGS_INTERVAL))
         run.monitoring.subscribe(partial(self._catch_up, run))
         self._restored = False
@@ -71,7 +71,7 @@ class TrainingMetrics(RunCallback):
         if clock.step and not self._restored:  # The run began without this callback.
             self.cadence.done(clock.step)
             self._totals["earlier_updates"] = clock.updates - clock.pretrain_updates
-        self._learning_rounds, self._process = 0, psutil.Process()
+        self._learning_rounds = 0
         self._mark = (clock.seconds, clock.step, clock.updates)
         self._round_end = self._mark[:2]
         self._startup: float | None = process_age()
@@ -94,6 +94,7 @@ class TrainingMetrics(RunCallback):
         run.logged = not clock.pretraining and (pretrains or self.cadence.due(clock))
         if run.logged:
             self._report(run)
+        run.logged |= clock.over
 
     def _catch_up(self, run: Run) -> None:
         if run.clock.step > self.cadence.last_step:
@@ -128,7 +129,7 @@ class TrainingMetrics(RunCallback):
                 "train/updates": clock.updates,
                 "perf/steps_per_second": steps / seconds,
                 "perf/updates_per_second": updates / seconds,
-                "perf/memory_mb": self._process.memory_info().rss / 2**20,
+                "perf/memory_mb": psutil.Process().memory_info().rss / 2**20,
             }
             metrics |= {
                 f"time/{section}": clock.sections[section] for section in (*SECTIONS, *clock.sections)

@@ -18,6 +18,8 @@ from lightning_rl.functional.losses import weighted_mean
 MAX_HORIZON = 1000
 #: The fresh steps that the usual bonus is averaged over, where a round has too few.
 USUAL_STEPS = 1000
+#: A subclass supplies one of these at least.
+PAYING = ("of_rollout", "of_transitions", "rewrite", "rewrite_drawn")
 
 
 def forgone(mean: Tensor, gamma: float) -> Tensor:
@@ -52,6 +54,9 @@ class Bonus(Extension):
     def refusal(cls, algorithm: Algorithm) -> str | None:
         if algorithm.needs.replay is None and not hasattr(algorithm, "gamma"):
             return "it changes rewards, so it needs an algorithm that learns from them and has a `gamma`."
+        replay, own = algorithm.needs.replay, {x for x in PAYING if getattr(cls, x) is not getattr(Bonus, x)}
+        if not own or (own == {"of_transitions"} and (replay is None or replay.length)):
+            return "it has no `of_rollout`, and only a replay of transitions can do without."
         return None
 
     def join_extensions(self, algorithm: Algorithm) -> None:
@@ -79,7 +84,7 @@ class Bonus(Extension):
         return not self._pays_when_drawn() or self._replays_sequences()
 
     def _replays_sequences(self) -> bool:
-        return bool(cast(ReplayNeeds, self.host[0].needs.replay).length)
+        return bool(cast(ReplayNeeds, self.host_algorithm[0].needs.replay).length)
 
     def rewrite(self, algorithm: Algorithm, batch: Any) -> Any:
         bonus, mean = self._of_valid(algorithm, batch)
@@ -87,9 +92,12 @@ class Bonus(Extension):
 
     def rewrite_fresh(self, algorithm: Algorithm, rollout: Rollout) -> Rollout:
         (bonus, mean), steps = self._of_valid(algorithm, rollout), rollout.steps
-        seen, usual = min(self.carried.get("steps", 0) + steps, USUAL_STEPS), self.carried.get("usual", 0.0)
+        seen, usual = (
+            min(self.carried_numbers.get("steps", 0) + steps, USUAL_STEPS),
+            self.carried_numbers.get("usual", 0.0),
+        )
         usual += (float(mean) - usual) * min(steps / max(seen, 1), 1)
-        self.carried = {"steps": seen, "usual": usual}
+        self.carried_numbers = {"steps": seen, "usual": usual}
         gamma = cast(ReplayNeeds, algorithm.needs.replay).gamma
         return self._paid(rollout, bonus, forgone(mean.new_tensor(usual), gamma))
 

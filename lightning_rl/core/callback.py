@@ -17,6 +17,8 @@ class RunCallback(Callback):
     fixed_options: frozenset[str] = frozenset()
     #: Its part of a run's config.
     described: Mapping[str, Any] = {}
+    #: Whether it was added only for a `validate` or `test`.
+    for_one_call = False
     _joined: Run | None = None
 
     def take_options(self, kind: type, section: str, given: Mapping[str, Any]) -> None:

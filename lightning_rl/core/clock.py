@@ -40,6 +40,11 @@ class Clock:
         return self.updates < self.pretrain_updates
 
     @property
+    def under_way(self) -> bool:
+        """Whether there are losses and returns, which take an update and an episode's end."""
+        return self.updates > 0 and (self.offline or "train/return" in self.latest)
+
+    @property
     def progress(self) -> float:
         return min(self.step / self.budget, 1.0)
 

@@ -4,6 +4,8 @@ import inspect
 import pkgutil
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from lightning_rl.config.files import flatten
 from lightning_rl.config.layers import model_name
 from lightning_rl.config.registry import CALLBACKS
@@ -26,6 +28,17 @@ def _section_defaults(key: str) -> dict[str, Any]:
     return _defaults(pkgutil.resolve_name(section.callback)) | dict.fromkeys(section.switches)
 
 
+def _trainer_options(trainer: Trainer) -> dict[str, Any]:
+    """Those that change what is learned, and that no section holds."""
+    options = {"gradient_clip_val": trainer.gradient_clip_val or None}
+    by_value = trainer.gradient_clip_algorithm == "value"
+    more = {
+        "gradient_clip_algorithm": by_value and "value",
+        "precision": trainer.precision != "32-true" and trainer.precision,
+    }
+    return {name: value for name, value in (options | more).items() if value}
+
+
 def describe(run: Run) -> dict[str, Any]:
     """A section that is always on from the command line is left out if the trainer has no such callback."""
     algorithm, given = run.algorithm, run.options
@@ -36,7 +49,12 @@ def describe(run: Run) -> dict[str, Any]:
         "init_weights": "*",
     }
     model = {"class_path": model_name(path_of(type(algorithm))), "init_args": plain(dict(algorithm.hparams))}
-    config |= {"threads": None, "extensions": [], "trainer": {}, "model": model} | run.data.describe()
+    config |= {
+        "threads": None,
+        "extensions": [],
+        "trainer": _trainer_options(algorithm.trainer),
+        "model": model,
+    } | run.data.describe()
     config |= {key: _section_defaults(key) for key, section in CALLBACKS.items() if section.switches}
     for key, options in given.items():
         switched = key in CALLBACKS and "enabled" in CALLBACKS[key].switches
@@ -48,7 +66,9 @@ def check_resume(run: Run, checkpoint: dict[str, Any]) -> None:
     """Name the options that differ from the checkpoint's, or refuse them."""
     algorithm, config = run.algorithm, describe(run)
     del config["trainer"]
-    if "extensions" not in run.options:  # They may have been put in the algorithm's `extensions`.
+    saved = {last_name(entry["class_path"]) for entry in checkpoint["config"].get("extensions", ())}
+    # They may have been put in the algorithm's `extensions` by hand.
+    if "extensions" not in run.options and saved <= {type(x).__name__ for x in algorithm.extensions.values()}:
         del config["extensions"]
     parts = {"model": _defaults(type(algorithm)), "data": _defaults(run.data.kind)}
     defaults = flatten(parts | {key: _section_defaults(key) for key in CALLBACKS})

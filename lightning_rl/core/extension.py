@@ -29,7 +29,7 @@ class Extension(nn.Module):
     #: Whether `rewrite_fresh` is wanted.
     rewrites_fresh = False
     #: Set by the algorithm. In a tuple, so that it is not taken for a child module.
-    host: tuple["Algorithm"]
+    host_algorithm: tuple["Algorithm"]
     #: What it was made with, for the run's config.
     made_with: tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -43,19 +43,19 @@ class Extension(nn.Module):
         #: What messages call it.
         self.name: str = getattr(type(self), "name", type(self).__name__)
         #: Numbers of a base class of ours, saved beside the `snapshot` that is its subclass's.
-        self.carried: dict[str, float] = {}
+        self.carried_numbers: dict[str, float] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a target network, must not take the whole algorithm along."""
-        return {name: part for name, part in super().__getstate__().items() if name != "host"}
+        return {name: part for name, part in super().__getstate__().items() if name != "host_algorithm"}
 
     def log(self, name: str, value: Any, **options: Any) -> None:
         """The algorithm's `log`."""
-        self.host[0].log(name, value, **options)
+        self.host_algorithm[0].log(name, value, **options)
 
     def log_dict(self, dictionary: Mapping[str, Any], **options: Any) -> None:
         """The algorithm's `log_dict`."""
-        self.host[0].log_dict(dictionary, **options)
+        self.host_algorithm[0].log_dict(dictionary, **options)
 
     @property
     def has_networks(self) -> bool:

@@ -109,7 +109,7 @@ class Lifecycle(Reporting):
         if reason := self.refusal(data.spaces):
             raise ConfigError(f"{name} cannot serve {data.spaces.action.space}: {reason}")
         for extension in self._extensions.values():
-            extension.host = (run.algorithm,)
+            extension.host_algorithm = (run.algorithm,)
             self._unbuilt.setdefault(extension, {name for name, _ in extension.named_children()})
         if self.built_for is None:
             self._build_for(data)
@@ -169,7 +169,7 @@ class Lifecycle(Reporting):
                 make_resumable(optimizer, self)
             if name in states:
                 extension.restore(states[name]["snapshot"])
-                extension.carried = states[name].get("carried", {})
+                extension.carried_numbers = states[name].get("carried", {})
                 for optimizer, state in zip(extension.optimizers, states[name]["optimizers"], strict=True):
                     optimizer.load_state_dict(state)
 
@@ -205,7 +205,7 @@ class Lifecycle(Reporting):
         if "optimizer_states" in checkpoint:
             states = {
                 name: {"snapshot": part.snapshot(), "optimizers": [o.state_dict() for o in part.optimizers]}
-                | {"carried": part.carried}
+                | {"carried": part.carried_numbers}
                 for name, part in self._extensions.items()
             }
             checkpoint["extensions"] = self.clock.ranks.gather_at_first(states)

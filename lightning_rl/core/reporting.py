@@ -35,12 +35,12 @@ class Reporting(LightningModule):
         values = {name: float(value) for name, value in metrics.items()}
         if run_of(self.trainer).fitting:
             self.clock.latest.update(values)
-        self.offer(values)
+        self.offer_metrics(values)
         for logger in self.trainer.loggers:
             logger.log_metrics(values, step=step)
             logger.save()
 
-    def offer(self, metrics: Mapping[str, float]) -> None:
+    def offer_metrics(self, metrics: Mapping[str, float]) -> None:
         """Show values to callbacks and progress bars."""
         tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
         self.trainer.callback_metrics.update(tensors)

@@ -32,6 +32,13 @@ def last_name(path: str) -> str:
     return re.split("[.:]", path)[-1]
 
 
+def _spelled(name: str, value: Any) -> str:
+    """As text, in which a NaN equals itself."""
+    if name == "extensions":
+        value = [(last_name(entry["class_path"]), sorted(entry["init_args"].items())) for entry in value]
+    return repr(value)
+
+
 def _fixed_parts(extensions: list[dict[str, Any]], kinds: list[type[Extension]]) -> list[Any]:
     return [
         [entry["init_args"].get(name) for name in sorted(kind.fixed_options)]
@@ -92,6 +99,7 @@ def check_changes(
         for name in new | old
         # From Python, a config has only the sections of the callbacks that were given.
         if name.partition(".")[0] in saved.keys() & config.keys()
+        and _spelled(name, old.get(name)) != _spelled(name, new.get(name))
         and not same(name, old.get(name), new.get(name))
     }
     rules = fixed_in_model, adjustable_in_data
@@ -100,7 +108,7 @@ def check_changes(
         shown = "; ".join(changes[name] for name in (["model"] if "model" in fixed else fixed))
         raise ConfigError(
             f"A resumed run cannot change {shown}. Choose another --run_dir, with --init_from to keep the "
-            "weights."
+            "weights (from Python, default_root_dir and WarmStart)."
         )
     idle = [line for name, line in changes.items() if name.partition(".")[0] in LEARNING]
     if idle and (reason := why_over(checkpoint, config)):

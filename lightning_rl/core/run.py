@@ -111,9 +111,6 @@ class Evaluating(Protocol):
     def evaluate(self, run: "Run") -> EvaluationResult:
         """Of the present policy; played at most once per step."""
 
-    def assess(self, run: "Run", step: int, testing: bool) -> EvaluationResult:
-        """For `Trainer.validate` and `test`: of weights from this step, and neither logged nor announced."""
-
 
 class Criterion(Protocol):
     """Says when a task is solved."""

@@ -6,7 +6,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 
-from lightning_rl.core.trainer import is_evaluated
 from lightning_rl.errors import ConfigError, notice_once, suggest
 
 
@@ -17,11 +16,11 @@ def _count(config: LRSchedulerConfig) -> Any:
 class Schedulers:
     """Make it before a checkpoint restores them. One that the user's own code steps is left alone."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, saved: list[list[Any]]) -> None:
         self._trainer, self._configs = trainer, trainer.lr_scheduler_configs
         #: For each: how often its turn has come, and its own count as we left it.
-        self.state: list[list[Any]] = [[0, _count(config)] for config in self._configs]
-        self.monitored = [config.monitor for config in self._configs if config.reduce_on_plateau]
+        self.state = saved if len(saved) == len(self._configs) else [[0, _count(x)] for x in self._configs]
+        self.monitored = [x.monitor for x in self._configs if x.reduce_on_plateau and x.monitor]
         for config in self._configs:
             if config.interval not in ("step", "epoch"):
                 raise ConfigError(f"A scheduler's interval must be step or epoch, but is {config.interval}.")
@@ -30,16 +29,16 @@ class Schedulers:
         for config, state in self._due(lambda x: not x.reduce_on_plateau and x.interval == interval):
             self._step(config, state, None)
 
-    def step_on_plateau(self) -> None:
+    def step_on_plateau(self, under_way: bool) -> None:
+        """Until the run is `under_way`, a metric may be missing."""
         metrics = self._trainer.callback_metrics
         for config, state in self._due(lambda x: x.reduce_on_plateau):
             if config.monitor is None:
                 notice_once(f"{type(config.scheduler).__name__} has no `monitor`, so it is not stepped.")
             elif config.monitor in metrics:
                 self._step(config, state, metrics[config.monitor])
-            elif config.strict:
-                hint = " Add an Evaluation callback." if is_evaluated(config.monitor) else ""
-                hint = suggest(config.monitor, filter(is_evaluated, metrics) if hint else metrics) or hint
+            elif config.strict and under_way:
+                hint = suggest(config.monitor, metrics)
                 raise ConfigError(f"A scheduler monitors {config.monitor}, which has not been logged.{hint}")
 
     def _due(

@@ -4,7 +4,13 @@ import pkgutil
 from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    EarlyStopping,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -31,7 +37,7 @@ REFUSED_OPTIONS = {
 }
 #: The metrics that only an evaluation logs begin or end with one of these.
 EVALUATED, EVALUATED_TASK = ("eval/", "holdout/"), ("/eval_return", "/eval_success_rate")
-VALIDATION_HOOKS = tuple(name for name in vars(Callback) if name.startswith("on_validation"))
+VALIDATION_HOOKS = ("validation_step", *(name for name in vars(Callback) if name.startswith("on_validation")))
 
 Monitor = EarlyStopping | ModelCheckpoint
 
@@ -55,6 +61,11 @@ def check_trainer(trainer: Trainer) -> None:
     }
     if option := next(filter(misleading.get, misleading), None):
         raise refuse(option)
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+            raise ConfigError(
+                f"{type(callback).__name__} does not apply here: it copies the networks too early."
+            )
     if trainer.num_sanity_val_steps not in (0, 2):  # Off, or Lightning's default.
         notice_once(str(refuse("num_sanity_val_steps")))
     if not (isinstance(trainer.strategy, SingleDeviceStrategy) or starts_programs(trainer.strategy)):
@@ -106,15 +117,18 @@ def _wants_evaluation(trainer: Trainer) -> bool:
     if trainer.state.fn != "fit":
         return True
     asked = any(is_evaluated(str(part.monitor)) for part in monitors_of(trainer))
-    asked = asked or bool(overridden(trainer, (*VALIDATION_HOOKS, "validation_step")))
     return bool(trainer.limit_val_batches) and (asked or validation_interval(trainer, 1, 1) is not None)
 
 
 def equip(trainer: Trainer) -> None:
     """Add the callbacks that are missing. Not in `configure_callbacks`, which is the user's to override."""
     paths = [CALLBACKS["eval"].callback] * _wants_evaluation(trainer) + list(ESSENTIAL_CALLBACKS)
-    kinds, present = list(map(pkgutil.resolve_name, paths)), callbacks_of(trainer)
-    present = present + [kind() for kind in kinds if not any(isinstance(x, kind) for x in present)]
+    kinds = list(map(pkgutil.resolve_name, paths))
+    present = [x for x in callbacks_of(trainer) if not (isinstance(x, RunCallback) and x.for_one_call)]
+    for kind in kinds:
+        if not any(isinstance(x, kind) for x in present):
+            present.append(added := kind())
+            added.for_one_call = trainer.state.fn != "fit"  # Or a later `fit` would evaluate unasked.
 
     def place(callback: Callback) -> int:
         """Validation follows all that a round does, and our checkpoint follows Lightning's."""

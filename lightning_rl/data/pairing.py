@@ -60,7 +60,7 @@ def _check_reading(option: str, algorithm: Algorithm, runners: Runners, ranks: i
 def refuse_extensions(option: str, algorithm: Algorithm) -> None:
     """Ours, and any that watch fresh steps or look into the replay. This comes after callbacks' `setup`."""
     for extension in algorithm.extensions.values():
-        kind = type(extension)
+        kind: Any = type(extension)
         watches = kind.observe is not Extension.observe or kind.rewrite_drawn is not Extension.rewrite_drawn
         if watches or kind.__module__.startswith("lightning_rl."):
             raise ConfigError(f"{option} cannot be combined with the extension {extension.name}.")

@@ -60,6 +60,10 @@ class RoundDataModule(LightningDataModule):
         self._weights_only, self._set_up_by = False, 0
         self._saved_rng: dict[str, Any] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has joined no run."""
+        return {name: part for name, part in vars(self).items() if name != "current_run"}
+
     def _make_source(self, arguments: dict[str, Any]) -> EnvSource:
         source = EnvSource.from_options(arguments)
         self.options["tasks"] = plain([task.describe() for task in source.tasks])

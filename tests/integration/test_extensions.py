@@ -132,3 +132,18 @@ def test_a_stored_bonus_pays_the_usual_one_at_a_termination_and_resumes():
     assert stored.reward.tolist() == pytest.approx((1 + paid + (stored.discount == 0) * usual).tolist())
     attempt(18, "a")
     assert torch.equal(attempt(40, "a", ckpt_path="last").reward, stored.reward)
+
+
+def test_a_resume_from_python_cannot_lose_an_extension_but_may_add_it_by_hand():
+    folder, model = fit(f"{POLE} --extensions {HABITS}:PayForOne --steps 8"), rl.PPO(hidden=[4])
+    options = {"ckpt_path": folder.last, "num_envs": 1, "rollout_steps": 8}
+    with pytest.raises(ConfigError, match="cannot change --extensions"):
+        train(rl.PPO(hidden=[4]), "CartPole-v1", 16, **options)
+    model.extensions["PayForOne"] = PayForOne()
+    train(model, "CartPole-v1", 16, **options)
+    assert same_weights(model, fit("--steps 16"))
+
+
+def test_a_bonus_for_replay_alone_is_refused_fresh_rollouts():
+    with pytest.raises(ConfigError, match="has no `of_rollout`"):
+        fit(f"{POLE} --extensions {HABITS}:PayForOneWhenDrawn")

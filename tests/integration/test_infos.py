@@ -112,3 +112,24 @@ def test_the_best_checkpoint_goes_by_the_chosen_metric():
 def test_an_environment_that_never_speaks_of_success_gets_a_notice(caplog):
     folder = fit(f"{FLAGS} --data.env CartPole-v1 --steps 12 --eval.metric success_rate")
     assert folder.read_summary()["metrics"]["eval/success_rate"] == 0 and "`is_success`" in caplog.text
+
+
+def test_a_torchrl_observation_may_pass_through_a_trainable_weight():
+    class Scaled(Transform):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def _call(self, data):
+            return data.set("observation", data["observation"] * self.weight)
+
+        def _reset(self, data, fresh):
+            return self._call(fresh)
+
+    train(
+        model := rl.PPO(hidden=[4]),
+        lambda: TransformedEnv(SerialEnv(2, wrapped), Scaled()),
+        8,
+        rollout_steps=4,
+    )
+    assert model.clock.latest["train/success_rate"] == 1

@@ -1,7 +1,9 @@
 """What Lightning's users already know, through a stock Trainer and through the command line."""
 
+import copy
 import csv
 import math
+import pickle
 from datetime import timedelta
 from pathlib import Path
 
@@ -177,6 +179,12 @@ def test_a_training_metric_is_fresh_when_it_is_monitored():
     stopper = stock.EarlyStopping("train/updates", mode="max", stopping_threshold=5.5)
     train(model := ppo(), Constant, 160, [stopper, rl.TrainingMetrics(every=1000)], **SMALL)
     assert (model.clock.step, model.clock.status) == (48, "finished")
+
+
+def test_a_value_that_is_logged_for_an_epoch_can_be_monitored():
+    keeper = stock.ModelCheckpoint("kept", "{step}", monitor="callback/mean", save_top_k=-1)
+    train(ppo(), Constant, 64, [Talker(), rl.Evaluation(every=32, episodes=1), keeper], **SMALL)
+    assert {Path(path).stem: x for path, x in keeper.best_k_models.items()} == {"step=32": 20, "step=64": 52}
 
 
 def test_a_monitor_of_nothing_is_refused_at_the_first_evaluation():
@@ -526,3 +534,83 @@ def test_a_resume_from_python_compares_options(caplog):
         "--steps",
         "--model.lr",
     ]
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_a_metric_of_training_is_waited_for(evaluates):
+    stoppers = [stock.EarlyStopping(name, patience=99) for name in ("train/return", "loss/q")]
+    callbacks = [*stoppers, *[rl.Evaluation(episodes=1)] * evaluates]
+    train(rl.DQN(hidden=[4]), Constant, 20, callbacks, warmup_steps=10, num_envs=1, rollout_steps=1)
+    assert all(stopper.best_score.isfinite() for stopper in stoppers)
+
+
+@pytest.mark.parametrize("epochs", [-1, 1])
+def test_what_an_epochs_end_logs_can_be_monitored(epochs):
+    talk = stock.LambdaCallback(on_train_epoch_end=lambda _, model: model.log("mine", -model.clock.step))
+    callbacks = [talk, rl.Evaluation(every=16, episodes=1), keeper := stock.ModelCheckpoint(monitor="mine")]
+    train(ppo(), Constant, 64, callbacks, trainer={"max_epochs": epochs}, **SMALL)
+    assert keeper.best_model_score == -64
+
+
+def test_a_scheduler_that_monitors_evaluations_needs_them():
+    with pytest.raises(ConfigError, match="Add an Evaluation callback"):
+        train(scheduled(on_plateau), Constant, 16, **SMALL)
+
+
+def test_more_patience_continues_a_stopped_run():
+    for patience, path, end in ((1, None, 96), (2, "last", 160)):
+        callbacks = [
+            Position(),
+            stock.EarlyStopping("eval/return", 0, patience, mode="max"),
+            rl.Checkpoints(),
+        ]
+        train(model := ppo(), Scripted, 320, callbacks, ckpt_path=path, **SMALL)
+        assert model.clock.step == end
+
+
+def test_a_trainers_own_settings_are_in_the_config_and_repeat_the_run():
+    options = {
+        "gradient_clip_val": 1e-4,
+        "val_check_interval": 16,
+        "log_every_n_steps": 8,
+        "default_root_dir": "a",
+    }
+    callbacks = rl.default_callbacks(mlflow=False, eval={"episodes": 1})
+    train(ppo(), "CartPole-v1", 32, callbacks, trainer=options, **SMALL)
+    again = fit(f"--config {(ours := RunFolder('a')).config}")
+    assert same_weights(ours, again) and points(ours) == points(again)
+
+
+def test_an_unasked_trainer_evaluates_neither_for_a_hook_nor_after_a_test(caplog):
+    trainer = lightning.Trainer(callbacks=[Talker()], logger=False, enable_checkpointing=False)
+    trainer.test(model := ppo(), data := rl.EnvDataModule(Constant, steps=16, **SMALL))
+    trainer.fit(model, data)
+    assert "eval/return" not in model.clock.latest and "on_validation_epoch_end is called only" in caplog.text
+
+
+def test_a_fitted_trainer_and_datamodule_can_be_copied():
+    trainer = train(ppo(), "CartPole-v1", 16, [rl.Evaluation(episodes=1)], **SMALL)
+    assert pickle.loads(pickle.dumps(trainer.datamodule)).clock.step == 16
+    assert copy.deepcopy(trainer).global_step == 2
+
+
+def test_weight_averaging_is_refused_by_name():
+    with pytest.raises(ConfigError, match="EMAWeightAveraging does not apply"):
+        train(ppo(), Constant, 8, [stock.EMAWeightAveraging()], **SMALL)
+
+
+def test_an_option_that_is_nan_has_not_changed():
+    def make(mark):
+        return Constant()
+
+    for steps, path in ((8, None), (16, "last")):
+        train(
+            model := ppo(),
+            make,
+            steps,
+            [rl.Checkpoints()],
+            ckpt_path=path,
+            env_kwargs={"mark": math.nan},
+            **SMALL,
+        )
+    assert model.clock.step == 16

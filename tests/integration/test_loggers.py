@@ -49,6 +49,7 @@ def from_the_command_line(uri):
 @pytest.mark.heavy
 @pytest.mark.parametrize("start", [from_python, from_the_command_line])
 def test_four_loggers_at_once(start, tracking_uri):
+    import mlflow
     import wandb
 
     try:
@@ -57,6 +58,7 @@ def test_four_loggers_at_once(start, tracking_uri):
     finally:
         wandb.finish()
         wandb.teardown()
+        mlflow.set_tracking_uri(None)
     curve = read_curve(RunFolder("run").metrics, "eval/length")
     assert curve == [(0, 5), (32, 5), (64, 5)]
 

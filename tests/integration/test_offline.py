@@ -18,7 +18,6 @@ from lightning_rl import AWAC, BC, IQL, SAC, Curriculum, evaluate_policy, load_p
 from lightning_rl.cli import fit as fit_command
 from lightning_rl.config.files import presets
 from lightning_rl.config.layers import read_request
-from lightning_rl.core.bonus import Bonus
 from lightning_rl.data.collect.episodes import mean_return
 from lightning_rl.data.datasets.recording import record
 from lightning_rl.data.offline import OfflineDataModule
@@ -30,6 +29,7 @@ from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.support.envs import Constant, Counter, Detour, Match
+from tests.support.habits import PayForOne
 from tests.support.helpers import command, fit, same_weights, train
 from tests.support.offline import columns, train_offline
 from tests.support.user_code import points
@@ -240,8 +240,8 @@ def test_python_users_get_the_same_refusals(data):
         train_offline(BC(), "data", 1, [Curriculum("uniform")])
     with pytest.raises(ConfigError, match="cannot be combined with several ranks"):
         check_offline(BC(), ranks=2)
-    (model := SAC()).extensions["mine"] = Bonus()
-    with pytest.raises(ConfigError, match=r"--data\.prefill cannot be combined with the extension Bonus"):
+    (model := SAC()).extensions["mine"] = PayForOne()
+    with pytest.raises(ConfigError, match=r"--data\.prefill cannot be combined with the extension PayForOne"):
         train(model, "Pendulum-v1", 1, prefill="data")
 
 

@@ -83,13 +83,13 @@ def test_a_warm_start_names_parts_that_it_cannot_match(caplog):
     ],
 )
 def test_a_run_resumes_exactly_after_its_environment_reorders_its_keys(kind, env, data, caplog):
-    def run(*callbacks, **how):
+    def run(*callbacks, flipped=False, **how):
         callbacks = [rl.Exploration("icm", hidden=[4]), rl.Evaluation(episodes=1), *callbacks]
-        train(model := kind(), env, 64, callbacks, **SMALL, **data, **how)
+        train(model := kind(), lambda: env(flipped=flipped), 64, callbacks, **SMALL, **data, **how)
         return model
 
     whole = run(Watch({2: lambda trainer: trainer.save_checkpoint("half.ckpt")}))
-    assert same_weights(run(ckpt_path="half.ckpt", env_kwargs=FLIPPED), whole)
+    assert same_weights(run(ckpt_path="half.ckpt", flipped=True), whole)
     assert "could not be restored" not in caplog.text
 
 

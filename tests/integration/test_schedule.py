@@ -144,5 +144,5 @@ def test_a_run_begun_in_python_cannot_lose_its_schedule_on_the_command_line():
     with pytest.raises(
         ConfigError, match=r"cannot turn off --schedule\.start .from Python, ParameterSchedule"
     ):
-        fit("--steps 16")
-    assert fit("--steps 16 --schedule.start.g 0.1").read_summary()["step"] == 16
+        fit("--steps 16 --schedule.start null")
+    assert fit("--steps 16").read_config()["schedule"]["start"] == {"g": 0.1}

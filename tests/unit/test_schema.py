@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import lightning_rl as rl
 from lightning_rl.config.schema import Count, Positive, Requires, UsedWith, check_options
 from lightning_rl.errors import ConfigError
 
@@ -52,3 +53,9 @@ def test_a_message_is_derived_from_the_annotation(given, message):
 def test_what_passes(given, notices, caplog):
     part(**given)
     assert caplog.messages == notices
+
+
+def test_none_is_no_choice_unless_the_annotation_allows_it():
+    with pytest.raises(ConfigError, match="must be one of"):
+        rl.Goals(relabel=None)
+    assert rl.Evaluation(metric=None).metric is None
