@@ -42,8 +42,8 @@ class Reporting(LightningModule):
 
     def offer_metrics(self, metrics: Mapping[str, float]) -> None:
         """Show values to callbacks and progress bars."""
-        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in metrics.items()}
-        self.trainer.callback_metrics.update(tensors)
+        tensors = torch.tensor(list(metrics.values()), dtype=torch.float64).unbind()
+        self.trainer.callback_metrics.update(zip(metrics, tensors, strict=True))
         self.trainer.progress_bar_metrics.update({x: metrics[x] for x in HEADLINES if x in metrics})
 
     def log(self, name: str, value: Any, prog_bar: bool = False, *args: Any, **options: Any) -> None:
