@@ -2,46 +2,19 @@ import base64
 import re
 import shlex
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from lightning_rl.config.files import dump_yaml
 from lightning_rl.errors import ConfigError
-from lightning_rl.runs import store
-from lightning_rl.runs.delivery import deliver
-from lightning_rl.runs.folder import RunFolder, write_json, write_text
-from lightning_rl.runs.journal import Journal
-from lightning_rl.runs.store import ROLE_TAG
 from lightning_rl.studies.comparison import compare
 from lightning_rl.studies.folder import StudyFolder
 from lightning_rl.studies.groups import read_groups
 from lightning_rl.studies.results import METRIC, run_path
-from lightning_rl.version import FORMAT_VERSION
 from tests.support.helpers import command
+from tests.support.runs import Page, write_run, write_runs
 from tests.support.sweeps import rows
-
-
-def write_run(path, score, seed=0, lr=0.1, env="A-v0", steps=100, solved=None, status="finished", **config):
-    """A run whose return rises evenly from 0 to `score`, at ten steps a second."""
-    folder, end = RunFolder(path), solved or steps
-    model = {"class_path": "PPO", "init_args": {"lr": lr}}
-    config |= {"seed": seed, "steps": steps, "model": model, "data": {"env": env}, "solved": {"at": 9}}
-    write_text(folder.config, dump_yaml(config))
-    journal = Journal(folder.metrics)
-    for step in range(0, end + 1, 10):
-        journal.write({METRIC: score * step / end}, step, step / 10)
-    journal.close()
-    summary = {"format_version": FORMAT_VERSION, "status": "solved" if solved else status, "env_steps": end}
-    summary |= {"solved_at_step": solved, "wall_seconds": end / 10, "mlflow_run_id": None}
-    write_json(folder.summary, summary | {"metrics": {METRIC: score}})
-    return folder
-
-
-def write_runs(path, scores, **options):
-    return [write_run(f"{path}/{seed}", score, seed, **options) for seed, score in enumerate(scores)]
 
 
 def compared(*sources, bounds=None):
@@ -50,20 +23,6 @@ def compared(*sources, bounds=None):
 
 def scores(section):
     return {row.label: row.iqm.value for row in section.rows}
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text, self.sources = set(), [], []
-        self.feed(Path(path).read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.sources += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text.append(data.strip())
 
 
 def test_runs_are_grouped_by_their_options_and_ranked():
@@ -145,37 +104,6 @@ def test_users_text_stays_text(capsys):
     table = rows("out/runs.csv")
     assert len(table) == 6
     assert (table[0]["model.lr"], table[0][METRIC], table[0]["seed"]) == ("'=1+1", "-1", "0")
-
-
-def test_an_experiment_is_read_from_mlflow_alone_and_gets_the_report(tracking_uri):
-    folders = [*write_runs("runs/a", [1, 3]), write_run("runs/b", 7, lr=0.2), write_run("runs/trial", 99)]
-    for folder in folders:
-        tags = {ROLE_TAG: "trial"} if folder.path.name == "trial" else {}
-        request = {"uid": str(folder.path), "start_time": 0, "run_name": "r", "params": {}, "tags": tags}
-        write_json(folder.tracking, request | {"experiment": "study"})
-        deliver(folder, tracking_uri)
-    shutil.rmtree("runs")
-    command("compare --experiment study --output out")
-    assert sorted(row[METRIC] for row in rows("out/runs.csv")) == ["1", "3", "7"]
-    assert len(Page("out/report.html").sources) == 2
-
-    client = store.open_client(tracking_uri)
-    (run,) = client.search_runs([store.experiment_id(client, "study")], f"tags.`{ROLE_TAG}` = 'compare'")
-    assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"report.html", "runs.csv"}
-    assert run.data.metrics["compare/PPO model.lr_0.1/iqm"] == 2
-    with pytest.raises(ConfigError, match=r"no experiment studdy\. Did you mean study"):
-        command("compare --experiment studdy")
-
-
-def test_the_report_goes_where_the_runs_went(tracking_uri):
-    elsewhere = f"sqlite:///{Path(shutil.copy('mlflow.db', 'other.db')).resolve()}"
-    request = {"uri": elsewhere, "experiment": "theirs", "current": {"mlflow.enabled": False}}
-    write_json(write_run("r", 1).tracking, request)
-    client = store.open_client(elsewhere)
-    command("compare r")
-    assert client.get_experiment_by_name("theirs") is None  # They were kept out of MLflow.
-    command("compare r --mlflow.enabled True")
-    assert len(client.search_runs([client.get_experiment_by_name("theirs").experiment_id])) == 1
 
 
 @pytest.mark.parametrize(
