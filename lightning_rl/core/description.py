@@ -30,13 +30,14 @@ def _section_defaults(key: str) -> dict[str, Any]:
 
 def _trainer_options(trainer: Trainer) -> dict[str, Any]:
     """Those that change what is learned, and that no section holds."""
-    options = {"gradient_clip_val": trainer.gradient_clip_val or None}
-    by_value = trainer.gradient_clip_algorithm == "value"
-    more = {
-        "gradient_clip_algorithm": by_value and "value",
-        "precision": trainer.precision != "32-true" and trainer.precision,
-    }
-    return {name: value for name, value in (options | more).items() if value}
+    options: dict[str, Any] = {}
+    if trainer.gradient_clip_val:
+        options["gradient_clip_val"] = trainer.gradient_clip_val
+    if trainer.gradient_clip_algorithm == "value":
+        options["gradient_clip_algorithm"] = "value"
+    if trainer.precision != "32-true":
+        options["precision"] = trainer.precision
+    return options
 
 
 def describe(run: Run) -> dict[str, Any]:

@@ -90,6 +90,23 @@ def batch_reports(
     return logs, reasons
 
 
+def with_final(logs: Arrays, final: Arrays, ended: np.ndarray) -> Arrays:
+    """For the copies that ended, `final_info`'s numbers. What stands beside it comes from their reset."""
+    return {key: np.where(ended, final.get(key, np.nan), logs.get(key, np.nan)) for key in logs | final}
+
+
+def join_reports(each: Sequence[Mapping[str, Any]]) -> tuple[Arrays, dict[int, str]]:
+    """What `keep_reports` kept of each copy, as `batch_reports` would give it."""
+    logs, reasons = dict[str, np.ndarray](), {}
+    for index, kept in enumerate(each):
+        for key, value in kept.items():
+            if key == END_REASON:
+                reasons[index] = value
+            else:
+                logs.setdefault(key, np.full(len(each), np.nan))[index] = value
+    return logs, reasons
+
+
 def _column(values: Any, count: int) -> np.ndarray | None:
     if isinstance(values, Sequence) or getattr(values, "dtype", None) == np.dtype(object):
         values = np.array([np.nan if (number := _number(x)) is None else number for x in values])

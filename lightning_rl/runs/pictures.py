@@ -16,15 +16,6 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def dispensable(what: str) -> Iterator[None]:
-    """A picture that cannot be written costs a notice, and not the run."""
-    try:
-        yield
-    except (OSError, ConfigError) as error:
-        notices.warning(f"Cannot save {what}: {error}")
-
-
-@contextmanager
 def drawing(algorithm: Algorithm, place: str, what: str) -> Iterator[Path]:
     """A folder among the run's artifacts. The loggers are shown the pictures that are saved there."""
     trainer = algorithm.trainer
@@ -35,11 +26,13 @@ def drawing(algorithm: Algorithm, place: str, what: str) -> Iterator[Path]:
         found = (root / place).rglob("*") if loggers else ()
         return {(path, path.stat().st_mtime_ns) for path in found if path.suffix in (".png", ".gif")}
 
-    with dispensable(what):
+    try:
         before = pictures()
         yield root / place
         for (path, _), logger in itertools.product(sorted(pictures() - before), loggers):
             show(logger, path, root, algorithm.clock.step)
+    except (OSError, ConfigError) as error:  # It costs a notice, and not the run.
+        notices.warning(f"Cannot save {what}: {error}")
 
 
 def save_figure(figure: "Figure", path: Path, dpi: int) -> None:

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lightning_rl.envs.adapters.gymnasium import GymnasiumBatch
 from lightning_rl.envs.batch import Step
-from lightning_rl.envs.infos import Patterns, batch_reports
+from lightning_rl.envs.infos import Patterns, batch_reports, with_final
 from lightning_rl.envs.reading import Arrays, check_all
 from lightning_rl.spaces import Spaces
 
@@ -43,11 +43,9 @@ class VectorStepping(GymnasiumBatch):
                 for index in np.flatnonzero(done).tolist():
                     for name, array in self._read_final(info, index).items():
                         next_obs[name][index] = array
-                final_logs, final_reasons = self._reports(info.get("final_info", {}))
-                # Beside a `final_info`, what an ended copy reports comes from its reset.
-                for key in logs | final_logs if "final_info" in info else ():
-                    logs[key] = np.where(done, final_logs.get(key, np.nan), logs.get(key, np.nan))
-                reasons |= final_reasons
+                if "final_info" in info:
+                    final_logs, final_reasons = self._reports(info["final_info"])
+                    logs, reasons = with_final(logs, final_logs, done), reasons | final_reasons
             else:
                 fresh = self._read(*self.vector.reset(options={"reset_mask": done.copy()}))
                 obs = {name: array.copy() for name, array in obs.items()}

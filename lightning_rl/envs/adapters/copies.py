@@ -13,7 +13,8 @@ from lightning_rl.envs.adapters.autoreset import VectorStepping
 from lightning_rl.envs.adapters.gymnasium import GymnasiumBatch
 from lightning_rl.envs.adapters.workers import hush_workers, in_each, stop_workers
 from lightning_rl.envs.batch import Restored, Step
-from lightning_rl.envs.reading import END_REASON, Arrays
+from lightning_rl.envs.infos import join_reports
+from lightning_rl.envs.reading import Arrays
 from lightning_rl.envs.restorable import RestorableEnv
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.spaces import Spaces
@@ -70,13 +71,7 @@ class LocalCopies(Copies):
         actions = action if type(action) is np.ndarray else iterate(self.vector.action_space, action)
         arrays, rewards, ends, cuts, infos = zip(*self._step_each(actions), strict=True)
         obs = next_obs = self._join(arrays)
-        logs, reasons = dict[str, np.ndarray](), {}
-        for index, info in enumerate(infos) if any(infos) else ():
-            for key, value in info.items():
-                if key == END_REASON:
-                    reasons[index] = value
-                else:
-                    logs.setdefault(key, np.full(self.num_envs, np.nan))[index] = value
+        logs, reasons = join_reports(infos) if any(infos) else ({}, {})
         terminated = truncated = done = self._none
         if True in ends or True in cuts:
             terminated, truncated = np.array(ends), np.array(cuts)

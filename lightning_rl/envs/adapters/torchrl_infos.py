@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 from tensordict import TensorDictBase
 from torchrl.data.utils import CloudpickleWrapper
 from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv
 
 from lightning_rl.envs.adapters.torchrl_scores import SCORE_KEYS, base_env
-from lightning_rl.envs.infos import Patterns, batch_reports, keep_reports
-from lightning_rl.envs.reading import END_REASON, Arrays
+from lightning_rl.envs.infos import Patterns, batch_reports, join_reports, keep_reports, with_final
+from lightning_rl.envs.reading import Arrays
 
 
 class _Listener:
@@ -28,12 +27,8 @@ class _Listener:
             return
         self._kept = batch_reports(info, self._count, self._patterns)[0]
         if isinstance(final := info.get("final_info"), dict):
-            ended, last = (
-                data["done"].reshape(-1).numpy(force=True),
-                batch_reports(final, self._count, self._patterns)[0],
-            )
-            for key in self._kept | last:
-                self._kept[key] = np.where(ended, last.get(key, np.nan), self._kept.get(key, np.nan))
+            last = batch_reports(final, self._count, self._patterns)[0]
+            self._kept = with_final(self._kept, last, data["done"].reshape(-1).numpy(force=True))
 
     def take(self) -> dict[str, Any]:
         kept, self._kept = self._kept, {}
@@ -66,10 +61,5 @@ def reports_of(
     taken = base_env(env).lightning_rl_reports() if heard else []
     if isinstance(taken, dict):
         return logs | taken, reasons
-    for place, kept in enumerate(taken):
-        for key, value in kept.items():
-            if key == END_REASON:
-                reasons[place] = value
-            else:
-                logs.setdefault(key, np.full(count, np.nan))[place] = value
-    return logs, reasons
+    heard_logs, heard_reasons = join_reports(taken)
+    return logs | heard_logs, reasons | heard_reasons
