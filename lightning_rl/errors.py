@@ -3,9 +3,16 @@
 import difflib
 import functools
 import logging
+import re
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 notices = logging.getLogger("lightning_rl")
+PACKAGE = Path(__file__).parent
+#: Frames that only hand a call on to the user's code.
+PASSING_THROUGH = re.compile(r"importlib|gymnasium/envs/registration\.py$")
+MAX_FRAMES = 10
 
 
 class LightningRLError(Exception):
@@ -52,3 +59,18 @@ def missing_extra(what: str, extra: str) -> ConfigError:
     packages = [package.strip() for package, _, marker in listed if f'"{extra}"' in marker]
     wanted = " ".join(f'"{package}"' for package in packages or [f".[{extra}]"])
     return ConfigError(f'{what} needs the "{extra}" extra. Run: pip install {wanted}')
+
+
+def users_frames(error: BaseException) -> str:
+    """The part of a traceback that lies beneath our own calls, to end a message with. It may be empty."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = max((at for at, x in enumerate(frames, 1) if PACKAGE in Path(x.filename).parents), default=0)
+    theirs = [x for x in frames[own:] if not PASSING_THROUGH.search(Path(x.filename).as_posix())]
+    if not theirs and error.__context__ is not None:  # `gymnasium.make` raises a TypeError anew.
+        return users_frames(error.__context__)
+    return "".join(["\n", *traceback.format_list(theirs[-MAX_FRAMES:])]).rstrip()
+
+
+def in_brief(error: BaseException) -> str:
+    """Its kind and its message, which a bare `assert` lacks."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

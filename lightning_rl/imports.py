@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lightning_rl.errors import ConfigError, suggest
+from lightning_rl.errors import ConfigError, in_brief, suggest, users_frames
 
 
 def allow_local_imports(folder: str | None = None) -> None:
@@ -49,8 +49,8 @@ def import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         hint = suggest(name, (file.stem for file in Path().glob("*.py"))) if error.name == name else ""
         raise ConfigError(f"Cannot import {name}: {error}.{hint}") from error
-    except Exception as error:
-        raise ConfigError(f"Importing {name} raised {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"Importing {name} raised {in_brief(error)}{users_frames(error)}") from error
     found = getattr(module, "__file__", None)
     if path is not None and (found is None or Path(found).resolve() != path):
         raise ConfigError(f"Python finds another module named {name} ({found}) before {path}. Rename one.")

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_rl.backend.graph_passes import CPU_REWRITES, UndoWrites, lift_constants, lift_draws
+from lightning_rl.backend.pulse import PULSE
 from lightning_rl.errors import notices
 
 OPTIONS = {
@@ -106,7 +107,8 @@ class Compiled:
             try:
                 if graph is None and len(self._graphs) >= MAX_GRAPHS:
                     raise ValueError(f"its arguments took over {MAX_GRAPHS} shapes or Python values")
-                run = self._compile(args, tensors)
+                with PULSE.excused():
+                    run = self._compile(args, tensors)
                 graph = self._graphs[key] = _Graph(run, guards, [guard() for guard in guards])
             except Exception as error:  # Tracing changes nothing, and a real fault will recur eagerly.
                 say_eager(self._what, f"{type(error).__name__}: {error}".splitlines()[0][:160])

@@ -182,15 +182,6 @@ def variables(**values: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
-
-
 # The rest runs in the child.
 
 

@@ -12,11 +12,13 @@ from typing import Any
 
 import psutil
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
 from lightning_rl.backend.processes import Child, end_all, variables
-from lightning_rl.errors import LightningRLError, TrainingError
+from lightning_rl.backend.stopping import Abandoned
+from lightning_rl.errors import ConfigError, LightningRLError, TrainingError
 
 #: Names the folder in which the ranks of one machine find each other.
 MEETING = "LIGHTNING_RL_MEETING"
@@ -37,6 +39,11 @@ class RankLauncher(_SubprocessScriptLauncher):
 
     def __init__(self, strategy: DDPStrategy, train: Callable[[str], None]) -> None:
         """`train` is what the other ranks run, given the run's folder."""
+        cluster = strategy.cluster_environment
+        if isinstance(cluster, SLURMEnvironment) and cluster.world_size() == strategy.num_nodes == 1:
+            # Lightning would wait for SLURM to start the others, and SLURM has started all that it will.
+            strategy.cluster_environment = LightningEnvironment()
+            strategy.set_world_ranks()
         assert strategy.cluster_environment is not None
         super().__init__(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
         self._strategy, self._train, self._children = strategy, train, list[Child]()
@@ -50,7 +57,10 @@ class RankLauncher(_SubprocessScriptLauncher):
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         cluster = self.cluster_environment
-        cluster.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        try:
+            cluster.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        except ValueError as error:
+            raise ConfigError(f"--trainer.devices and num_nodes do not suit the job. {error}") from error
         with contextlib.ExitStack() as cleanup:
             if not cluster.creates_processes_externally:
                 cleanup.enter_context(self._others(trainer.default_root_dir))
@@ -96,6 +106,9 @@ class RankLauncher(_SubprocessScriptLauncher):
                         )
                     self._await_start(Path(meeting))
                     yield
+            except (Abandoned, KeyboardInterrupt):
+                end_all(self._children, 0)  # They hear no signal of ours, and have nothing to save.
+                raise
             except _RankLost as lost:
                 end_all(self._children, EXIT_SECONDS)
                 reasons = sorted(path.read_text() for path in Path(meeting).glob("error*"))

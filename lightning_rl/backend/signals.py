@@ -6,9 +6,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
-from typing import Any
+from typing import Any, cast
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
+#: Signals closer together than this are one request: `timeout` signals its child and then the whole group.
+ECHO_SECONDS = 0.5
 
 
 @contextlib.contextmanager
@@ -43,3 +45,16 @@ def ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def is_signal_exit(error: BaseException) -> bool:
+    """Whether it is the exit of a signal's handler. Shells report a signal as 128 + its number."""
+    return isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128
+
+
+def signal_main_thread(number: int) -> None:
+    """Sent to the process, it could land in another thread and leave this one asleep."""
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(cast(int, threading.main_thread().ident), number)
+    else:
+        signal.raise_signal(number)

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import time
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_rl.backend.pulse import PULSE
 from lightning_rl.backend.stopping import Interrupted, StopSignals
 from lightning_rl.config.schema import Positive, Whole
 from lightning_rl.core.callback import RunCallback
@@ -17,13 +19,15 @@ from lightning_rl.runs.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 
 DEFAULT_SECONDS = 120.0
+#: Ahead of an evaluation: the least work that is worth a save, and the share of its time that this may take.
+WORTH_SAVING_SECONDS, SAVING_SHARE = 5.0, 0.02
 
 
 class Checkpoints(RunCallback, Checkpoint):
     """Saves `last.ckpt`, from which a run resumes, and `best.ckpt`, the weights that evaluated best.
 
     `last.ckpt` is also saved at the start, at the end, and at the end of the round in which SIGTERM,
-    SIGUSR1 or Ctrl-C arrives. This callback runs after all others, so it sees their final state.
+    SIGUSR1, SIGHUP or Ctrl-C arrives. This callback runs after all others, so it sees their final state.
 
     Args:
         every: Steps between saves. 0 turns periodic saves off.
@@ -42,7 +46,7 @@ class Checkpoints(RunCallback, Checkpoint):
         return str(self.folder.best) if self._joined and self.folder.best.exists() else ""
 
     def join(self, run: Run) -> None:
-        self.folder = RunFolder(run.path)
+        self.folder, self._signals = RunFolder(run.path), run.signals
         self._results: list[EvaluationResult] = []
         run.evaluated.subscribe(self._results.append)
 
@@ -71,6 +75,7 @@ class Checkpoints(RunCallback, Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signals.override_lightning(trainer)
         self.cadence.done(run_of(trainer).clock.step)
+        self._step, self._save_seconds = self.cadence.last_step, 0.0
         if trainer.ckpt_path is None:
             self._keep_best(trainer)
             self._save(trainer)
@@ -88,13 +93,26 @@ class Checkpoints(RunCallback, Checkpoint):
             self._save_if_due(trainer, run)
 
     def _save_if_due(self, trainer: Trainer, run: Run) -> None:
-        if self.cadence.due(run.clock) and not run.clock.over:
+        if (self.cadence.due(run.clock) | self._due_ahead_of_evaluation(run)) and not run.clock.over:
             self._save(trainer)
+
+    def _due_ahead_of_evaluation(self, run: Run) -> bool:
+        """A signal gives up a long evaluation without a save, so save a round earlier if that is cheap."""
+        clock, before, self._step = run.clock, self._step, run.clock.step
+        if not (self.cadence.enabled and run.evaluation and run.evaluation.cadence.enabled):
+            return False
+        coming = 2 * clock.step - before
+        if coming < clock.budget and not run.evaluation.cadence.crossed_at(coming):
+            return False
+        return clock.ranks.any(
+            self.cadence.seconds > max(WORTH_SAVING_SECONDS, self._save_seconds / SAVING_SHARE)
+        )
 
     def _heed_signals(self, trainer: Trainer) -> None:
         """A signal to one rank stops all."""
         if number := next(filter(None, run_of(trainer).clock.ranks.gather(self._signals.received)), None):
-            self._signals.received, trainer.should_stop = number, True
+            self._signals.take(number)
+            trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
@@ -122,11 +140,13 @@ class Checkpoints(RunCallback, Checkpoint):
     def _save(self, trainer: Trainer) -> None:
         if not self._active:
             return
-        with (run := run_of(trainer)).clock.timing("save"):
+        began = time.monotonic()
+        with (run := run_of(trainer)).clock.timing("save"), PULSE.excused():
             # A copy for MLflow, without the replay. It goes first: a run is over once `last.ckpt` says so.
             with run.data.left_out():
                 trainer.save_checkpoint(self.folder.policy, weights_only=True)
             trainer.save_checkpoint(self.folder.last, weights_only=False)
+        self._save_seconds = time.monotonic() - began
         self.cadence.done(run.clock.step)
 
     def on_save_checkpoint(

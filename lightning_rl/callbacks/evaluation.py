@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_rl.config.schema import Count, Positive, Whole, note_unused
+from lightning_rl.config.schema import Count, Positive, Repeats, Whole, note_unused
 from lightning_rl.core.batches import Episode, Rollout
 from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence, Clock
@@ -50,7 +50,7 @@ class Evaluation(RunCallback):
         self,
         every: Whole | None = None,
         every_seconds: Positive | None = None,
-        episodes: Count = 10,
+        episodes: Repeats = 10,
         deterministic: bool = True,
         max_steps: Count = MAX_EPISODE_STEPS,
         video: Literal["never", "end", "always"] = "never",

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from lightning_rl.backend.sentinel import guarded
 from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
 from lightning_rl.imports import allow_local_imports
 from lightning_rl.version import __version__
@@ -64,7 +65,7 @@ def run(args: Sequence[str]) -> None:
 def main() -> None:
     """Our errors become a message and an exit code."""
     try:
-        with as_program():
+        with as_program(), guarded():
             run(sys.argv[1:])
     except LightningRLError as error:
         print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)

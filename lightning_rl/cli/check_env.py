@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_rl.cli import program
 from lightning_rl.cli.common.options import ENV_HELP, add_env_options, parse_with_env
-from lightning_rl.cli.common.parser import Parser, count, number
+from lightning_rl.cli.common.parser import Parser, count, number, repeats
 from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
 from lightning_rl.config.files import flatten
 from lightning_rl.config.layers import apply_layer, flag_value
@@ -21,7 +21,7 @@ def parser() -> Parser:
     parser = Parser("check-env", "ENV [OPTIONS]", epilog)
     add = parser.add_argument
     add("env", nargs="?", metavar="ENV", help="the same as --data.env")
-    add("--episodes", type=count, default=20, metavar="N", help="of the random policy; default: 20")
+    add("--episodes", type=repeats, default=20, metavar="N", help="of the random policy; default: 20")
     add(
         "--seconds",
         type=number(Positive),

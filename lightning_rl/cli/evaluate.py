@@ -17,7 +17,7 @@ from lightning_rl.cli.common.options import (
     checkpoint_name,
     parse_with_env,
 )
-from lightning_rl.cli.common.parser import Parser, count, whole
+from lightning_rl.cli.common.parser import Parser, count, repeats, whole
 from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
 from lightning_rl.errors import ConfigError
 
@@ -29,7 +29,9 @@ def parser() -> Parser:
     add = parser.add_argument
     add("run", metavar="RUN", help=RUN_HELP)
     add_checkpoint_options(parser)
-    add("--episodes", type=count, metavar="N", help=f"default: {EPISODES}; {WATCHED_EPISODES} with --render")
+    add(
+        "--episodes", type=repeats, metavar="N", help=f"default: {EPISODES}; {WATCHED_EPISODES} with --render"
+    )
     add("--seed", type=whole, default=0, metavar="N", help="chooses the episodes; default: 0")
     add("--max_steps", type=count, metavar="N", help="cut a longer episode; default: as in training")
     add("--task", metavar="NAME", help="play only this task; default: --eval.task, or else each")

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_rl.cli import as_program, program
 from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.config.layers import Request, is_offline, model_name, read_request, split_flags
-from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
+from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError, TrainingError, users_frames
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json
@@ -161,6 +161,10 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
             _conclude(cli, folder)
         if cli.trainer.received_sigterm and stop.code is None:  # Lightning's own, with no checkpoints.
             sys.exit(128 + signal.SIGTERM)
+        if not stop.code:
+            raise TrainingError(
+                f"sys.exit() was called before the run had ended.{users_frames(stop)}"
+            ) from stop
         raise
     except LightningRLError as error:
         if folder.error.exists() and not isinstance(error, ConfigError):

@@ -51,6 +51,7 @@ ESSENTIAL_CALLBACKS = (
     "lightning_rl.callbacks.ratio:ReplayRatio",
     "lightning_rl.callbacks.metrics:TrainingMetrics",
     "lightning_rl.callbacks.threads:Threads",
+    "lightning_rl.callbacks.watchdog:Watchdog",
     "lightning_rl.callbacks.epochs:Epochs",
 )
 #: The algorithms that learn any task online.

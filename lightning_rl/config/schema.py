@@ -32,6 +32,10 @@ def at_least(low: float) -> Rule:
     return Rule(f"at least {low}", lambda value: low <= value < math.inf)
 
 
+def at_most(high: int) -> Rule:
+    return Rule(f"at most {high:,}", lambda value: value <= high)
+
+
 def between(low: float, high: float) -> Rule:
     return Rule(f"between {low} and {high}", lambda value: low <= value <= high)
 
@@ -42,7 +46,12 @@ def one_of(choices: Collection[str]) -> Rule:
 
 ABOVE_ZERO = Rule("above 0", lambda value: 0 < value < math.inf)
 
+#: Limits on what costs time, processes or Python objects. Tensors go by the run's estimate of its memory.
+MAX_PROCESSES, MAX_REPEATS, MAX_ROWS = 1024, 100_000, 2**20
+
 Count = Annotated[int, at_least(1)]
+#: How often something is done over: episodes of an evaluation, passes over a batch, layers.
+Repeats = Annotated[Count, at_most(MAX_REPEATS)]
 Whole = Annotated[int, at_least(0)]
 Positive = Annotated[float, ABOVE_ZERO]
 NonNegative = Annotated[float, at_least(0)]

@@ -24,8 +24,9 @@ class Clock:
         self.solved_at_step: int | None = None
         #: The budget of a run that `EarlyStopping` or `fast_dev_run` has ended.
         self.stopped_short_of: int | None = None
-        #: Seconds spent in each section of the loop.
+        #: Seconds spent in each section of the loop, and the one under way.
         self.sections: dict[str, float] = defaultdict(float)
+        self.section: str | None = None
         #: The last value of each logged metric.
         self.latest: dict[str, float] = {}
         self._origin = time.perf_counter()
@@ -65,8 +66,9 @@ class Clock:
 
     @contextmanager
     def timing(self, section: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start, outer, self.section = time.perf_counter(), self.section, section
         yield
+        self.section = outer
         self.sections[section] += time.perf_counter() - start
 
     def state_dict(self) -> dict[str, Any]:
@@ -109,12 +111,19 @@ class Cadence:
     def enabled(self) -> bool:
         return bool(self.every or self.every_seconds)
 
+    @property
+    def seconds(self) -> float:
+        """Since it was last done."""
+        return time.monotonic() - self._last_time
+
+    def crossed_at(self, step: int) -> bool:
+        return bool(self.every and step // self.every > self.last_step // self.every)
+
     def due(self, clock: Clock) -> bool:
         """The same on every rank."""
-        if self.every and clock.step // self.every > self.last_step // self.every:
+        if self.crossed_at(clock.step):
             return True
-        seconds = self.every_seconds
-        return seconds is not None and clock.ranks.any(time.monotonic() - self._last_time >= seconds)
+        return self.every_seconds is not None and clock.ranks.any(self.seconds >= self.every_seconds)
 
     def done(self, step: int) -> None:
         self.last_step, self._last_time = step, time.monotonic()

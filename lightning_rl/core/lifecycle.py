@@ -27,6 +27,7 @@ from lightning_rl.core.optimizer_state import make_resumable
 from lightning_rl.core.policy import Policy
 from lightning_rl.core.reporting import Reporting
 from lightning_rl.core.run import DataSource, Run, run_of
+from lightning_rl.core.sizing import within_memory
 from lightning_rl.core.state_keys import data_key, from_stored_keys, stored_name, to_stored_keys
 from lightning_rl.core.trainer import callbacks_of, overridden
 from lightning_rl.errors import CheckpointError, ConfigError, TrainingError, notice_once
@@ -98,7 +99,8 @@ class Lifecycle(Reporting):
         run.ready.emit()
         for name, _ in sorted(self._extensions.items(), key=lambda entry: entry[1].precedence):
             self.extensions[name] = self.extensions.pop(name)
-        self._build_all(run)
+        with within_memory(run):
+            self._build_all(run)
         run.built = True
         if isinstance(self.trainer.strategy, DDPStrategy):
             # torch's wrapper expects one `backward` per `forward`. `minimize` averages the gradients instead.

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, ParamSpec, 
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_rl.backend.stopping import StopSignals
 from lightning_rl.core.batches import Episode, Rollout, Round
 from lightning_rl.core.clock import Cadence, Clock
+from lightning_rl.core.memory import Estimate
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import Task
 from lightning_rl.errors import ConfigError
@@ -159,6 +161,8 @@ class Run:
     #: A callback or scheduler is about to read a metric of training.
     monitoring: Event[[]] = field(default_factory=Event)
     evaluated: Event[[EvaluationResult]] = field(default_factory=Event)
+    signals: StopSignals = field(default_factory=StopSignals)
+    memory: Estimate = field(default_factory=Estimate)
     evaluation: Evaluating | None = None
     criterion: Criterion | None = None
     latent_space: LatentSpace | None = None

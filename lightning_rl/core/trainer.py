@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     ModelCheckpoint,
     StochasticWeightAveraging,
+    Timer,
     WeightAveraging,
 )
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -16,6 +17,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_rl.backend.lightning_internals import starts_programs, validation_seconds
 from lightning_rl.config.registry import CALLBACKS, ESSENTIAL_CALLBACKS
+from lightning_rl.config.schema import MAX_PROCESSES, between, check_option
 from lightning_rl.core.callback import RunCallback
 from lightning_rl.errors import ConfigError, notice_once
 
@@ -66,6 +68,7 @@ def check_trainer(trainer: Trainer) -> None:
             raise ConfigError(
                 f"{type(callback).__name__} does not apply here: it copies the networks too early."
             )
+    check_option("trainer.devices", between(1, MAX_PROCESSES), trainer.num_devices)
     if trainer.num_sanity_val_steps not in (0, 2):  # Off, or Lightning's default.
         notice_once(str(refuse("num_sanity_val_steps")))
     if not (isinstance(trainer.strategy, SingleDeviceStrategy) or starts_programs(trainer.strategy)):
@@ -76,8 +79,22 @@ def check_trainer(trainer: Trainer) -> None:
         raise ConfigError(f"--trainer.precision must be 32 or bf16-mixed, but is {trainer.precision}.")
 
 
+def check_ranks(trainer: Trainer) -> None:
+    """Once they are launched. Under a cluster's manager Lightning starts none, whatever it was asked."""
+    if trainer.world_size != (wanted := trainer.num_devices * trainer.num_nodes):
+        raise ConfigError(
+            f"--trainer.devices and num_nodes ask for {wanted} ranks, but the job has {trainer.world_size} "
+            f"task(s). Start it with {trainer.num_devices} a node, as by --ntasks-per-node."
+        )
+
+
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return cast(Any, trainer).callbacks
+
+
+def out_of_time(trainer: Trainer) -> bool:
+    """Whether `max_time` has passed, which Lightning asks only between batches."""
+    return any((x.time_remaining() or 0) < 0 for x in callbacks_of(trainer) if isinstance(x, Timer))
 
 
 def monitors_of(trainer: Trainer) -> list[Monitor]:

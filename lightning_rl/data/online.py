@@ -5,16 +5,17 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 
-from lightning_rl.config.schema import Count, Positive, Proportion, Whole
+from lightning_rl.config.schema import MAX_ROWS, Count, Positive, Proportion, Whole, at_most
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import ReplayNeeds, Round
+from lightning_rl.core.memory import Part
 from lightning_rl.core.run import Run
-from lightning_rl.data.collect.collector import Collector
+from lightning_rl.data.collect.collector import BYTES_PER_STEP, Collector
 from lightning_rl.data.collect.runners import RunnerPool, Runners
 from lightning_rl.data.datasets.prefill import Prefilled, open_prefill
 from lightning_rl.data.datasets.sampling import Sampler
@@ -75,7 +76,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
     def __init__(
         self,
         env: str | Callable[..., Any],
-        num_envs: Count | None = None,
+        num_envs: Annotated[Count, at_most(MAX_ROWS)] | None = None,
         steps: Count = 100_000,
         seed: Seed | None = None,
         env_kwargs: dict[str, Any] | None = None,
@@ -136,7 +137,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         options, needs, self.source = self.options, algorithm.needs, replace(self.source, like=like)
         usual = 1 if self.source.lifelong else needs.num_envs
         self._shares = self.runners.share(options["num_envs"] or math.ceil(usual / count) * count)
-        self.envs = envs = open_batch(self.source, self._shares[0])
+        self.envs = envs = open_batch(self.source, self._shares[0], self._count_copies)
         if self.runners.count:  # They open their own, and these only say what those are like.
             envs.close()
         if envs.num_envs != self._shares[0]:  # The user's own batch keeps its size, in every runner.
@@ -150,9 +151,23 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self.rollout_steps: int = options["rollout_steps"] or default_steps
         regular = envs.always_valid and not self.runners.count
         self.round_steps = regular * self.rollout_steps * self.num_envs * self.clock.ranks.size or 1
+        self._count_rollouts()
         self.warmup_steps, self.replay = 0, None
         if needs.replay is not None:
             self._open_replay(algorithm, needs.replay, self._device)
+
+    def _count_copies(self, bytes_each: float) -> None:
+        count = sum(self._shares)
+        part = Part(count * bytes_each, f"{count:,} environments", "--data.num_envs")
+        self.current_run.memory.add("environments", part)
+
+    def _count_rollouts(self) -> None:
+        """Observations and their successors, as they come and stacked; and each step's own tensors."""
+        steps, rounds = self.rollout_steps, 1 + self.runners.max_lag
+        row = 4 * (self.spaces.frame_bytes + 4 * self.spaces.action_size + 8)
+        size = rounds * steps * (self.num_envs * row + BYTES_PER_STEP)
+        what = f"rollouts of {steps:,} steps in {self.num_envs:,} environments"
+        self.current_run.memory.add("rollouts", Part(size, what, "--data.rollout_steps or --data.num_envs"))
 
     def _open_replay(self, algorithm: Algorithm, needs: ReplayNeeds, device: torch.device) -> None:
         options, warmup, usual = self.options, self.options["warmup_steps"], needs.warmup_steps
@@ -178,6 +193,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             algorithm.frame_stack,
             device=device if options["buffer_device"] == "model" else None,
             batch_device=device,
+            memory=self.current_run.memory,
         )
         self.replay = self._new_replay(seed=self.own_seed(REPLAY))
 

@@ -15,9 +15,10 @@ from lightning_rl.backend.ranks import Ranks
 from lightning_rl.config.schema import between, check_options, options_of, whole_numbers
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.clock import Clock
+from lightning_rl.core.memory import Estimate
 from lightning_rl.core.randomness import restore_globals
 from lightning_rl.core.run import DataSource, Run
-from lightning_rl.core.trainer import check_trainer, equip, trial_rounds
+from lightning_rl.core.trainer import check_ranks, check_trainer, equip, trial_rounds
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.data.datasets.table import Table
 from lightning_rl.envs.seeding import derive_seed, seed_globals
@@ -85,6 +86,7 @@ class RoundDataModule(LightningDataModule):
             raise ConfigError("Trainer.predict does not apply here. Use the algorithm's policy.predict.")
         notice_once.cache_clear()
         check_trainer(trainer)
+        check_ranks(trainer)
         equip(trainer)
         run, earlier, self._set_up_by = getattr(self, "current_run", None), self._set_up_by, id(trainer)
         if stage == "fit" or run is None or run.algorithm is not trainer.lightning_module:
@@ -118,6 +120,7 @@ class RoundDataModule(LightningDataModule):
         self.clock, self._saved_rng = Clock(self.clock.budget, ranks, self.clock.offline), None
         how = trainer.state.fn == "fit", trial_rounds(trainer)
         self.current_run = Run(algorithm, data, self.clock, trainer.default_root_dir, *how)
+        self.current_run.memory = Estimate(trainer.num_devices)
         self._device, seed = trainer.strategy.root_device, self.options["seed"]
         self.seed: int = ranks.gather(int(torch.randint(2**31, ())) if seed is None else seed)[0]
         seed_globals(self.seed)

@@ -1,5 +1,6 @@
 """From a name to one environment."""
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -7,17 +8,26 @@ import inspect
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 from gymnasium.vector import VectorEnv
 
+from lightning_rl.backend.signals import is_signal_exit
 from lightning_rl.envs import builtin  # noqa: F401  Registers our own environments.
 from lightning_rl.envs.seeding import reseeded
-from lightning_rl.errors import ConfigError, LightningRLError, missing_extra, notice_once, suggest
+from lightning_rl.errors import (
+    ConfigError,
+    LightningRLError,
+    in_brief,
+    missing_extra,
+    notice_once,
+    suggest,
+    users_frames,
+)
 from lightning_rl.imports import import_module, import_object
 
 # Id prefixes whose package registers them on import, and the extra that installs it.
@@ -80,21 +90,48 @@ def accepts(factory: Factory, argument: str) -> bool:
 
 
 def construct(what: str, build: Callable[[], T]) -> T:
-    """Call `build`, turning its failure into a message about `what`."""
+    """Call `build`, turning its failure into a message about `what`. A warning is shown for one copy only."""
     try:
-        with warnings.catch_warnings():
-            # pygame and Box2D's bindings warn of their own dependencies on import.
-            warnings.filterwarnings("ignore", ".*(pkg_resources|builtin type).*")
+        with _warning_once():
             return build()
     except LightningRLError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if is_signal_exit(error):
+            raise
         if isinstance(error, gym.error.DependencyNotInstalled | ImportError):
             for word, extra in DEPENDENCIES.items():
                 if word in str(error).lower():
                     raise missing_extra(what, extra) from error
-        reason = str(error).split(" was raised from the environment creator")[0]
-        raise ConfigError(f"Cannot make {what}: {type(error).__name__}: {reason}") from error
+        reason = in_brief(error).split(" was raised from the environment creator")[0]
+        raise ConfigError(f"Cannot make {what}: {reason}{users_frames(error)}") from error
+
+
+@contextlib.contextmanager
+def _warning_once() -> Iterator[None]:
+    """Python's own memory of what it has shown is cleared whenever a filter changes."""
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if not _Shown.silent and (key := (str(message), category)) not in _Shown.warnings:
+            _Shown.warnings.add(key)
+            usual(message, category, *where)
+
+    usual = warnings.showwarning
+    with warnings.catch_warnings():
+        # pygame and Box2D's bindings warn of their own dependencies on import.
+        warnings.filterwarnings("ignore", ".*(pkg_resources|builtin type).*")
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+class _Shown:
+    warnings: ClassVar[set[tuple[str, type[Warning]]]] = set()
+    silent = False
+
+
+def silence_construction() -> None:
+    """In a worker: the process that started it has made the same environment, and shown its warnings."""
+    _Shown.silent = True
 
 
 def first_use(env: object) -> bool:

@@ -11,7 +11,8 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightning_rl.errors import TrainingError, notice_once
+from lightning_rl.backend.signals import is_signal_exit
+from lightning_rl.errors import TrainingError, in_brief, notice_once
 from lightning_rl.spaces import MASK, Layout, Leaf, Spaces, label
 from lightning_rl.spaces.agent import MASK_LIKE
 from lightning_rl.spaces.masks import BadMask
@@ -29,13 +30,18 @@ class EnvironmentFault(TrainingError):
     """The environment raised, or returned something unusable. The collector's caller adds the step."""
 
 
-def fault_from(error: Exception) -> EnvironmentFault:
+#: What an environment may raise. Its `sys.exit(0)` would pass an unfinished run off as a success.
+FAULTS = (Exception, SystemExit)
+
+
+def fault_from(error: BaseException) -> EnvironmentFault:
     if isinstance(error, EnvironmentFault):
         return error
+    if is_signal_exit(error):
+        raise error
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return EnvironmentFault(
-        f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"
-    )
+    what = f"it called sys.exit({error})" if isinstance(error, SystemExit) else in_brief(error)
+    return EnvironmentFault(f"{what} ({Path(frame.filename).name}, line {frame.lineno})")
 
 
 def is_scalar(value: object) -> bool:

@@ -1,5 +1,6 @@
 """One environment as the loop needs it: flat observations, action repeat and restorable episodes."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable
@@ -9,10 +10,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from lightning_rl.backend.pulse import PULSE
 from lightning_rl.envs.infos import Patterns, keep_reports
 from lightning_rl.envs.making import first_use, release, returned_twice
 from lightning_rl.envs.positions import COLUMNS, POSITION, minigrid_of
-from lightning_rl.envs.reading import LATE_MASK, EnvironmentFault, fault_from, mask_method, read_observation
+from lightning_rl.envs.reading import (
+    FAULTS,
+    LATE_MASK,
+    EnvironmentFault,
+    fault_from,
+    mask_method,
+    read_observation,
+)
 from lightning_rl.envs.scores import ScoreKeeper
 from lightning_rl.envs.seeding import GLOBALS, SEEDS, derive_seed, seed_globals, seed_spaces
 from lightning_rl.envs.tasks import TASK, Task, TaskMix
@@ -127,7 +136,7 @@ class RestorableEnv(gym.Env):
             if self._keeper is not None:
                 self._keeper.take()  # A wrapper may step while it resets.
             return self._read(*result), {}
-        except Exception as error:
+        except FAULTS as error:
             raise fault_from(error) from error
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -171,7 +180,7 @@ class RestorableEnv(gym.Env):
             if self.spaces.masked and terminated and info.get(MASK) is None:
                 info = {MASK: np.ones(sum(self.spaces.choices), bool)}  # No action follows, so none is owed.
             return self._read(observation, info), total, bool(terminated), bool(truncated), kept
-        except Exception as error:
+        except FAULTS as error:
             raise fault_from(error) from error
 
     def _read(self, observation: Any, info: dict[str, Any]) -> tuple[np.ndarray, ...]:
@@ -216,6 +225,7 @@ class RestorableEnv(gym.Env):
     def _replay(self, actions: list[np.ndarray]) -> bool:
         try:
             for parts in zip(*actions, strict=True):
+                PULSE.beats += 1
                 _, _, terminated, truncated, _ = self.step(self.spaces.action.unflatten(parts))
                 if terminated or truncated:
                     return False
@@ -229,4 +239,5 @@ class RestorableEnv(gym.Env):
     def close(self) -> None:
         release(self._own.unwrapped)
         self._variants.close_extras()
-        self._own.close()
+        with contextlib.suppress(SystemExit):  # pygame's tutorials end with `pygame.quit(); sys.exit()`.
+            self._own.close()

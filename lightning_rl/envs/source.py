@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import gymnasium as gym
 
-from lightning_rl.config.schema import Count, Proportion, Requires, check_options, options_of
+from lightning_rl.config.schema import Count, Proportion, Repeats, Requires, check_options, options_of
 from lightning_rl.envs import making
 from lightning_rl.envs.adapters.envpool import make_pool
 from lightning_rl.envs.making import make_native
@@ -29,7 +29,7 @@ class EnvSource:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
     vectorization: Vectorization = "in_process"
-    action_repeat: Count = 1
+    action_repeat: Repeats = 1
     time_limit: Count | None = None
     time_limit_jitter: Annotated[Proportion, Requires("time_limit")] = 0.0
     action_masks: bool = True

@@ -15,7 +15,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
-from lightning_rl.backend.processes import GRACE_SECONDS, NAP_SECONDS, Child, end_all, preload, usable_cores
+from lightning_rl.backend.limits import usable_cores
+from lightning_rl.backend.processes import GRACE_SECONDS, NAP_SECONDS, Child, end_all, preload
 from lightning_rl.backend.signals import handling
 from lightning_rl.errors import LightningRLError
 

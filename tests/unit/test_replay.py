@@ -146,5 +146,5 @@ def test_cut_episodes_are_marked_truncated_and_keep_their_last_observation():
 
 
 def test_a_buffer_too_large_for_memory_is_refused_with_its_size():
-    with pytest.raises(ConfigError, match=r"needs 33,527\.6 GiB.*--data.buffer_size"):
+    with pytest.raises(ConfigError, match=r"needs at least 33,527\.6 GiB.*--data.buffer_size"):
         start(capacity=10**12)

@@ -12,7 +12,7 @@ from lightning_rl.backend.arguments import FlagParser
 from lightning_rl.cli import COMMANDS, program
 from lightning_rl.config.files import NUMBER, parse_number
 from lightning_rl.config.layers import split_flags
-from lightning_rl.config.schema import Count, Whole, broken_rule, members
+from lightning_rl.config.schema import Count, Repeats, Whole, broken_rule, members
 from lightning_rl.errors import ConfigError, suggest
 
 
@@ -30,7 +30,7 @@ def number(hint: object) -> Callable[[str], float]:
     return read
 
 
-count, whole = number(Count), number(Whole)
+count, whole, repeats = number(Count), number(Whole), number(Repeats)
 
 
 def boolean(text: str) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.backend.compilation import Compiled
+from lightning_rl.backend.pulse import PULSE
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.policy import Policy
 from lightning_rl.data.collect.episodes import EpisodeTracker
@@ -25,6 +26,8 @@ from lightning_rl.spaces import MASK
 
 # Steps, over all copies, that end a round of whole episodes in an environment that never ends.
 MAX_ROUND_STEPS = 100_000
+# What the tensors of one step of a batch take beside their numbers, until the round stacks them.
+BYTES_PER_STEP = 4000
 
 
 class Collector:
@@ -88,6 +91,7 @@ class Collector:
             )
             results.append(step := envs.step(action))
             self.obs, self.first = step.obs, step.first
+            PULSE.beats += 1
             if episodes:
                 episodes -= min(episodes, int(((step.terminated | step.truncated) & step.valid).sum()))
                 if not episodes:

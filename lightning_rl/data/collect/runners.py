@@ -12,7 +12,15 @@ import numpy as np
 from torch import Tensor
 
 from lightning_rl.backend.ray_cluster import connected
-from lightning_rl.config.schema import Positive, Requires, UsedWith, Whole, check_options
+from lightning_rl.config.schema import (
+    MAX_PROCESSES,
+    Positive,
+    Requires,
+    UsedWith,
+    Whole,
+    at_most,
+    check_options,
+)
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout
 from lightning_rl.data.collect.collector import Collector
@@ -39,8 +47,8 @@ class Runners:
         restarts: How many dead or hung runners are replaced before the run saves and stops.
     """
 
-    count: Whole = 0
-    max_lag: Annotated[Whole, Requires("count")] = 0
+    count: Annotated[Whole, at_most(MAX_PROCESSES)] = 0
+    max_lag: Annotated[Whole, at_most(MAX_PROCESSES), Requires("count")] = 0
     engine: Annotated[Engine, Requires("count")] = "process"
     ray_address: Annotated[str | None, Requires("engine", "ray")] = None
     ray_dashboard: Annotated[bool, Requires("engine", "ray")] = False

@@ -17,10 +17,12 @@ import psutil
 import torch
 
 from lightning_rl.backend.processes import Child
+from lightning_rl.backend.pulse import PULSE
 from lightning_rl.core.policy import Policy
 from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.collect.messages import pack, unpack
 from lightning_rl.envs.adapters.opening import open_batch
+from lightning_rl.envs.making import silence_construction
 from lightning_rl.envs.seeding import seed_globals
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, LightningRLError, TrainingError
@@ -78,7 +80,9 @@ class Worker:
     def result(self, job: futures.Future, timeout: float) -> Any:
         """What a job returned. Raises what it raised, or `WorkerLost`."""
         patience = timeout + START_SECONDS * (not self._answered)
-        if not futures.wait([job], patience).done:
+        with PULSE.excused():
+            answered = futures.wait([job], patience).done
+        if not answered:
             advice = "If runners are only slow, raise --runners.timeout."
             if self._ray and not self._answered:
                 advice = "Has the cluster a free CPU for each runner?"
@@ -153,6 +157,7 @@ class _Server:
             if spec is not None:
                 gym.registry.setdefault(spec.id, spec)
             seed_globals(seed)
+            silence_construction()
             return Collector(open_batch(source, num_envs), policy.eval(), compiled)
         except ConfigError as error:
             raise ConfigError(f"In another process: {error}") from error

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.batches import Rollout
-from lightning_rl.data.replay.ring import Index, Ring
+from lightning_rl.data.replay.ring import Index, Ring, zeros
 from lightning_rl.functional.tensors import Observation, each, merge_steps
 from lightning_rl.spaces import MASK, Spaces
 
@@ -21,7 +21,7 @@ class FrameStore:
     """
 
     def __init__(self, spaces: Spaces, rows: int, num_envs: int, stack: int, device: torch.device) -> None:
-        self.num_envs, self.stack, self.device = num_envs, stack, device
+        self.num_envs, self.stack, self.device, self._fields = num_envs, stack, device, spaces.fields
         self.ring = Ring(spaces.fields, rows + stack, num_envs, device)
         self.stacked = [name for name in spaces.fields if not (spaces.masked and name == MASK)]
         self.finals = each(lambda frames: frames[:0].clone(), self.ring.columns)
@@ -33,6 +33,10 @@ class FrameStore:
         self.free: list[int] = []
         #: Steps written per environment.
         self.time = 0
+
+    @property
+    def final_count(self) -> int:
+        return len(next(iter(self.finals.values()))) - len(self.free)
 
     def ended(self, time: Index, env: np.ndarray) -> np.ndarray:
         """Whether these steps were their episodes' last."""
@@ -79,7 +83,8 @@ class FrameStore:
             size = len(next(iter(self.finals.values())))
             extra = max(len(cells), size // 4)
             for name, old in self.finals.items():
-                self.finals[name] = torch.cat([old, old.new_zeros((extra, *old.shape[1:]))])
+                self.finals[name] = grown = zeros(size + extra, *self._fields[name], self.device)
+                grown[:size] = old
             self.free += range(size, size + extra)
         self.slot[cells] = [self.free.pop() for _ in cells]
         for name, values in finals.items():

@@ -14,6 +14,13 @@ Columns = Mapping[str, tuple[tuple[int, ...], np.typing.DTypeLike]]
 Index = np.ndarray | int
 
 
+def zeros(
+    rows: int, shape: tuple[int, ...], dtype: np.typing.DTypeLike, device: torch.device | None
+) -> Tensor:
+    """Zeros, since gaps are saved too. NumPy's take memory only when they are written."""
+    return torch.from_numpy(np.zeros((rows, *shape), dtype)).to(device)
+
+
 class Ring:
     """The latest `rows` steps of `num_envs` streams. A step's `time` counts on past the wrap.
 
@@ -24,11 +31,7 @@ class Ring:
         self, columns: Columns, rows: int, num_envs: int, device: torch.device | None = None
     ) -> None:
         self.rows, self.num_envs, self.device = rows, num_envs, device
-        # Zeros, since gaps are saved too. NumPy's take memory only when they are written.
-        self.columns = {
-            name: torch.from_numpy(np.zeros((rows * num_envs, *shape), dtype)).to(device)
-            for name, (shape, dtype) in columns.items()
-        }
+        self.columns = {name: zeros(rows * num_envs, *form, device) for name, form in columns.items()}
 
     def cell(self, time: Index, env: Index) -> Any:
         return time % self.rows * self.num_envs + env

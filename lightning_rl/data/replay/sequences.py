@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout
-from lightning_rl.data.replay.memory import check_fits
+from lightning_rl.core.memory import Estimate
 from lightning_rl.data.replay.ring import Columns, Ring
-from lightning_rl.data.replay.transitions import DEFAULT_BYTES
+from lightning_rl.data.replay.transitions import DEFAULT_BYTES, replay_part
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.tensors import Observation, each, move
 from lightning_rl.spaces import Spaces
@@ -55,6 +55,7 @@ class SequenceReplay:
         seed: int = 0,
         device: torch.device | None = None,
         batch_device: torch.device | None = None,
+        memory: Estimate | None = None,
     ) -> None:
         assert needs.length is not None and stack == 1
         self.needs, self.length, self.num_envs = needs, needs.length, num_envs
@@ -71,7 +72,10 @@ class SequenceReplay:
         capacity = capacity or max(min(needs.buffer_size, DEFAULT_BYTES // step_bytes), least)
         self.rows = math.ceil(capacity / num_envs)
         self.capacity = self.rows * num_envs
-        check_fits(self.capacity, step_bytes, self.device)
+        part = replay_part(self.capacity, step_bytes, self.device)
+        if needs.latent_size > spaces.frame_bytes:
+            part = part._replace(options=f"{part.options}, or the state's size with --model.deter")
+        (memory or Estimate()).add("replay", part)
         self.obs = Ring(spaces.fields, self.rows, num_envs, self.device)
         columns: Columns = {"table": ((width,), np.float32), "latent": ((needs.latent_size,), LATENT_DTYPE)}
         self.steps = Ring(columns, self.rows, num_envs, self.device)

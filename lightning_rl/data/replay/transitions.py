@@ -17,8 +17,8 @@ from lightning_rl.backend.torchrl_internals import (
     write_priorities,
 )
 from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout, Transitions
+from lightning_rl.core.memory import Estimate, Part
 from lightning_rl.data.replay.frames import FrameStore
-from lightning_rl.data.replay.memory import check_fits
 from lightning_rl.data.replay.ring import Index
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.returns import n_step_return
@@ -32,6 +32,12 @@ BYTES_PER_DRAW = 2**20
 # What observations may take when the user sets no capacity.
 DEFAULT_BYTES = 2 * 2**30
 MIN_PRIORITY = 1e-6
+# Ended episodes from which their rate is taken.
+FINALS_TO_JUDGE = 50
+
+
+def replay_part(steps: int, bytes_each: float, device: torch.device, also: str = "") -> Part:
+    return Part(steps * bytes_each, f"a replay of {steps:,} steps{also}", "--data.buffer_size", device)
 
 
 class Replay:
@@ -51,6 +57,7 @@ class Replay:
         seed: int = 0,
         device: torch.device | None = None,
         batch_device: torch.device | None = None,
+        memory: Estimate | None = None,
     ) -> None:
         self.needs, self.num_envs = needs, num_envs
         self.device = device or torch.device("cpu")
@@ -59,7 +66,9 @@ class Replay:
         capacity = capacity or min(needs.buffer_size, max(DEFAULT_BYTES // frame_bytes, 1))
         self.rows = math.ceil(capacity / num_envs)
         self.capacity = self.rows * num_envs
-        check_fits(self.capacity, frame_bytes + 4 * width + (72 if needs.priority else 8), self.device)
+        self._memory, self._frame_bytes = memory or Estimate(), frame_bytes
+        self._row_bytes = frame_bytes + 4 * width + (72 if needs.priority else 8)
+        self._memory.add("replay", replay_part(self.capacity, self._row_bytes, self.device))
         self.frames = FrameStore(spaces, self.rows, num_envs, stack, self.device)
         self.table = torch.empty(self.capacity, width, device=self.device)
         self.generator = torch.Generator().manual_seed(seed)
@@ -67,7 +76,7 @@ class Replay:
         self.storage = empty_storage(self.table)
         self.buffer = ReplayBuffer(storage=self.storage, sampler=self.sampler, generator=self.generator)
         # Each draw has a fixed cost, so uniform batches are drawn many at a time. Priorities change between.
-        at_once = BYTES_PER_DRAW // (2 * stack * frame_bytes * needs.batch_size)
+        at_once = BYTES_PER_DRAW // (max(2 * stack * frame_bytes, needs.n_step) * needs.batch_size)
         self._batches_per_draw = 1 if needs.priority else max(at_once, 1)
         self._has_invalid = False
 
@@ -89,12 +98,22 @@ class Replay:
         columns = torch.stack([rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], -1)
         rows = torch.cat([columns, rollout.action], -1).to(self.device)
         self._has_invalid = self._has_invalid or not rollout.valid.numpy().all()
+        counted = self.frames.final_count
         for start in range(0, len(rows), self.rows):
             span = slice(start, start + self.rows)
             self.frames.extend(rollout, span)
             index = self.buffer.extend(rows[span].flatten(0, 1))
             if self.needs.priority and (invalid := index.cpu()[~rollout.valid[span].flatten()]).numel():
                 self.sampler.update_priority(invalid, torch.zeros(len(invalid)))
+        if self.frames.final_count > counted:
+            self._count_finals()
+
+    def _count_finals(self) -> None:
+        """How often episodes end shows only in playing. Finals count twice: their store is copied to grow."""
+        if (finals := self.frames.final_count) >= FINALS_TO_JUDGE and len(self) < self.capacity:
+            size = self._row_bytes + 2 * self._frame_bytes * finals / len(self)
+            also = f" and their final observations, one in {len(self) / finals:,.0f} steps so far"
+            self._memory.add("replay", replay_part(self.capacity, size, self.device, also))
 
     def cut(self, envs: np.ndarray) -> None:
         """Mark these environments' running episodes as truncated at their newest step."""

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from lightning_rl.envs.batch import EnvBatch, Step
-from lightning_rl.envs.reading import Arrays, EnvironmentFault, check_masks, check_values, fault_from
+from lightning_rl.envs.reading import FAULTS, Arrays, EnvironmentFault, check_masks, check_values, fault_from
 from lightning_rl.spaces import MASK, Spaces
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class GymnasiumBatch(EnvBatch):
         self._seed, self._first, self._resetting = seed, self._all, ~self._all
         try:
             return self._checked(self._begin(seed))
-        except Exception as error:
+        except FAULTS as error:
             raise fault_from(error) from error
 
     def step(self, action: Sequence["Tensor"]) -> Step["Tensor"]:
@@ -52,7 +52,7 @@ class GymnasiumBatch(EnvBatch):
                 next_obs = self._tensors(step.next_obs)
         except (EOFError, ConnectionError) as error:
             raise EnvironmentFault(f"a process or connection that it needs died ({error!r})") from error
-        except Exception as error:
+        except FAULTS as error:
             raise fault_from(error) from error
         self._first, logs = step.first, self._tensors(step.logs) if step.logs else {}
         reward, (terminated, truncated, valid, first) = self._tensor(step.reward), self._uneventful

@@ -8,6 +8,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from lightning_rl.backend.limits import resident_memory
+from lightning_rl.config.schema import MAX_PROCESSES
 from lightning_rl.envs import making
 from lightning_rl.envs.adapters.copies import AdoptedCopies, LocalCopies, SubprocessCopies
 from lightning_rl.envs.adapters.vectors import WholeVector, remarks_within, vector_mask_method
@@ -23,13 +25,21 @@ from lightning_rl.errors import ConfigError, notice_once
 from lightning_rl.spaces import MASK, Spaces
 
 OPTIONS: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
+MAX_SINGLE_COPIES = 16_384
+#: Python with NumPy and Gymnasium imported.
+BYTES_PER_PROCESS = 30 * 2**20
+#: Less growth than this says more about the allocator than about a copy.
+MEASURABLE_BYTES = 16 * 2**20
+#: Is told the bytes that each copy takes, as soon as that is known, and may refuse them.
+Weigh = Callable[[float], None]
 
 
-def open_batch(source: EnvSource, num_envs: int) -> EnvBatch:
+def open_batch(source: EnvSource, num_envs: int, weigh: Weigh | None = None) -> EnvBatch:
     """A batch of environments. One that the user built as a batch keeps its own size."""
     env = source.make(num_envs)
     if isinstance(env, gym.Env):
-        return _copies(source, env, [source.make] * num_envs, source.vectorization == "subprocess")
+        _check_count(source, env, num_envs)
+        return _copies(source, env, [source.make] * num_envs, source.vectorization == "subprocess", weigh)
     if source.tasks or source.lifelong:
         env.close()
         raise _not_single(source, "tasks" if source.tasks else "lifelong")
@@ -48,12 +58,24 @@ def open_batch(source: EnvSource, num_envs: int) -> EnvBatch:
             f"{source.name} made a {type(env).__name__}, not a Gymnasium or TorchRL environment."
         )
     _refuse_frame_options(source)
+    if not env.batch_size:
+        _check_count(source, env, num_envs)
     return open_torchrl(env, source, num_envs)
 
 
 def open_spaces(source: EnvSource) -> Spaces:
     with closing(open_batch(source, 1)) as envs:
         return envs.spaces
+
+
+def _check_count(source: EnvSource, first: Any, count: int) -> None:
+    most = MAX_PROCESSES if source.vectorization == "subprocess" else MAX_SINGLE_COPIES
+    if count > most:
+        first.close()
+        raise ConfigError(
+            f"--data.num_envs asks for {count:,} copies of {source.name}, which is a single environment. The "
+            f"limit is {most:,}; a batched one may have more."
+        )
 
 
 def _not_single(source: EnvSource, option: str) -> ConfigError:
@@ -102,7 +124,11 @@ def _adapter(source: EnvSource, spaces: Spaces, own_process: bool) -> Callable[[
 
 
 def _copies(
-    source: EnvSource, first: gym.Env, makers: Sequence[making.Factory], subprocess: bool
+    source: EnvSource,
+    first: gym.Env,
+    makers: Sequence[making.Factory],
+    subprocess: bool,
+    weigh: Weigh | None = None,
 ) -> EnvBatch:
     with ExitStack() as on_failure:
         on_failure.callback(first.close)
@@ -110,9 +136,13 @@ def _copies(
             source.name, lambda: (_probe(first), first.observation_space, first.action_space)
         )
         spaces = _spaces(source, observation, action, [found])
-        local = [first]
+        local, before = [first], resident_memory()
+        if weigh and subprocess:
+            weigh(BYTES_PER_PROCESS)
         for make in () if subprocess else makers[1:]:
             local.append(on_failure.enter_context(closing(make())))
+            if weigh and (grown := resident_memory() - before) > MEASURABLE_BYTES:
+                weigh(grown / (len(local) - 1))
         on_failure.pop_all()
     adapt = functools.partial(_adapter(source, spaces, subprocess), make_task=source.make_task)  # type: ignore[call-arg]
     if not subprocess:

@@ -25,6 +25,7 @@ from lightning_rl.envs.adapters.workers import seeded
 from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.making import first_use, returned_twice
 from lightning_rl.envs.reading import (
+    FAULTS,
     check_all,
     check_masks,
     check_values,
@@ -54,14 +55,14 @@ class TorchRLBatch(EnvBatch):
             self.env.set_seed(seed)
             self._now = self.env.reset()
             return self._read(self._now, acting=True)
-        except Exception as error:
+        except FAULTS as error:
             raise fault_from(error) from error
 
     def step(self, action: Sequence[Tensor]) -> Step[Tensor]:
         try:
             self._now.set(self.env.action_key, encode_action(action[0], self._action_spec))
             stepped, self._now = self.env.step_and_maybe_reset(self._now)
-        except Exception as error:
+        except FAULTS as error:
             raise fault_from(error) from error
         after = stepped["next"]
 

@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from lightning_rl.backend.processes import become_helper
 from lightning_rl.backend.signals import signals_held
+from lightning_rl.envs.making import silence_construction
 from lightning_rl.envs.seeding import SEEDS, seed_globals
 
 
@@ -35,6 +36,7 @@ def seeded(makers: Sequence[Callable[[], Any]], *steps: Callable[[], None]) -> l
 def _make(make: Callable[[], Any], seed: int, parent: int, steps: Sequence[Callable[[], None]]) -> Any:
     if os.getpid() != parent:  # One is also made here, to learn its spaces.
         seed_globals(seed)
+        silence_construction()
         for step in steps:
             step()
     return make()

@@ -13,7 +13,14 @@ import numpy as np
 from gymnasium.utils import env_checker, passive_env_checker
 
 from lightning_rl.envs.check.actions import RandomActions
-from lightning_rl.envs.reading import fault_from, find_spaces, is_scalar, mask_method, read_observation
+from lightning_rl.envs.reading import (
+    FAULTS,
+    fault_from,
+    find_spaces,
+    is_scalar,
+    mask_method,
+    read_observation,
+)
 from lightning_rl.envs.rendering import read_frame, render_without_display
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, LightningRLError
@@ -128,7 +135,7 @@ def check_contract(env: gym.Env, use_masks: bool, seconds: float) -> list[Findin
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
                 outcome = check(*args) or True
-            except Exception as error:
+            except FAULTS as error:
                 findings.append(finding(level, error))
                 outcome = None
         for warning in caught:
@@ -157,7 +164,7 @@ def check_rendering(source: EnvSource) -> str | None:
         with closing(source.rendering("rgb_array").make()) as env:
             env.reset(seed=0)
             read_frame(env.render)
-    except Exception as error:
+    except FAULTS as error:
         if isinstance(error.__cause__, TypeError):  # It was made without that argument.
             return "its constructor takes no render_mode"
         return str(error) if isinstance(error, ConfigError) else str(fault_from(error))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_rl.backend.processes import usable_cores
+from lightning_rl.backend.limits import usable_cores
 from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.check.actions import RandomActions
 from lightning_rl.envs.check.contract import Finding, finding
