@@ -11,7 +11,7 @@ from pathlib import Path
 notices = logging.getLogger("lightning_rl")
 PACKAGE = Path(__file__).parent
 #: Frames that only hand a call on to the user's code.
-PASSING_THROUGH = re.compile(r"importlib|gymnasium/envs/registration\.py$")
+PASSING_THROUGH = re.compile(r"importlib|(gymnasium/envs/registration|torchrl/envs/common)\.py$")
 MAX_FRAMES = 10
 
 

@@ -113,7 +113,7 @@ class Evaluation(RunCallback):
         if source := run.data.source:
             copies = copies_for(self._share(run), source, run.data.num_envs)
             timeout = run.data.timeout if self.background and self.cadence.enabled else None
-            self._evaluator = Evaluator(run.algorithm.policy, source, copies, timeout)
+            self._evaluator = Evaluator(run.algorithm.policy, source, copies, timeout, run.data.sharing())
             if self._pending is not None:
                 self._evaluator.begin(self._job(run, source, *self._pending[:2]))
         if (
@@ -165,7 +165,9 @@ class Evaluation(RunCallback):
             raise ConfigError("There is nothing to evaluate on. Give the datamodule an env, or a holdout.")
         if source is not None:
             copies = copies_for(self._share(run), source, run.data.num_envs)
-            with closing(Evaluator(run.algorithm.policy, source, copies, None)) as evaluator:
+            with closing(
+                Evaluator(run.algorithm.policy, source, copies, None, run.data.sharing())
+            ) as evaluator:
                 job = self._job(run, source, step, weights_of(run.algorithm.policy))
                 seed = run.data.own_seed(TESTING) if testing else job.play.seed
                 evaluator.begin(job._replace(play=job.play._replace(seed=seed), keep_rollouts=False))

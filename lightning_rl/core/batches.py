@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from itertools import accumulate
+from statistics import fmean
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -55,6 +56,10 @@ class Rollout:
     log_prob: Tensor | None = None
     #: Where each step ended, as [time, environment, 2], if the environment says; NaN where it did not.
     position: Tensor | None = None
+    #: Where an episode ended and the environment gave no final observation. There `next_obs` repeats `obs`.
+    unseen: Tensor | None = None
+    #: The means of a simulator's own log.
+    reports: dict[str, float] = field(default_factory=dict)
 
     @property
     def done(self) -> Tensor:
@@ -102,8 +107,12 @@ def _join(parts: Sequence[Rollout], axis: int) -> Rollout:
         known = all(value is not None for value in values)
         return each(lambda *tensors: torch.cat(tensors, axis), *values) if known else None
 
-    names = [part.name for part in fields(Rollout) if part.name not in ("state", "episodes")]
+    names = [part.name for part in fields(Rollout) if part.name not in ("state", "episodes", "reports")]
     joined = {name: join([vars(part)[name] for part in parts]) for name in names}
+    if any(part.unseen is not None for part in parts):
+        joined["unseen"] = join([torch.zeros_like(x.first) if x.unseen is None else x.unseen for x in parts])
+    names = list(dict.fromkeys(name for part in parts for name in part.reports))
+    joined["reports"] = {name: fmean(x.reports[name] for x in parts if name in x.reports) for name in names}
     return Rollout(state={}, episodes=[episode for part in parts for episode in part.episodes], **joined)
 
 

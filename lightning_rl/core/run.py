@@ -12,6 +12,7 @@ from lightning_rl.backend.stopping import StopSignals
 from lightning_rl.core.batches import Episode, Rollout, Round
 from lightning_rl.core.clock import Cadence, Clock
 from lightning_rl.core.memory import Estimate
+from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import Task
 from lightning_rl.errors import ConfigError
@@ -36,6 +37,16 @@ class Event(Generic[P]):
             listener(*args, **kwargs)
 
 
+class Sharing(NamedTuple):
+    """The training copies, for evaluating where a second instance of the environment may be impossible."""
+
+    lend: Callable[[], AbstractContextManager[EnvBatch]]
+    #: Whether the user has said that it is.
+    required: bool
+    #: Whether training's episodes go on afterwards.
+    restores: bool
+
+
 class DataSource(Protocol):
     """What every datamodule offers. `data.online.collecting` gives the replay and the choice of tasks."""
 
@@ -56,6 +67,8 @@ class DataSource(Protocol):
     @property
     def source(self) -> EnvSource | None:
         """Where the policy is evaluated, if anywhere."""
+
+    def sharing(self) -> Sharing | None: ...
 
     def own_seed(self, *keys: int) -> int:
         """A stream of the run's seed that no other rank has."""

@@ -4,17 +4,19 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import torch
 
-from lightning_rl.config.schema import MAX_ROWS, Count, Positive, Proportion, Whole, at_most
+from lightning_rl.config.schema import MAX_ROWS, Count, Finite, Positive, Proportion, Whole, at_most
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import ReplayNeeds, Round
 from lightning_rl.core.memory import Part
-from lightning_rl.core.run import Run
+from lightning_rl.core.randomness import own_randomness
+from lightning_rl.core.run import Run, Sharing
 from lightning_rl.data.collect.collector import BYTES_PER_STEP, Collector
 from lightning_rl.data.collect.runners import RunnerPool, Runners
 from lightning_rl.data.datasets.prefill import Prefilled, open_prefill
@@ -24,13 +26,17 @@ from lightning_rl.data.replay.sequences import SequenceReplay
 from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.data.rounds import RoundDataModule, Rounds, Seed, round_sizes
 from lightning_rl.data.task_setting import TaskSetting
-from lightning_rl.envs.adapters.opening import open_batch, open_spaces
+from lightning_rl.envs.adapters.opening import as_batch, is_single, open_batch, open_spaces
+from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import DATASET, GLOBALS, REPLAY, TRAINING, seed_globals
-from lightning_rl.envs.source import Vectorization
+from lightning_rl.envs.source import Autoreset, Vectorization
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.errors import ConfigError, RunnerLost, TrainingError, notices
+from lightning_rl.errors import ConfigError, RunnerLost, TrainingError, notice_once, notices
 from lightning_rl.spaces import Spaces
+
+#: The fewest steps of a simulator's round, by default: enough for advantages, or to share its read-backs.
+SIMULATOR_STEPS, SIMULATOR_REPLAY_STEPS = 24, 4
 
 
 class EnvDataModule(TaskSetting, RoundDataModule):
@@ -51,7 +57,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         rollout_episodes: Instead, end a round when this many episodes have ended.
         warmup_steps: Random steps before replay updates begin.
         buffer_size: The replay's capacity in steps. Default: a million, or as many as fit in 2 GiB.
-        buffer_device: Keep the replay in main memory, or on the model's device.
+        buffer_device: Keep the replay in main memory, or on the model's device. A simulator's is on its own.
         action_repeat: Frames per step; their rewards are summed.
         time_limit: Frames per episode, in place of the registered limit.
         time_limit_jitter: Vary each training episode's limit by up to this share.
@@ -67,10 +73,15 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
             above them. Default: beneath those that only serve learning.
         info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*` or `stats/*`.
+        action_bounds: Keep continuous actions within ± this, or within [low, high].
+        autoreset: When a vector environment resets a copy. Default: as it declares, or as a trial shows.
+        random_ages: Start a simulator's episodes at random ages, so that their time limits do not coincide.
+        single_instance: Evaluate in the training copies, and never try to make the environment again.
     """
 
     adjustable_options = frozenset(
         {"rollout_steps", "rollout_episodes", "warmup_steps", "buffer_device", "prefill_share", "info_keys"}
+        | {"single_instance"}
     )
 
     def __init__(
@@ -101,6 +112,10 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         runners: Runners | None = None,
         raw_returns: bool | None = None,
         info_keys: str | Sequence[str] = (),
+        action_bounds: Positive | tuple[Finite, Finite] | None = None,
+        autoreset: Autoreset | None = None,
+        random_ages: bool = False,
+        single_instance: bool = False,
     ) -> None:
         super().__init__(EnvDataModule, arguments := dict(locals()), offline=False)
         if rollout_steps and rollout_episodes:
@@ -114,11 +129,28 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self.replay: Replay | SequenceReplay | None = None
         self.collector: Collector | RunnerPool | None = None
         self.prefill: Sampler | None = None
+        self._probed: EnvBatch | None = None
         self._prefill_name = prefill
         self._saved: dict[str, Any] | None = None
 
     def probe_spaces(self) -> Spaces:
         return open_spaces(self.source)
+
+    def wants_gpu(self, algorithm: Algorithm) -> bool:
+        """A simulator is kept for `setup`, since a process may be able to make it only once."""
+        seed_globals(self.options["seed"] or 0)
+        if is_single(env := self.source.make(count := self._plan_shares(algorithm)[0])):
+            count = 1
+        envs = as_batch(self.source, env, count)
+        if envs.resident:
+            self._probed = envs
+        else:
+            envs.close()
+        return envs.spaces.has_images or torch.device(envs.device).type == "cuda"
+
+    def _plan_shares(self, algorithm: Algorithm) -> list[int]:
+        count, usual = self.runners.count or 1, 1 if self.source.lifelong else algorithm.needs.num_envs
+        return self.runners.share(self.options["num_envs"] or math.ceil(usual / count) * count)
 
     def setup(self, stage: str) -> None:
         if self._goes_on(stage):
@@ -135,11 +167,17 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self._close()
         algorithm, count = self.current_run.algorithm, self.runners.count or 1
         options, needs, self.source = self.options, algorithm.needs, replace(self.source, like=like)
-        usual = 1 if self.source.lifelong else needs.num_envs
-        self._shares = self.runners.share(options["num_envs"] or math.ceil(usual / count) * count)
-        self.envs = envs = open_batch(self.source, self._shares[0], self._count_copies)
+        self._shares = self._plan_shares(algorithm)
+        probed, self._probed = self._probed, None
+        self.envs = envs = probed or open_batch(self.source, self._shares[0], self._count_copies)
         if self.runners.count:  # They open their own, and these only say what those are like.
             envs.close()
+            if torch.device(envs.device).type != "cpu":
+                raise ConfigError(
+                    "--runners.count would take a simulator's tensors off its device. Use ranks."
+                )
+        if self.source.random_ages and not envs.resident:
+            notice_once("--data.random_ages has no effect without a batched simulator.")
         if envs.num_envs != self._shares[0]:  # The user's own batch keeps its size, in every runner.
             self._shares = [envs.num_envs] * count
         self.spaces, self.num_envs = envs.spaces.with_images(algorithm.images_option), sum(self._shares)
@@ -148,6 +186,10 @@ class EnvDataModule(TaskSetting, RoundDataModule):
                 f"--data.num_envs is {options['num_envs']}, but {self.source.name} has {self.num_envs}."
             )
         default_steps = 0 if self.rollout_episodes else math.ceil(needs.round_steps / self.num_envs)
+        if envs.resident and default_steps:  # Among thousands of copies, the usual round would be one step.
+            default_steps = max(
+                default_steps, SIMULATOR_STEPS if needs.replay is None else SIMULATOR_REPLAY_STEPS
+            )
         self.rollout_steps: int = options["rollout_steps"] or default_steps
         regular = envs.always_valid and not self.runners.count
         self.round_steps = regular * self.rollout_steps * self.num_envs * self.clock.ranks.size or 1
@@ -191,7 +233,9 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             options["buffer_size"],
             self.num_envs,
             algorithm.frame_stack,
-            device=device if options["buffer_device"] == "model" else None,
+            device=device
+            if options["buffer_device"] == "model"
+            else torch.device(cast(EnvBatch, self.envs).device),
             batch_device=device,
             memory=self.current_run.memory,
         )
@@ -240,6 +284,25 @@ class EnvDataModule(TaskSetting, RoundDataModule):
                 "new episodes, so this run will differ from an uninterrupted one."
             )
 
+    @contextmanager
+    def _lent_envs(self) -> Iterator[EnvBatch]:
+        """Training then goes on where it was, or, if they cannot be restored, in new episodes."""
+        collector, envs = self.collector, cast(EnvBatch, self.envs)
+        saved = None if collector is None or envs.not_restorable else collector.snapshot()
+        yield envs
+        if collector is not None:
+            with own_randomness(seed := self.own_seed(TRAINING, self.clock.step)):
+                collector.start(seed, self.task_mix, saved)
+
+    def sharing(self) -> Sharing | None:
+        if (
+            self.envs is None
+            or self.runners.count
+            or not (self.envs.resident or self.options["single_instance"])
+        ):
+            return None
+        return Sharing(self._lent_envs, self.options["single_instance"], self.envs.not_restorable is None)
+
     def _locate(self, error: TrainingError, steps_taken: int) -> TrainingError:
         rank = f"On rank {self.clock.ranks.rank}: " if self.clock.ranks.size > 1 else ""
         if isinstance(error, RunnerLost):
@@ -269,7 +332,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             batch = self._collect(self.collector)
             clock.env_steps += batch.steps
             if self.replay is not None and batch.rollout is not None:
-                if (begun := batch.rollout.first.numpy()[0]).any():
+                if (begun := batch.rollout.first.numpy(force=True)[0]).any():
                     # A replaced runner or a failed restore abandons episodes without ending them.
                     self.replay.cut(np.flatnonzero(begun))
                 self.replay.extend(self.current_run.algorithm.to_store(batch.rollout))
@@ -296,8 +359,13 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         batch = Round(rollout, self.replay)
         offset = ranks.rank * self.num_envs
         episodes = [replace(e, env=e.env + offset) for e in rollout.episodes] if offset else rollout.episodes
-        # In numpy: waking torch for two sums is a hundredth of a one-step round.
-        totals = int(rollout.valid.numpy().sum()), float(rollout.reward.numpy().sum())
+        if self.envs is not None and self.envs.resident:
+            totals = int(rollout.valid.sum()), float(rollout.reward.sum())
+        else:  # Waking torch for two sums is a hundredth of a one-step round.
+            totals = int(rollout.valid.numpy().sum()), float(rollout.reward.numpy().sum())
+        self.current_run.algorithm.meter.add(
+            {f"env/{name}": value for name, value in rollout.reports.items()}
+        )
         for news in ranks.gather((*totals, episodes)):
             if isinstance(news, TrainingError):
                 raise news

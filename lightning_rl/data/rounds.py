@@ -17,7 +17,7 @@ from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.memory import Estimate
 from lightning_rl.core.randomness import restore_globals
-from lightning_rl.core.run import DataSource, Run
+from lightning_rl.core.run import DataSource, Run, Sharing
 from lightning_rl.core.trainer import check_ranks, check_trainer, equip, trial_rounds
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.data.datasets.table import Table
@@ -74,6 +74,13 @@ class RoundDataModule(LightningDataModule):
     def probe_spaces(self) -> Spaces:
         """The spaces, before `setup`."""
         raise NotImplementedError
+
+    def wants_gpu(self, algorithm: Algorithm) -> bool:
+        """Before `setup`. Small networks spend longer reaching a GPU than they save there."""
+        return self.probe_spaces().has_images
+
+    def sharing(self) -> Sharing | None:
+        return None
 
     def _read_spaces(self, like: Spaces | None) -> None:
         """Open the environments or the data, as weights that were trained on `like` need them."""

@@ -1,7 +1,7 @@
 """The one contract between environments and the collector: `reset` and `step` on a batch, in tensors."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from lightning_rl.envs.seeding import derive_seed
@@ -10,6 +10,7 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.spaces import Spaces
 
 if TYPE_CHECKING:  # An environment's own process imports this, and needs no torch.
+    import torch
     from torch import Tensor
 
 Array = TypeVar("Array")
@@ -18,7 +19,7 @@ Array = TypeVar("Array")
 class Step(NamedTuple, Generic[Array]):
     """One step of every row. The caller may keep its arrays, but not change them."""
 
-    #: The true successor, also where an episode ended.
+    #: The true successor, also where an episode ended, unless that is `unseen`.
     next_obs: dict[str, Array]
     reward: Array
     terminated: Array
@@ -31,6 +32,10 @@ class Step(NamedTuple, Generic[Array]):
     #: The `log/…` values, NaN where a row gave none; and the rows' own end reasons.
     logs: dict[str, Array]
     reasons: dict[int, str]
+    #: Where an episode ended and the environment kept its final observation to itself.
+    unseen: Array | None = None
+    #: A simulator's own log, about the whole batch.
+    reports: Mapping[str, Array | float] = {}
 
 
 class Restored(NamedTuple):
@@ -50,7 +55,13 @@ class EnvBatch(abc.ABC):
     spaces: Spaces
     num_envs: int
     #: Where its tensors are, and so where rollouts are put together.
-    device = "cpu"
+    device: "torch.device | str" = "cpu"
+    #: Whether its values must stay on that device. They are then checked and counted once per rollout.
+    resident = False
+    #: Whether `reset` begins new episodes. Some simulators can only go on.
+    resets = True
+    #: After `reset` or `stagger`: the rows whose episodes are under way already, and so are not counted.
+    midway: "Tensor | None" = None
     #: Whether every step is `valid`, so that a round's steps are known beforehand.
     always_valid = True
     takes_tasks = False
@@ -73,6 +84,9 @@ class EnvBatch(abc.ABC):
     def assign(self, tasks: TaskMix) -> None:
         """With `takes_tasks`: have each row draw from these, from its next reset on."""
         raise NotImplementedError
+
+    def stagger(self, seed: int) -> None:  # noqa: B027
+        """For training, after `reset`: under `--data.random_ages`, age each row's episode at random."""
 
     def render(self) -> Any:
         """The first row's picture."""

@@ -16,7 +16,7 @@ SUCCESS = f"{LOG_PREFIX}lightning_rl.success"
 #: Gymnasium-Robotics and Stable-Baselines3 use the first; Meta-World, ManiSkill and TorchRL the second.
 SUCCESS_KEYS = ("is_success", "success")
 #: What a vector environment adds about the step before a reset.
-FINAL = ("final_obs", "final_info")
+FINAL = ("final_obs", "final_observation", "final_info")
 MAX_DEPTH = 8
 
 Patterns = tuple[str, ...]

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import find_highest_version, parse_env_id
+from gymnasium.envs.registration import find_highest_version, load_env_creator, parse_env_id
 from gymnasium.vector import VectorEnv
 
 from lightning_rl.backend.signals import is_signal_exit
@@ -83,10 +83,22 @@ def names_code(env: str) -> bool:
 
 
 def accepts(factory: Factory, argument: str) -> bool:
+    # A metaclass, as TorchRL's, hides the arguments of `__init__`.
+    forms = [factory, factory.__init__] if isinstance(factory, type) else [factory]  # type: ignore[misc]
     try:
-        return argument in inspect.signature(factory).parameters
+        return any(argument in inspect.signature(form).parameters for form in forms)
     except (TypeError, ValueError):
         return False
+
+
+def is_batched_id(env_id: str) -> bool:
+    """Whether its entry point takes `num_envs`."""
+    if (spec := gym.registry.get(env_id)) is None or spec.entry_point is None:
+        return False
+    entry = spec.entry_point
+    return accepts(
+        construct(env_id, lambda: load_env_creator(entry)) if isinstance(entry, str) else entry, "num_envs"
+    )
 
 
 def construct(what: str, build: Callable[[], T]) -> T:

@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal
 
 import gymnasium as gym
 
-from lightning_rl.config.schema import Count, Proportion, Repeats, Requires, check_options, options_of
+from lightning_rl.config.schema import (
+    Count,
+    Finite,
+    Positive,
+    Proportion,
+    Repeats,
+    Requires,
+    check_options,
+    options_of,
+)
 from lightning_rl.envs import making
 from lightning_rl.envs.adapters.envpool import make_pool
 from lightning_rl.envs.making import make_native
@@ -17,8 +26,10 @@ from lightning_rl.envs.variants import ShowTask
 from lightning_rl.errors import ConfigError
 from lightning_rl.imports import plain
 from lightning_rl.spaces import Spaces
+from lightning_rl.spaces.bounds import narrowed
 
 Vectorization = Literal["in_process", "subprocess", "native", "envpool"]
+Autoreset = Literal["same_step", "next_step", "disabled"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,9 @@ class EnvSource:
     only_task: str | None = None
     raw_returns: bool | None = None
     info_keys: str | Sequence[str] = ()
+    action_bounds: Positive | tuple[Finite, Finite] | None = None
+    autoreset: Autoreset | None = None
+    random_ages: bool = False
     #: What the weights that will act here were trained on, if they exist already.
     like: Spaces | None = field(default=None, compare=False)
 
@@ -48,6 +62,16 @@ class EnvSource:
         object.__setattr__(self, "tasks", read_tasks(self.tasks))
         if isinstance(self.info_keys, str):
             object.__setattr__(self, "info_keys", (self.info_keys,))
+        if isinstance(bounds := self.action_bounds, Sequence) and not (
+            len(bounds) == 2 and bounds[0] < bounds[1]
+        ):
+            raise ConfigError(f"--data.action_bounds must be X for ±X, or [low, high], but is {bounds}.")
+
+    def bounded(self, action: gym.Space) -> gym.Space:
+        """An action space within `action_bounds`."""
+        if (bounds := self.action_bounds) is None:
+            return action
+        return narrowed(action, *(bounds if isinstance(bounds, Sequence) else (-bounds, bounds)))
 
     def each_task(self) -> list[TaskMix | None]:
         """For every task, the mix that has only it; or just None."""
@@ -83,6 +107,8 @@ class EnvSource:
         elif isinstance(target, str):
             if self.time_limit or self.lifelong:
                 kwargs["max_episode_steps"] = -1  # Ours replaces the registered limit.
+            if making.is_batched_id(target):
+                kwargs = {"num_envs": num_envs} | kwargs
             build, args = functools.partial(gym.make, disable_env_checker=True), [target]
         else:
             build = target
@@ -115,5 +141,7 @@ class EnvSource:
 
 #: The options of `fit` that shape an environment in evaluation too.
 ENV_OPTIONS = [
-    x for x in options_of(EnvSource) if x not in ("time_limit_jitter", "lifelong", "only_task", "like")
+    x
+    for x in options_of(EnvSource)
+    if x not in ("time_limit_jitter", "lifelong", "only_task", "random_ages", "like")
 ]

@@ -8,19 +8,18 @@ import time
 from collections import Counter
 from typing import Any
 
-import gymnasium as gym
-
 from lightning_rl.config.registry import AGENTS, ALGORITHMS
 from lightning_rl.core.batches import Episode
+from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.collect.whole_episodes import CUT, MAX_EPISODE_STEPS, Play, frozen_collector
-from lightning_rl.envs.adapters.opening import open_spaces
+from lightning_rl.envs.adapters.opening import Opener, as_batch, is_single, open_batch, opened
+from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.check.contract import Finding, check_contract, check_rendering, finding
 from lightning_rl.envs.check.resume import check_resume
-from lightning_rl.envs.check.speed import recommend, time_layouts
+from lightning_rl.envs.check.speed import recommend, time_envs, time_layouts
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.evaluation.playing import play_tasks
 from lightning_rl.policies.random import RandomPolicy
-from lightning_rl.spaces import Spaces
 
 RESUME_STEPS = 400
 #: The random policy may play this many times as long as one speed measurement.
@@ -33,12 +32,20 @@ def examine(source: EnvSource, options: argparse.Namespace) -> dict[str, Any]:
     report: dict[str, Any] = {"env": source.name} | dict.fromkeys(sections)
     findings: list[Finding] = []
     start = time.perf_counter()
-    with contextlib.closing(source.make()) as env:
-        report["startup_seconds"] = time.perf_counter() - start
-        if single := isinstance(env, gym.Env):
+    env = source.make(options.max_envs)
+    report["startup_seconds"] = time.perf_counter() - start
+    if single := is_single(env):
+        with contextlib.closing(env):
             findings += check_contract(env, source.action_masks, 4 * options.seconds)
     try:
-        _try_training_parts(source, options, report, findings)
+        with contextlib.ExitStack() as cleanup:
+            envs = open_batch(source, 1) if single else as_batch(source, env, 1)
+            # A process may be able to make a simulator only once, so that one serves every check.
+            if envs.resident:
+                cleanup.callback(envs.close)
+            else:
+                envs.close()
+            _try_training_parts(source, envs, options, report, findings)
     except Exception as error:
         # An environment that broke the contract fails here for the reason already given.
         if not any(found.level == "error" for found in findings):
@@ -51,11 +58,16 @@ def examine(source: EnvSource, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _try_training_parts(
-    source: EnvSource, options: argparse.Namespace, report: dict[str, Any], findings: list[Finding]
+    source: EnvSource,
+    envs: EnvBatch,
+    options: argparse.Namespace,
+    report: dict[str, Any],
+    findings: list[Finding],
 ) -> None:
     """Fill in `report` step by step, so that a failure keeps what was learned before it."""
 
-    spaces = open_spaces(source)
+    spaces = envs.spaces
+    opener: Opener = (lambda *_: contextlib.nullcontext(envs)) if envs.resident else opened
     report["spaces"] = {
         "observation": " ".join(str(spaces.observation.space).split()),
         "action": " ".join(str(spaces.action.space).split()),
@@ -67,18 +79,21 @@ def _try_training_parts(
     for name in spaces.observation.skipped:
         findings.append(Finding("warning", f"The agent does not see text, so it ignores {name}."))
 
-    timings, failures = time_layouts(source, options.max_envs, options.seconds)
-    findings += failures
+    if envs.resident:
+        timings = [time_envs(source, envs.num_envs, options.seconds, opener)]
+    else:
+        timings, failures = time_layouts(source, options.max_envs, options.seconds)
+        findings += failures
     best, alone = recommend(timings), timings[0].steps_per_second / timings[0].num_envs
     report["speed"] = [timing._asdict() for timing in timings]
     report["recommended"] = {"num_envs": best.num_envs, "vectorization": best.vectorization}
 
     # Two copies where they can coexist, since state shared between them also spoils a resume.
     copies = 2 if any(x.num_envs > 1 and x.vectorization == source.vectorization for x in timings) else 1
-    reason = check_resume(source, copies, max(min(RESUME_STEPS, int(alone * 4 * options.seconds)), 8))
+    reason = check_resume(source, copies, max(min(RESUME_STEPS, int(alone * 4 * options.seconds)), 8), opener)
     report["resume"] = {"exact": reason is None, "reason": reason}
 
-    report["random"] = random = _play_randomly(source, spaces, options, alone)
+    report["random"] = random = _play_randomly(source, envs, options, alone)
     if random["ends"].keys() == {CUT}:
         message = (
             f"No episode ended within {random['length']:,.0f} steps. If none does, set --data.time_limit."
@@ -89,15 +104,23 @@ def _try_training_parts(
 
 
 def _play_randomly(
-    source: EnvSource, spaces: Spaces, options: argparse.Namespace, rate: float
+    source: EnvSource, envs: EnvBatch, options: argparse.Namespace, rate: float
 ) -> dict[str, Any]:
 
     seconds = PLAY_SHARE * options.seconds
     max_steps = max(1, min(MAX_EPISODE_STEPS, int(rate * seconds)))
-    with contextlib.closing(frozen_collector(RandomPolicy(spaces), source, 1)) as collector:
+    with contextlib.ExitStack() as cleanup:
+        policy, at_once = (
+            RandomPolicy(envs.spaces),
+            min(options.episodes, envs.num_envs) if envs.resident else 1,
+        )
+        if envs.resident:
+            collector = Collector(envs, policy)
+        else:
+            collector = cleanup.enter_context(contextlib.closing(frozen_collector(policy, source, 1)))
         deadline, played = time.perf_counter() + seconds, list[Episode]()
         while not played or (len(played) < options.episodes and time.perf_counter() < deadline):
-            played += play_tasks(collector, Play(1, len(played), False, max_steps), source.each_task())
+            played += play_tasks(collector, Play(at_once, len(played), False, max_steps), source.each_task())
     returns = [episode.total_reward for episode in played]
     return {
         "episodes": len(played),

@@ -73,3 +73,7 @@ def to_arrays(state: Any) -> Any:
 def head(tensor: Tensor, rows: int) -> Tensor:
     """The first rows, with no copy. Saving a plain slice would write its whole storage."""
     return torch.from_numpy(tensor[:rows].cpu().numpy())
+
+
+def torch_dtype(dtype: np.typing.DTypeLike) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype

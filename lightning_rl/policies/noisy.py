@@ -16,7 +16,7 @@ def squashing_refusal(spaces: Spaces) -> str | None:
     if spaces.choices:
         return f"it needs continuous actions. Use {'PPO' if spaces.continuous else 'PPO or DQN'}."
     if not all(leaf.bounded.all() for leaf in spaces.action.leaves):
-        return "it needs finite action bounds. Use PPO."
+        return "it needs finite action bounds. Use PPO, or give them with --data.action_bounds."
     return None
 
 

@@ -297,9 +297,9 @@ class FitCLI(UnseededCLI):
         return on
 
     def _accelerator(self) -> Any:
-        """`auto` takes a GPU only for images: small networks spend longer reaching one than they save."""
+        """`auto` takes a GPU only for images, or for a simulator that is on one."""
         if (chosen := self.config_init.trainer.accelerator) != "auto":
             return chosen
         if not torch.cuda.is_available():
             return "cpu"
-        return "gpu" if self.datamodule.probe_spaces().has_images else "cpu"
+        return "gpu" if self.datamodule.wants_gpu(self.model) else "cpu"

@@ -4,7 +4,6 @@ TorchRL's collector builds several TensorDicts per step, which costs four times 
 policy do together.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,8 @@ from lightning_rl.backend.pulse import PULSE
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.policy import Policy
 from lightning_rl.data.collect.episodes import EpisodeTracker
-from lightning_rl.envs.batch import EnvBatch
+from lightning_rl.data.collect.resident import ResidentTracker, first_fault, mean_reports
+from lightning_rl.envs.batch import EnvBatch, Step
 from lightning_rl.envs.reading import forbidden, has_options
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import ConfigError, TrainingError
@@ -53,19 +53,27 @@ class Collector:
         count = self.envs.num_envs
         self.obs = self.envs.reset(seed)
         self.first = torch.ones(count, dtype=torch.bool, device=self.envs.device)
-        self.tracker, self.state = EpisodeTracker(count), self.policy.initial_state(count)
+        self.tracker, self.state = self._new_tracker(), self.policy.initial_state(count)
+
+    def _new_tracker(self) -> EpisodeTracker | ResidentTracker:
+        return ResidentTracker(self.envs) if self.envs.resident else EpisodeTracker(self.envs.num_envs)
 
     def start(self, seed: int, tasks: TaskMix | None, saved: dict[str, Any] | None) -> int:
-        """Begin from `seed`, or go on from a snapshot. Returns how many of its episodes were lost."""
+        """Begin training from `seed`, or go on from a snapshot. Returns how many episodes were lost."""
+        envs, lost = self.envs, list(range(self.envs.num_envs))
         self.assign(tasks)
         if saved is None:
             self.begin(seed)
-            return self.envs.num_envs
-        self.obs, self.first, lost = self.envs.load_state_dict(to_arrays(saved["envs"]))
-        self.tracker, self.state = EpisodeTracker(self.envs.num_envs), move(saved["state"], self._device)
-        self.tracker.running = copy.deepcopy(saved["episodes"])
-        for env in lost:
-            self.tracker.drop(env)
+        else:
+            self.obs, self.first, lost = envs.load_state_dict(
+                saved["envs"] if envs.resident else to_arrays(saved["envs"])
+            )
+            self.state = move(saved["state"], self._device)
+        if len(lost) == envs.num_envs:
+            envs.stagger(seed)
+        self.tracker = self._new_tracker()
+        if saved is not None:
+            self.tracker.load_state_dict(saved["episodes"], lost)
         return len(lost)
 
     def assign(self, tasks: TaskMix | None) -> None:
@@ -102,6 +110,13 @@ class Collector:
         rollout = Rollout(
             obs, flat, reward.float(), next_obs, terminated, truncated, first, valid, state, [], recorded
         )
+        if any(step.unseen is not None for step in results):
+            _stand_in_for_finals(rollout, results)
+        if envs.resident:
+            if (fault := first_fault(rollout, self.policy.spaces)) is not None:
+                self.steps_taken = (fault[0] + 1) * envs.num_envs
+                raise fault[1]
+            rollout.reports = mean_reports(results)
         rollout.episodes, rollout.task, rollout.position = self.tracker.follow(
             rollout, reward, results, with_tasks=self._tasks is not None
         )
@@ -115,7 +130,8 @@ class Collector:
         if count := len(self.state):
             outputs, self.state = outputs[:-count], dict(zip(self.state, outputs[-count:], strict=True))
         actions = move(tuple(outputs), self.envs.device) if self._moves else outputs
-        self._check(actions[0])
+        if not self.envs.resident:
+            self._check(actions[0])
         return actions
 
     def _forward(self, deterministic: bool, random: bool, first: Tensor, *inputs: Tensor) -> list[Tensor]:
@@ -142,9 +158,18 @@ class Collector:
     def snapshot(self) -> dict[str, Any]:
         return {
             "envs": to_tensors(self.envs.state_dict()),
-            "episodes": copy.deepcopy(self.tracker.running),
+            "episodes": self.tracker.state_dict(),
             "state": each(torch.clone, self.state),
         }
 
     def close(self) -> None:
         self.envs.close()
+
+
+def _stand_in_for_finals(rollout: Rollout, steps: Sequence[Step[Tensor]]) -> None:
+    """Where the final observation is unseen, the one before it is the best guess at its value."""
+    none = torch.zeros_like(rollout.first[0])
+    rollout.unseen = torch.stack([none if step.unseen is None else step.unseen for step in steps])
+    where = rollout.unseen.nonzero().unbind(1)
+    for name, part in rollout.next_obs.items():
+        part[where] = rollout.obs[name][where]

@@ -1,5 +1,6 @@
 """Episode statistics."""
 
+import copy
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -33,6 +34,14 @@ class EpisodeTracker:
 
     def drop(self, env: int) -> None:
         self.running[env] = self._fresh()
+
+    def state_dict(self) -> Any:
+        return copy.deepcopy(self.running)
+
+    def load_state_dict(self, state: Any, lost: list[int]) -> None:
+        self.running = copy.deepcopy(state)
+        for env in lost:
+            self.drop(env)
 
     def follow(
         self, rollout: Rollout, reward: Tensor, steps: Sequence[Step[Tensor]], with_tasks: bool

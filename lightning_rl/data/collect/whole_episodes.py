@@ -26,9 +26,9 @@ class Play(NamedTuple):
     max_steps: int = MAX_EPISODE_STEPS
 
 
-def frozen_collector(policy: Policy, source: EnvSource, num_envs: int) -> Collector:
-    """With environments of its own, and a copy of the policy."""
-    with own_randomness(0), ExitStack() as on_failure:
+def frozen_collector(policy: Policy, source: EnvSource, num_envs: int, seed: int = 0) -> Collector:
+    """With environments of its own, and a copy of the policy. `seed` is for what making them draws."""
+    with own_randomness(seed), ExitStack() as on_failure:
         envs = on_failure.enter_context(closing(open_batch(source.for_evaluation(policy.spaces), num_envs)))
         collector = Collector(envs, policy.copy_for(envs.spaces, source.name))
         on_failure.pop_all()

@@ -50,7 +50,7 @@ class FrameStore:
         return torch.from_numpy(cells.astype(np.int64, copy=False)).to(self.device)
 
     def extend(self, rollout: Rollout, span: slice) -> None:
-        done, first = rollout.done.numpy()[span], rollout.first.numpy()[span]
+        done, first = rollout.done.numpy(force=True)[span], rollout.first.numpy(force=True)[span]
         steps, envs = len(done), np.arange(self.num_envs)
         if not self.time:  # A store that is begun in mid-episode has no earlier frames.
             first = np.vstack([np.ones_like(first[:1]), first[1:]])
@@ -70,8 +70,9 @@ class FrameStore:
             for row, starts in zip(cells, first, strict=False):
                 self.age[row] = age = np.where(starts, 0, np.minimum(age + 1, self.stack - 1))
         if done.any():
-            ended = torch.from_numpy(done)
-            self._keep_finals(written[done.ravel()], {k: v[span][ended] for k, v in rollout.next_obs.items()})
+            ended = torch.from_numpy(np.flatnonzero(done)).to(rollout.reward.device)
+            finals = {name: part[span].flatten(0, 1)[ended] for name, part in rollout.next_obs.items()}
+            self._keep_finals(written[done.ravel()], finals)
         self.time += steps
 
     def cut(self, envs: np.ndarray) -> None:
@@ -86,7 +87,8 @@ class FrameStore:
                 self.finals[name] = grown = zeros(size + extra, *self._fields[name], self.device)
                 grown[:size] = old
             self.free += range(size, size + extra)
-        self.slot[cells] = [self.free.pop() for _ in cells]
+        left = len(self.free) - len(cells)
+        self.slot[cells], self.free[left:] = self.free[left:][::-1], []
         for name, values in finals.items():
             self.finals[name].index_copy_(0, self._index(self.slot[cells]), values.to(self.device))
 

@@ -106,8 +106,13 @@ class SequenceReplay:
             ring.write(time[step, env], env, each(lambda part: part[step, env], values))
 
     def extend(self, rollout: Rollout) -> None:
-        valid, done = rollout.valid.numpy(), rollout.done.numpy()
-        starts = valid & (rollout.first.numpy() | np.vstack([~self.running, done[:-1]]))
+        if rollout.unseen is not None and rollout.unseen.any():
+            raise ConfigError(
+                "A world model learns from final observations, and this environment gives none. Have it put "
+                'them in info["final_obs"], or use PPO, SAC or TD3.'
+            )
+        valid, done, first = (x.numpy(force=True) for x in (rollout.valid, rollout.done, rollout.first))
+        starts = valid & (first | np.vstack([~self.running, done[:-1]]))
         # A step adds its next observation, and before it the episode's first if it begins one.
         after = self.time - 1 + np.cumsum(valid.astype(np.int64) + starts, 0)
         self.time, self.running = after[-1] + 1, ~done[-1]

@@ -78,7 +78,8 @@ class Replay:
         # Each draw has a fixed cost, so uniform batches are drawn many at a time. Priorities change between.
         at_once = BYTES_PER_DRAW // (max(2 * stack * frame_bytes, needs.n_step) * needs.batch_size)
         self._batches_per_draw = 1 if needs.priority else max(at_once, 1)
-        self._has_invalid = False
+        #: The rows that are never drawn. It repeats their column, so that no draw reads from the device.
+        self._has_invalid, self._invalid = False, np.zeros(self.capacity, bool)
 
     def _make_sampler(self) -> Any:
         if self.needs.priority is None:
@@ -95,16 +96,24 @@ class Replay:
         return len(self.storage)
 
     def extend(self, rollout: Rollout) -> None:
-        columns = torch.stack([rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], -1)
-        rows = torch.cat([columns, rollout.action], -1).to(self.device)
-        self._has_invalid = self._has_invalid or not rollout.valid.numpy().all()
+        usable = rollout.valid
+        if (
+            rollout.unseen is not None
+        ):  # A time limit with no final observation has nothing to bootstrap from.
+            usable = usable & (rollout.terminated | ~rollout.unseen)
+        columns = torch.stack([rollout.reward, rollout.terminated, rollout.truncated, usable], -1)
+        rows, unusable = torch.cat([columns, rollout.action], -1).to(self.device), ~usable.numpy(force=True)
+        self._has_invalid = self._has_invalid or bool(unusable.any())
         counted = self.frames.final_count
         for start in range(0, len(rows), self.rows):
             span = slice(start, start + self.rows)
             self.frames.extend(rollout, span)
             index = self.buffer.extend(rows[span].flatten(0, 1))
-            if self.needs.priority and (invalid := index.cpu()[~rollout.valid[span].flatten()]).numel():
-                self.sampler.update_priority(invalid, torch.zeros(len(invalid)))
+            if self._has_invalid:
+                times = np.arange(self.frames.time - len(unusable[span]), self.frames.time)
+                self._invalid.reshape(self.rows, -1)[times % self.rows] = unusable[span]
+                if self.needs.priority and (invalid := index.cpu()[unusable[span].ravel()]).numel():
+                    self.sampler.update_priority(invalid, torch.zeros(len(invalid)))
         if self.frames.final_count > counted:
             self._count_finals()
 
@@ -148,9 +157,12 @@ class Replay:
     def _valid_sample(self, count: int) -> tuple[Tensor, Tensor | None]:
         index, info = self._sample(count)
         index, weight = index.cpu(), info.get("priority_weight")
-        while self._has_invalid and (invalid := (self.table[index, VALID] == 0).cpu()).any():
-            if not self.table[: len(self), VALID].any():
-                raise ConfigError("--data.buffer_size is too small: the buffer holds only reset steps.")
+        while self._has_invalid and (invalid := torch.from_numpy(self._invalid[index.numpy()])).any():
+            if self._invalid[: len(self)].all():
+                raise ConfigError(
+                    "The replay holds only reset steps, or time limits with no final observation. Raise "
+                    "--data.buffer_size or --data.warmup_steps."
+                )
             again, info = self._sample(int(invalid.sum()))
             index[invalid] = again.cpu()
             if weight is not None:
@@ -167,6 +179,8 @@ class Replay:
         """The times that n-step sums span, as [n, batch], and the last of them that each sum reaches."""
         times = time + np.arange(self.needs.n_step)[:, None]
         stops = self.frames.ended(times, env) | (times >= self.frames.time - 1)
+        if self._has_invalid:
+            stops |= self._invalid[(times + 1) % self.rows * self.num_envs + env]
         stops[-1] = True
         return times, time + stops.argmax(0)
 
@@ -221,6 +235,7 @@ class Replay:
             return
         self.buffer.extend(table.to(self.device))
         set_cursor(self.buffer, self.frames.time % self.rows * self.num_envs)
-        self._has_invalid = bool((table[:, VALID] == 0).any())
+        self._invalid[: len(table)] = (table[:, VALID] == 0).numpy()
+        self._has_invalid = bool(self._invalid.any())
         if self.needs.priority:
             write_priorities(self.sampler, state["priorities"], state["max_priority"])

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lightning_rl.envs.adapters.gymnasium import GymnasiumBatch
+from lightning_rl.envs.adapters.reset_modes import final_key
 from lightning_rl.envs.batch import Step
 from lightning_rl.envs.infos import Patterns, batch_reports, with_final
 from lightning_rl.envs.reading import Arrays, check_all
@@ -14,11 +15,16 @@ from lightning_rl.spaces import Spaces
 
 
 class VectorStepping(GymnasiumBatch):
-    def __init__(self, vector: VectorEnv, spaces: Spaces, info_keys: Patterns = ()) -> None:
+    def __init__(
+        self,
+        vector: VectorEnv,
+        spaces: Spaces,
+        info_keys: Patterns = (),
+        mode: AutoresetMode = AutoresetMode.SAME_STEP,
+    ) -> None:
         super().__init__(vector, spaces)
         self._reports = partial(batch_reports, count=self.num_envs, patterns=info_keys)
-        self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self.always_valid = self.mode != AutoresetMode.NEXT_STEP
+        self.mode, self.always_valid = mode, mode != AutoresetMode.NEXT_STEP
 
     def _begin(self, seed: int) -> Arrays:
         return self._read(*self.vector.reset(seed=seed))
@@ -32,7 +38,7 @@ class VectorStepping(GymnasiumBatch):
         check_all(np.isfinite(reward), reward, "reward")
         done, valid = terminated | truncated, self._all
         logs, reasons = self._reports(info) if info else ({}, {})
-        first = done
+        first, unseen = done, None
         if self.mode == AutoresetMode.NEXT_STEP:
             # A copy that ended last time spent this step on its reset.
             valid, first, self._resetting = ~self._resetting, self._resetting, done
@@ -40,7 +46,8 @@ class VectorStepping(GymnasiumBatch):
         elif done.any():
             if self.mode == AutoresetMode.SAME_STEP:
                 next_obs = {name: array.copy() for name, array in obs.items()}
-                for index in np.flatnonzero(done).tolist():
+                unseen = None if final_key(info) else done
+                for index in np.flatnonzero(done).tolist() if unseen is None else ():
                     for name, array in self._read_final(info, index).items():
                         next_obs[name][index] = array
                 if "final_info" in info:
@@ -51,7 +58,7 @@ class VectorStepping(GymnasiumBatch):
                 obs = {name: array.copy() for name, array in obs.items()}
                 for name, array in fresh.items():
                     obs[name][done] = array[done]
-        return Step(next_obs, reward, terminated, truncated, valid, obs, first, logs, reasons)
+        return Step(next_obs, reward, terminated, truncated, valid, obs, first, logs, reasons, unseen)
 
     def _read(self, observation: Any, info: dict[str, Any], owed: bool = True) -> Arrays:
         """`owed` is whether an action follows, and so whether a mask must be given."""

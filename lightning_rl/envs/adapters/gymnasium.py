@@ -58,7 +58,8 @@ class GymnasiumBatch(EnvBatch):
         reward, (terminated, truncated, valid, first) = self._tensor(step.reward), self._uneventful
         if step.first is not self._none:
             terminated, truncated, valid, first = map(self._tensor, (*step[2:5], step.first))
-        return Step(next_obs, reward, terminated, truncated, valid, obs, first, logs, step.reasons)
+        unseen = None if step.unseen is None else self._tensor(step.unseen)
+        return Step(next_obs, reward, terminated, truncated, valid, obs, first, logs, step.reasons, unseen)
 
     def _tensors(self, arrays: Arrays) -> dict[str, "Tensor"]:
         return {name: self._tensor(array) for name, array in arrays.items()}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +12,7 @@ from lightning_rl.backend.limits import resident_memory
 from lightning_rl.config.schema import MAX_PROCESSES
 from lightning_rl.envs import making
 from lightning_rl.envs.adapters.copies import AdoptedCopies, LocalCopies, SubprocessCopies
+from lightning_rl.envs.adapters.reset_modes import reset_mode
 from lightning_rl.envs.adapters.vectors import WholeVector, remarks_within, vector_mask_method
 from lightning_rl.envs.adapters.workers import in_each, start_workers
 from lightning_rl.envs.batch import EnvBatch
@@ -32,20 +33,48 @@ BYTES_PER_PROCESS = 30 * 2**20
 MEASURABLE_BYTES = 16 * 2**20
 #: Is told the bytes that each copy takes, as soon as that is known, and may refuse them.
 Weigh = Callable[[float], None]
+Opener = Callable[[EnvSource, int], AbstractContextManager[EnvBatch]]
 
 
 def open_batch(source: EnvSource, num_envs: int, weigh: Weigh | None = None) -> EnvBatch:
     """A batch of environments. One that the user built as a batch keeps its own size."""
-    env = source.make(num_envs)
-    if isinstance(env, gym.Env):
+    return as_batch(source, source.make(num_envs), num_envs, weigh)
+
+
+def is_single(env: Any) -> bool:
+    """Isaac Lab's and ManiSkill's batches are `gym.Env`s too, with the attributes of a vector."""
+    return isinstance(env, gym.Env) and not _looks_like_vector(env) and not _follows_rsl_rl(env)
+
+
+def _follows_rsl_rl(env: Any) -> bool:
+    return hasattr(type(env), "get_observations") and hasattr(env, "num_actions") and hasattr(env, "num_envs")
+
+
+def _looks_like_vector(env: Any) -> bool:
+    layers = env, getattr(env, "unwrapped", env)
+    return any(hasattr(x, "num_envs") and hasattr(x, "single_action_space") for x in layers)
+
+
+def as_batch(source: EnvSource, env: Any, num_envs: int, weigh: Weigh | None = None) -> EnvBatch:
+    """`open_batch`, from the first thing that the source made."""
+    if is_single(env):
         _check_count(source, env, num_envs)
+        if source.autoreset:
+            env.close()
+            raise ConfigError(
+                f"--data.autoreset is for vector environments, and {source.name} is a single one."
+            )
         return _copies(source, env, [source.make] * num_envs, source.vectorization == "subprocess", weigh)
     if source.tasks or source.lifelong:
         env.close()
         raise _not_single(source, "tasks" if source.tasks else "lifelong")
     if type(env) in (SyncVectorEnv, AsyncVectorEnv):
         return _users_copies(source, env)
-    if isinstance(env, VectorEnv):
+    if (
+        isinstance(env, VectorEnv)
+        or _follows_rsl_rl(env)
+        or (_looks_like_vector(env) and not hasattr(env, "specs"))
+    ):
         _refuse_frame_options(source)
         return _whole_vector(source, env)
     # Not at the top: worker processes import this module, and need no torch.
@@ -55,12 +84,16 @@ def open_batch(source: EnvSource, num_envs: int, weigh: Weigh | None = None) -> 
 
     if not isinstance(env, EnvBase):
         raise ConfigError(
-            f"{source.name} made a {type(env).__name__}, not a Gymnasium or TorchRL environment."
+            f"{source.name} made a {type(env).__name__}, not a Gymnasium, TorchRL or rsl_rl environment."
         )
     _refuse_frame_options(source)
     if not env.batch_size:
         _check_count(source, env, num_envs)
     return open_torchrl(env, source, num_envs)
+
+
+def opened(source: EnvSource, num_envs: int) -> AbstractContextManager[EnvBatch]:
+    return closing(open_batch(source, num_envs))
 
 
 def open_spaces(source: EnvSource) -> Spaces:
@@ -101,7 +134,7 @@ def _spaces(source: EnvSource, observation: gym.Space, action: gym.Space, found:
     """`found` holds what `_probe` gives, for one copy or several."""
     keys = {key for _, keys, _ in found for key in keys}
     masked = MASK in keys or any(method for method, _, _ in found)
-    spaces = find_spaces(observation, action, masked, source.action_masks, source.like)
+    spaces = find_spaces(observation, source.bounded(action), masked, source.action_masks, source.like)
     remark_on_masks(spaces, keys)
     for _, _, remarks in found:
         for remark in remarks:
@@ -175,12 +208,23 @@ def _users_copies(source: EnvSource, vector: SyncVectorEnv | AsyncVectorEnv) -> 
     )
 
 
-def _whole_vector(source: EnvSource, vector: VectorEnv) -> EnvBatch:
-    if not making.first_use(vector.unwrapped) and not vector.closed:
+def _whole_vector(source: EnvSource, vector: Any) -> EnvBatch:
+    from lightning_rl.envs.adapters.simulators import first_tensor, open_simulator  # It imports torch.
+
+    if not making.first_use(getattr(vector, "unwrapped", vector)) and not getattr(vector, "closed", False):
         raise making.returned_twice()
-    _, info = making.construct(source.name, lambda: vector.reset(seed=0))
+    if _follows_rsl_rl(vector):
+        return open_simulator(vector, source)
+    observed, info = making.construct(source.name, lambda: vector.reset(seed=0))
+    if first_tensor(observed) is not None:
+        return open_simulator(vector, source, observed)
+    if not isinstance(vector, VectorEnv):
+        raise ConfigError(
+            f"{source.name} has several copies and gives arrays, so it must be a Gymnasium VectorEnv."
+        )
     if not isinstance(info, dict):
         raise ConfigError(f"{source.name} must give its infos as one dict. Leave out DictInfoToList.")
     found = (vector_mask_method(vector) is not None, list(info), remarks_within(vector))
     spaces = _spaces(source, vector.single_observation_space, vector.single_action_space, [found])
-    return WholeVector(vector, spaces, source.raw_returns, tuple(source.info_keys))
+    mode = reset_mode(vector, source, vector.single_action_space, vector.num_envs)
+    return WholeVector(vector, spaces, source.raw_returns, tuple(source.info_keys), mode)

@@ -19,6 +19,7 @@ from lightning_rl.envs.adapters.torchrl_scores import (
     remarks_on_torchrl,
     transforms_of,
 )
+from lightning_rl.envs.adapters.torchrl_simulator import TorchRLSimulator
 from lightning_rl.envs.adapters.torchrl_specs import encode_action, observation_keys, torchrl_spaces
 from lightning_rl.envs.adapters.vectors import vector_mask_method
 from lightning_rl.envs.adapters.workers import seeded
@@ -45,7 +46,7 @@ class TorchRLBatch(EnvBatch):
     def __init__(self, env: EnvBase, source: EnvSource, unread_mask: str | None, heard: bool) -> None:
         self.env, self.unread_mask = env, unread_mask
         self._reports = partial(reports_of, env, patterns=tuple(source.info_keys), heard=heard)
-        self.spaces, self.num_envs = torchrl_spaces(env, source.action_masks, source.like), env.batch_size[0]
+        self.spaces, self.num_envs = torchrl_spaces(env, source), env.batch_size[0]
         self._keys, self._action_spec = observation_keys(env), env.full_action_spec[env.action_key]
 
     @torch.no_grad()
@@ -92,7 +93,7 @@ class TorchRLBatch(EnvBatch):
         self.env.close(raise_if_closed=False)  # It counts as closed until its first reset.
 
 
-def open_torchrl(env: EnvBase, source: EnvSource, num_envs: int) -> TorchRLBatch:
+def open_torchrl(env: EnvBase, source: EnvSource, num_envs: int) -> EnvBatch:
     """`env` if it is a batch; else `num_envs` more like it."""
     layers = [env] if (held := _one_copy(env)) is None else [env, held]
     for layer in layers:
@@ -103,6 +104,8 @@ def open_torchrl(env: EnvBase, source: EnvSource, num_envs: int) -> TorchRLBatch
     if env.batch_size:
         if not first_use(base_env(env)) and not base_env(env).is_closed:
             raise returned_twice()
+        if held is None and not (heard and (env.device is None or env.device.type == "cpu")):
+            return TorchRLSimulator(keeping_score(env, source.raw_returns), source, unread)
         if heard := heard and (held is None or base_env(env).is_closed):
             listening(env, tuple(source.info_keys))
         elif source.info_keys and held is not None and not base_env(env).is_closed:

@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 
 from lightning_rl.envs.adapters.torchrl_scores import SCORE_KEYS
 from lightning_rl.envs.reading import find_spaces
+from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError
 from lightning_rl.spaces import Spaces
 
@@ -58,7 +59,7 @@ def observation_keys(env: EnvBase) -> list[str]:
     return [key for key in keys if key not in BOOKKEEPING] or keys
 
 
-def torchrl_spaces(env: EnvBase, use_masks: bool, like: Spaces | None) -> Spaces:
+def torchrl_spaces(env: EnvBase, source: EnvSource) -> Spaces:
     """The Gymnasium spaces of one copy. A lone observation key is unwrapped."""
     if len(env.batch_size) != 1 or len(env.action_keys) != 1 or len(env.reward_keys) != 1:
         raise ConfigError(
@@ -67,4 +68,4 @@ def torchrl_spaces(env: EnvBase, use_masks: bool, like: Spaces | None) -> Spaces
     parts = {key: _space(env.observation_spec[key][0], False) for key in observation_keys(env)}
     observation = next(iter(parts.values())) if len(parts) == 1 else gym_spaces.Dict(parts)
     action = _space(env.full_action_spec[env.action_key][0], True)
-    return find_spaces(observation, action, False, use_masks, like)
+    return find_spaces(observation, source.bounded(action), False, source.action_masks, source.like)

@@ -1,12 +1,15 @@
 """A vector environment that is stepped whole: the user's own class, or one under vector wrappers."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from lightning_utilities import apply_to_collection
 
 from lightning_rl.envs.adapters.autoreset import VectorStepping
+from lightning_rl.envs.adapters.reset_modes import final_key
 from lightning_rl.envs.adapters.workers import in_each
 from lightning_rl.envs.batch import Step
 from lightning_rl.envs.infos import Patterns
@@ -48,9 +51,14 @@ class WholeVector(VectorStepping):
     not_restorable = "a native vector environment cannot replay one copy's episode"
 
     def __init__(
-        self, vector: VectorEnv, spaces: Spaces, raw_returns: bool | None, info_keys: Patterns = ()
+        self,
+        vector: VectorEnv,
+        spaces: Spaces,
+        raw_returns: bool | None,
+        info_keys: Patterns,
+        mode: AutoresetMode,
     ) -> None:
-        super().__init__(vector, spaces, info_keys)
+        super().__init__(vector, spaces, info_keys, mode)
         self._mask_method = vector_mask_method(vector) if spaces.masked else None
         self._keeper = ScoreKeeper(vector, raw_returns)
         self._copies = copies_within(vector)
@@ -91,7 +99,14 @@ class WholeVector(VectorStepping):
     def _read_final(self, info: dict[str, Any], index: int) -> Arrays:
         """It is too late to ask the copy for its last mask, so unless `info` has that, all is allowed."""
         spaces, given = self.spaces, info.get("final_info", {})
-        arrays = read_observation(spaces, info["final_obs"][index], np.ones(sum(spaces.choices), bool))
+        final = info[final_key(info) or ""]
+        # Gymnasium lists an observation for each copy. Others give a batch.
+        own = (
+            apply_to_collection(final, np.ndarray, itemgetter(index))
+            if isinstance(final, dict)
+            else final[index]
+        )
+        arrays = read_observation(spaces, own, np.ones(sum(spaces.choices), bool))
         if (
             spaces.masked
             and not spaces.mask_leaves

@@ -28,8 +28,8 @@ class RandomActions:
         return parts
 
     def suit(self, obs: Observation) -> list[Tensor]:
-        mask = obs[MASK].numpy() if self.spaces.masked else None
-        return list(map(torch.from_numpy, self.draw(len(next(iter(obs.values()))), mask)))
+        mask, rows = obs[MASK].numpy(force=True) if self.spaces.masked else None, next(iter(obs.values()))
+        return [torch.from_numpy(part).to(rows.device) for part in self.draw(len(rows), mask)]
 
     def _numbers(self, leaf: Leaf, batch: int) -> np.ndarray:
         low, high = leaf.low.astype(float), leaf.high.astype(float)

@@ -38,7 +38,7 @@ class Finding(NamedTuple):
     message: str
 
 
-def finding(level: Level, error: Exception, prefix: str = "") -> Finding:
+def finding(level: Level, error: BaseException, prefix: str = "") -> Finding:
     # Gymnasium's checks speak through assertions. For anything else, the type and the line matter.
     worded = isinstance(error, LightningRLError | AssertionError | gym.error.Error) and str(error)
     return Finding(level, prefix + " ".join((worded or str(fault_from(error))).split()))

@@ -1,12 +1,11 @@
 """Finding out whether a run in this environment would resume exactly."""
 
 import copy
-from contextlib import closing
 from typing import Any
 
 from gymnasium.utils.env_checker import data_equivalence
 
-from lightning_rl.envs.adapters.opening import open_batch
+from lightning_rl.envs.adapters.opening import Opener, opened
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.check.actions import RandomActions
 from lightning_rl.envs.source import EnvSource
@@ -22,15 +21,15 @@ def _play(envs: EnvBatch, obs: Observation, steps: int, seed: int) -> tuple[list
     return seen, obs
 
 
-def check_resume(source: EnvSource, copies: int, steps: int) -> str | None:
+def check_resume(source: EnvSource, copies: int, steps: int, opener: Opener = opened) -> str | None:
     """Save after `steps`, restore into new copies, and play on in both. Returns what differed, or None."""
-    with closing(open_batch(source, copies)) as envs:
+    with opener(source, copies) as envs:
         if envs.not_restorable:
             return envs.not_restorable
         _, obs = _play(envs, envs.reset(0), steps, 0)
         saved = copy.deepcopy(envs.state_dict())
         wanted, _ = _play(envs, obs, steps // 4 + 1, 1)
-    with closing(open_batch(source, copies)) as envs:
+    with opener(source, copies) as envs:
         if (restored := envs.load_state_dict(saved)).lost:
             return "replaying an episode's seed and actions in a new copy leads to another state"
         if not data_equivalence(_play(envs, restored.obs, len(wanted), 1)[0], wanted, exact=True):

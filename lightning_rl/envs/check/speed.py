@@ -1,6 +1,5 @@
 """Timing an environment alone, in copies and in subprocesses."""
 
-import contextlib
 import dataclasses
 import statistics
 import time
@@ -8,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_rl.backend.limits import usable_cores
-from lightning_rl.envs.adapters.opening import open_batch
+from lightning_rl.envs.adapters.opening import Opener, opened
 from lightning_rl.envs.check.actions import RandomActions
 from lightning_rl.envs.check.contract import Finding, finding
 from lightning_rl.envs.source import EnvSource, Vectorization
@@ -33,9 +32,9 @@ class Timing(NamedTuple):
         return self.num_envs / (self.num_envs / self.steps_per_second + ACTING_SECONDS)
 
 
-def time_envs(source: EnvSource, num_envs: int, seconds: float) -> Timing:
+def time_envs(source: EnvSource, num_envs: int, seconds: float, opener: Opener = opened) -> Timing:
     began, resets, steps = time.perf_counter(), list[float](), list[float]()
-    with contextlib.closing(open_batch(source, num_envs)) as envs:
+    with opener(source, num_envs) as envs:
         obs, actions = envs.reset(0), RandomActions(envs.spaces, 0)
         startup = time.perf_counter() - began
         while not resets or time.perf_counter() < began + startup + seconds / 10:
