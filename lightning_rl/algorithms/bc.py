@@ -34,7 +34,7 @@ class BC(Algorithm):
     ) -> None:
         super().__init__(**kwargs)
         check_options(BC, "model", locals())
-        self.needs = Needs(1, 1, ReplayNeeds(batch_size, gamma=1.0), learns_from="dataset")
+        self.needs = Needs(1, 1, ReplayNeeds(batch_size, gamma=1.0), learns_from="dataset", rewards=False)
         self.lr, self.hidden, self.activation = lr, hidden, activation
 
     def build(self, spaces: Spaces) -> None:

@@ -171,6 +171,7 @@ class Needs:
         corrects_lag: An update with no replay corrects for `Rollout.log_prob`, so runners may work ahead.
         learns_from: Where its data may come from.
         acts: Offline, whether the policy's actions are worth evaluating.
+        rewards: Whether it reads rewards, discounts or successors, which demonstrations may lack.
     """
 
     num_envs: int
@@ -179,6 +180,7 @@ class Needs:
     corrects_lag: bool = False
     learns_from: Literal["environment", "dataset", "either"] = "environment"
     acts: bool = True
+    rewards: bool = True
 
 
 NO_ROWS = np.zeros(0, np.int64)

@@ -81,7 +81,7 @@ class VAE(Algorithm):
             raise ConfigError(f"--model.batch_size must be a multiple of --model.set_size, {self.set_size}.")
         groups = Groups(batch_size // self.set_size, "episode") if self.set_size else None
         replay = ReplayNeeds(self.set_size or batch_size, gamma=1.0, groups=groups)
-        self.needs = Needs(1, 1, replay, learns_from="dataset", acts=False)
+        self.needs = Needs(1, 1, replay, learns_from="dataset", acts=False, rewards=False)
         self.policy_options["vae"] = vae_options(latents, channels, hidden, keys)
         self.lr, self.beta, self.set_weight = lr, beta, set_weight
         self.beta_schedule, self.beta_fraction = beta_schedule, beta_fraction
