@@ -16,8 +16,14 @@ from lightning_rl.core.meter import Meter
 from lightning_rl.core.modes import evaluating
 from lightning_rl.core.randomness import own_randomness
 from lightning_rl.core.run import Run
+from lightning_rl.data.datasets.demands import check_demands
 from lightning_rl.data.datasets.sampling import Sampler
-from lightning_rl.data.datasets.splitting import hold_out_episodes, hold_out_tasks, unseen_source
+from lightning_rl.data.datasets.splitting import (
+    hold_out_episodes,
+    hold_out_tail,
+    hold_out_tasks,
+    unseen_source,
+)
 from lightning_rl.data.datasets.table import Table
 from lightning_rl.data.pairing import check_offline, collects_nothing, refuse_extensions
 from lightning_rl.data.rounds import ROUND_UPDATES, RoundDataModule, Rounds, Seed
@@ -34,7 +40,7 @@ class OfflineDataModule(RoundDataModule):
     """Draws every batch from a data set. The budget, cadences and curves count updates.
 
     Args:
-        dataset: A Minari id or folder, an `.npz` or HDF5 file with D4RL's keys, or a recipe that is recorded
+        dataset: A Minari id or folder, an `.npz`, HDF5, CSV or Parquet file, or a recipe that is recorded
             in `env` on first use: a mapping of `policies`, `episodes`, `seed` and `max_steps`.
         env: Where to evaluate: a Gymnasium id, or a factory or its import path. The data must fit its spaces.
         steps: The budget in updates.
@@ -53,6 +59,8 @@ class OfflineDataModule(RoundDataModule):
         raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
             above them. Default: beneath those that only serve learning.
         info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*` or `stats/*`.
+        columns: Which of a file's arrays or columns hold the `observations`, `actions`, `rewards` and so on,
+            each as a name, a pattern or a list of them. Default: those with the usual names.
     """
 
     table: Table
@@ -76,6 +84,7 @@ class OfflineDataModule(RoundDataModule):
         task_id: bool = False,
         raw_returns: bool | None = None,
         info_keys: str | Sequence[str] = (),
+        columns: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(OfflineDataModule, arguments := dict(locals()), offline=True)
         self._dataset, self._env = dataset, None if env is None else self._make_source(arguments)
@@ -92,7 +101,8 @@ class OfflineDataModule(RoundDataModule):
         from lightning_rl.data.datasets.opening import open_table  # Online runs need not import Minari.
 
         spaces = open_spaces(replace(self._env, like=like)) if self._env else None
-        return open_table(self._dataset, self._env, spaces, self.options["action_masks"], like)
+        use_masks, columns = self.options["action_masks"], self.options["columns"]
+        return open_table(self._dataset, self._env, spaces, use_masks, like, columns)
 
     def probe_spaces(self) -> Spaces:
         return self._open().spaces
@@ -113,15 +123,21 @@ class OfflineDataModule(RoundDataModule):
         needs, self.table, self._measured = algorithm.needs, self._open(like), False
         self.spaces = self.table.spaces.with_images(algorithm.images_option)
         assert needs.replay is not None
+        check_demands(algorithm, self.table)
         self.source, share = self._env if needs.acts else None, self.options["holdout"]
-        if needs.replay.groups and needs.replay.groups.by == "task":
-            held = hold_out_tasks(self.table, share)
-            self.source = self.source and unseen_source(self.source, self.table, held)
-        else:
-            held = hold_out_episodes(self.table, share, evaluated=self.source is not None)
         sampler = functools.partial(
             Sampler, self.table, needs=needs.replay, stack=algorithm.frame_stack, device=self._device
         )
+        if needs.replay.groups and needs.replay.groups.by == "task":
+            held = hold_out_tasks(self.table, share)
+            self.source = self.source and unseen_source(self.source, self.table, held)
+        elif "ends" in self.table.lacks and len(self.table.ends) == 1:
+            cut, only = hold_out_tail(self.table, share, evaluated=self.source is not None), np.arange(1)
+            self.sampler = sampler(only, seed=self.own_seed(DATASET), stretch=slice(cut))
+            self.held_out = sampler(only, seed=0, stretch=slice(cut, None)) if cut < len(self.table) else None
+            return
+        else:
+            held = hold_out_episodes(self.table, share, evaluated=self.source is not None)
         self.sampler = sampler(np.flatnonzero(~held), seed=self.own_seed(DATASET))
         self.held_out = sampler(np.flatnonzero(held), seed=0) if held.any() else None
 

@@ -281,7 +281,7 @@ def spoil(key, index, value):
 
 
 FAULTS = {
-    "it lacks rewards. It has actions, next_obs": lambda a: a.pop("rewards"),
+    "it lacks actions. It has next_obs": lambda a: a.pop("actions"),
     "lengths differ: .*actions 11, ": lambda a: a.update(actions=a["actions"][:-1]),
     "the reward is nan in episode 1, step 3,": spoil("rewards", 7, np.nan),
     "the observation is inf in episode 2, step 0,": spoil("observations", (8, 1), np.inf),

@@ -1,114 +1,67 @@
-"""Reading `.npz` and HDF5 files that hold one row per step, under D4RL's keys."""
+"""Reading a file of steps, in any form, as if it had one row per step under D4RL's keys."""
 
 import math
-import shutil
-import tempfile
-import zipfile
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any
 
-import h5py
 import numpy as np
-from gymnasium import spaces as gym_spaces
 
+from lightning_rl.data.datasets.array_files import open_arrays
+from lightning_rl.data.datasets.axes import find_axes, key_of
+from lightning_rl.data.datasets.columns import OPTION, Columns, role_of
+from lightning_rl.data.datasets.contents import Contents, Rows
+from lightning_rl.data.datasets.guessing import guess_space
+from lightning_rl.data.datasets.ordering import Order, Ordering
 from lightning_rl.data.datasets.table import steps_per_chunk
+from lightning_rl.data.datasets.table_files import read_table
 from lightning_rl.data.datasets.writing import Steps, Unusable, with_mask
 from lightning_rl.envs.reading import find_spaces
 from lightning_rl.errors import notices, suggest
-from lightning_rl.spaces import Key, Spaces
+from lightning_rl.spaces import Leaf, Spaces
 
-REQUIRED = ("observations", "actions", "rewards", "terminals")
-OPTIONAL = ("next_observations", "timeouts", "tasks")
-ROWS_AT_ONCE = 2**16
-
-
-def _key(root: str, path: tuple[Key, ...]) -> str:
-    """The parts of a Dict or Tuple are under keys such as `observations/image` and `observations/0`."""
-    return "/".join(map(str, (root, *path)))
-
-
-class _Packed:
-    """An array in an `.npz`. numpy would load it whole, so it is unpacked to a file when first read."""
-
-    def __init__(self, archive: zipfile.ZipFile, member: str, scratch: Path | None, stack: ExitStack) -> None:
-        self._archive, self._member, self._scratch, self._stack = archive, member, scratch, stack
-        self._mapped: np.ndarray | None = None
-        formats = np.lib.format
-        with archive.open(member) as file:
-            old = formats.read_magic(file) == (1, 0)
-            header = formats.read_array_header_1_0(file) if old else formats.read_array_header_2_0(file)
-            self.shape, self._fortran, self.dtype = header
-            self._offset = file.tell()
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        if self._mapped is None:
-            copy = self._stack.enter_context(tempfile.TemporaryFile(dir=self._scratch))  # noqa: SIM115
-            with self._archive.open(self._member) as file:
-                shutil.copyfileobj(file, copy)
-            copy.flush()
-            self._mapped = np.memmap(copy, self.dtype, "r", self._offset, self.shape, "CF"[self._fortran])  # type: ignore[call-overload]
-        return np.asarray(self._mapped[rows])
-
-
-Array: TypeAlias = h5py.Dataset | _Packed
+TABLE = re.compile(r".*\.([ct]sv(\.gz)?|parquet|pq)", re.IGNORECASE)
 
 
 class D4RLFile:
-    """Episodes end at `terminals` and `timeouts`, and wherever `next_observations` is not what follows."""
+    """Episodes end where the file says so, and wherever `next_observations` is not what follows."""
 
     env = None
 
-    def __init__(self, path: Path) -> None:
-        self.files = [path]
-        with self._open() as arrays:
-            self._roots = {key.partition("/")[0] for key in arrays}
-            self.steps = self._check(arrays)
+    def __init__(self, path: Path, columns: Columns, wanted: Spaces | None) -> None:
+        self.files, self._columns = [path], columns
+        self._table = read_table(path, columns) if TABLE.fullmatch(path.name) else None
+        with self._contents() as contents:
+            if self._table and columns.axes not in (None, ["steps"]):
+                raise Unusable(f"a table has a row for each step, so {OPTION}.axes does not apply")
+            self._axes = columns.axes or find_axes(contents, wanted)
+            ordering = Ordering(contents, columns, self._axes)
+        self._roles = set(map(role_of, contents.arrays))
+        self._order, self._tasks, self.lacks = ordering.order, ordering.tasks, ordering.lacks
+        self.steps, self._marks_cuts = len(self._order.rows), ordering.marks_cuts
+        for remark in contents.remarks:
+            notices.warning(f"{path} {remark}.")
 
     @contextmanager
-    def _open(self, scratch: Path | None = None) -> Iterator[dict[str, Array]]:
-        path, found = self.files[0], dict[str, Array]()
-        with ExitStack() as stack:
-            if h5py.is_hdf5(path):
-                stack.enter_context(h5py.File(path, "r")).visititems(found.__setitem__)
-            elif zipfile.is_zipfile(path):
-                archive = stack.enter_context(zipfile.ZipFile(path))
-                members = [name for name in archive.namelist() if name.endswith(".npy")]
-                found = {name[:-4]: _Packed(archive, name, scratch, stack) for name in members}
-            else:
-                raise Unusable("it is neither a whole .npz file nor an HDF5 file")
-            yield {key: array for key, array in found.items() if not isinstance(array, h5py.Group)}
+    def _contents(self, scratch: Path | None = None) -> Iterator[Contents]:
+        path = self.files[0]
+        with nullcontext(self._table) if self._table else open_arrays(path, self._columns, scratch) as found:
+            yield found
 
-    def _check(self, arrays: dict[str, Array]) -> int:
-        if "episode_0" in self._roots:
-            raise Unusable("it is a part of a Minari data set. Name the folder that holds it")
-        if missing := [key for key in REQUIRED if key not in self._roots]:
-            raise Unusable(
-                f"it lacks {', '.join(missing)}. It has {', '.join(sorted(self._roots)) or 'no arrays'}"
-            )
-        used = {key: part for key, part in arrays.items() if key.partition("/")[0] in REQUIRED + OPTIONAL}
-        for key, part in used.items():
-            if key == "tasks" and math.prod(part.shape[1:]) != 1:
-                raise Unusable(f"tasks must hold one value for each step, but has shape {part.shape}")
-            if key == "tasks" and isinstance(part, h5py.Dataset) and h5py.check_string_dtype(part.dtype):
-                continue
-            if part.dtype.kind not in ("biuUS" if key == "tasks" else "biuf"):
-                raise Unusable(f"{key} holds {part.dtype.name}, not {'whole ' * (key == 'tasks')}numbers")
-        lengths = {key: part.shape[0] if part.shape else 0 for key, part in used.items()}
-        if len(set(lengths.values())) > 1:
-            shown = ", ".join(f"{key} {rows:,}" for key, rows in lengths.items())
-            raise Unusable(f"its arrays must have a row for each step, but their lengths differ: {shown}")
-        if not (steps := max(lengths.values())):
-            raise Unusable("it has no steps")
-        return steps
+    def _rows(self, contents: Contents) -> dict[str, Rows]:
+        wanted = ("observations", "next_observations", "actions", "rewards")
+        return {key: Rows(x, self._axes) for key, x in contents.arrays.items() if role_of(key) in wanted}
 
     def spaces(self, wanted: Spaces | None, use_masks: bool, like: Spaces | None) -> Spaces:
         """An environment's, which reading checks; or else what the arrays suggest."""
         if wanted is not None:
             return wanted
-        with self._open() as arrays:
-            observation, action = (self._guess(arrays, key) for key in ("observations", "actions"))
+        with self._contents() as contents:
+            arrays, acted = self._rows(contents), np.sort(self._order.rows)
+            observation, action = (guess_space(arrays, key, acted) for key in ("observations", "actions"))
         spaces = find_spaces(observation, action, False, use_masks, like)
         if spaces.continuous:
             notices.warning(
@@ -117,118 +70,85 @@ class D4RLFile:
             )
         return spaces
 
-    def _guess(self, arrays: dict[str, Array], key: str) -> gym_spaces.Space:
-        if key not in arrays:
-            parts = {name[len(key) + 1 :].partition("/")[0] for name in arrays if name.startswith(f"{key}/")}
-            return gym_spaces.Dict({part: self._guess(arrays, f"{key}/{part}") for part in sorted(parts)})
-        array, acting = arrays[key], key.startswith("actions")
-        shape, whole = array.shape[1:], array.dtype.kind != "f"
-        if whole and (acting or not shape):
-            seen = [array, *([arrays[f"next_{key}"]] if f"next_{key}" in arrays else [])]
-            chunks = (part[span].astype(np.int64) for part in seen for span in self._spans(ROWS_AT_ONCE))
-            ends = np.array([(chunk.min(0), chunk.max(0)) for chunk in chunks])
-            # From 0 unless some are below it, since the first choices may never have been taken.
-            start = ends.min((0, 1)).clip(max=0)
-            counts = (ends.max((0, 1)) - start + 1).clip(min=2)
-            if counts.size > 1:
-                return gym_spaces.MultiDiscrete(counts, start=start)
-            return gym_spaces.Discrete(counts.item(), start=start.item())
-        if acting:
-            bound = np.maximum(self._largest(array), 1).astype(np.float32).reshape(shape or (1,))
-            return gym_spaces.Box(-bound, bound)
-        if array.dtype == np.uint8:
-            return gym_spaces.Box(0, 255, shape, np.uint8)
-        return gym_spaces.Box(-np.inf, np.inf, shape)
-
-    def _largest(self, array: Array) -> np.ndarray:
-        # Values that are not finite are reported later, with their place.
-        parts = (np.abs(array[span].astype(np.float32)) for span in self._spans(ROWS_AT_ONCE))
-        return np.max([np.nan_to_num(part, posinf=0).max(0) for part in parts], 0)
-
-    def _spans(self, size: int) -> Iterator[slice]:
-        return (slice(start, min(start + size, self.steps)) for start in range(0, self.steps, size))
-
     def read(self, spaces: Spaces, scratch: Path) -> Iterator[Steps]:
-        if not self._roots & {"timeouts", "next_observations"}:
+        if not (self.lacks or self._marks_cuts):
             notices.warning(
                 f"{self.files[0]} has neither timeouts nor next_observations, so an episode that a time "
                 "limit ended is read as running on into the next."
             )
-        self._jumps, self._between_episodes = 0, True
-        with self._open(scratch) as arrays:
-            for span in self._spans(steps_per_chunk(spaces)):
-                yield self._chunk(arrays, spaces, span)
+        self._jumps = 0
+        with self._contents(scratch) as contents:
+            arrays, size = self._rows(contents), steps_per_chunk(spaces)
+            order, left_out = self._with_successors(arrays)
+            for start in range(0, len(order.rows), size):
+                # A row more, since how a step ends depends on the next.
+                chunk = self._chunk(arrays, spaces, order[start : start + size + 1], size)
+                yield chunk if start else chunk._replace(**left_out)
         if self._jumps > self.steps / 2:
             notices.warning(
                 f"In {self.files[0]}, most rows' next_observations are not the next row, so they are read as "
                 "episodes of one step. Returns, n-step sums, frame stacks and held-out episodes need the "
-                "rows of each episode together and in order."
+                f"rows of each episode in order, and together unless {OPTION}.episodes tells them apart."
             )
 
-    def _chunk(self, arrays: dict[str, Array], spaces: Spaces, span: slice) -> Steps:
-        # Two rows more: how the last step ends depends on the next, and how that ends on the one after.
-        size, wider = span.stop - span.start, slice(span.start, span.stop + 2)
+    def _with_successors(self, arrays: dict[str, Rows]) -> tuple[Order, dict[str, Any]]:
+        """The steps to learn from, and what the returns must count of the others."""
+        order = self._order
+        unknown = order.following < 0
+        # What follows a termination is never used, and cloning uses no successor at all.
+        blind = unknown & ~order.terminated & (not self.lacks and "next_observations" not in self._roles)
+        following = np.where(unknown, order.seen, order.following)
+        # A truncated episode's last step has no successor, so the episode ends a step sooner.
+        done = order.done | np.append(blind[1:], False)
+        with np.errstate(over="ignore"):
+            rewards = np.asarray(arrays["rewards"][order.rows[blind]] if blind.any() else [], np.float32)
+        if not np.isfinite(rewards).all():
+            raise Unusable("the reward of an episode's last step is not finite")
+        left_out = {
+            "other_reward": float(rewards.sum(dtype=float)),
+            "skipped_episodes": int((blind & np.roll(order.done, 1)).sum()),
+        }
+        return replace(order, following=following, done=done)[~blind], left_out
 
-        def column(key: str) -> np.ndarray:
-            if key not in arrays:
+    def _chunk(self, arrays: dict[str, Rows], spaces: Spaces, wider: Order, size: int) -> Steps:
+        def column(root: str, leaf: Leaf, rows: np.ndarray) -> np.ndarray:
+            if (key := key_of(root, leaf.path)) not in arrays:
                 raise Unusable(
                     f"it lacks {key}, which the spaces call for.{suggest(key, arrays)}".rstrip(".")
                 )
-            return np.asarray(arrays[key][wider])
+            flat = self._table and arrays[key].shape == (math.prod(leaf.shape),)
+            return arrays[key][rows].reshape(len(rows), *leaf.shape) if flat else arrays[key][rows]
 
-        def observations(root: str) -> dict[str, np.ndarray]:
-            obs = {leaf.name: column(_key(root, leaf.path)) for leaf in spaces.observation.leaves}
-            return with_mask(spaces, obs, len(next(iter(obs.values())))) if spaces.masked else obs
+        def observations(root: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+            obs = {leaf.name: column(root, leaf, rows) for leaf in spaces.observation.leaves}
+            return with_mask(spaces, obs, len(rows)) if spaces.masked else obs
 
-        obs, terminated = observations("observations"), _flags("terminals", column("terminals"))
-        done = terminated | (_flags("timeouts", column("timeouts")) if "timeouts" in arrays else False)
-        done[self.steps - span.start - 1 :] = True
-        tasks = _names(column("tasks")) if "tasks" in arrays else np.full(len(done), None)
-        done[:-1] |= tasks[:-1] != tasks[1:]
-        kept, rewards = np.arange(len(done)) < size, column("rewards")
-        skipped, skipped_episodes = np.zeros_like(kept), 0
-        if "next_observations" in self._roots:
-            following, marked = observations("next_observations"), int(done[:size].sum())
+        own, obs = wider[:size], observations("observations", wider.seen)
+        done = own.done.copy()
+        if "next_observations" in self._roles:
+            following = observations("next_observations", own.rows)
             for name, part in obs.items():
-                if following[name].shape != part.shape:
+                if following[name].shape[1:] != part.shape[1:]:
                     raise Unusable("observations and next_observations have different shapes")
                 # The two arrays may have been saved with different precisions.
                 kind = np.float16 if np.float16 in (part.dtype, following[name].dtype) else np.float32
                 with np.errstate(over="ignore"):  # A value too large is refused later, with its place.
-                    moved = following[name][:-1].astype(kind) != part[1:].astype(kind)
-                done[:-1] |= moved.any(tuple(range(1, part.ndim)))
-            self._jumps += int(done[:size].sum()) - marked
+                    moved = following[name][: len(part) - 1].astype(kind) != part[1:].astype(kind)
+                done[: len(moved)] |= moved.any(tuple(range(1, part.ndim)))
+            self._jumps += int(done.sum() - own.done.sum())
         else:
-            # A truncated episode's last step has no successor, so the episode ends a step sooner. What
-            # follows a termination is never used.
-            blind = done & ~terminated
-            successor = np.minimum(np.arange(len(done)) + ~done, len(done) - 1)
-            following = {name: part[successor] for name, part in obs.items()}
-            skipped = kept & blind
-            skipped_episodes = int((skipped & np.append(self._between_episodes, done[:-1])).sum())
-            self._between_episodes = done[size - 1]
-            done[:-1] |= blind[1:]
-            kept &= ~blind
-            if not np.isfinite(rewards[skipped]).all():
-                raise Unusable("the reward of an episode's last step is not finite")
+            following = observations("observations", own.following)
+        ends = own.rows[done]
         return Steps(
-            {name: part[kept] for name, part in obs.items()},
-            [column(_key("actions", leaf.path))[kept] for leaf in spaces.action.leaves],
-            rewards[kept],
-            terminated[kept],
-            done[kept],
-            {name: part[kept & done] for name, part in following.items()},
-            tasks[kept & done].tolist(),
-            float(rewards[skipped].sum(dtype=float)),
-            skipped_episodes,
+            {name: part[:size] for name, part in obs.items()},
+            [column("actions", leaf, own.rows) for leaf in spaces.action.leaves],
+            arrays["rewards"][own.rows] if "rewards" in arrays else np.zeros(len(done)),
+            own.terminated,
+            done,
+            {name: part[done] for name, part in following.items()},
+            [None] * len(ends) if self._tasks is None else _names(self._tasks[ends]),
         )
 
 
-def _names(values: np.ndarray) -> np.ndarray:
-    return np.array([x.decode() if isinstance(x, bytes) else str(x) for x in values.ravel().tolist()])
-
-
-def _flags(key: str, values: np.ndarray) -> np.ndarray:
-    if values.size != len(values) or not np.isin(values, (0, 1)).all():
-        raise Unusable(f"{key} must hold one 0 or 1 for each step")
-    return values.ravel().astype(bool)
+def _names(values: np.ndarray) -> list[str]:
+    return [x.decode() if isinstance(x, bytes) else str(x) for x in values.tolist()]

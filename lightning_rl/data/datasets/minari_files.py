@@ -63,6 +63,8 @@ def fetch(dataset_id: str) -> Path:
 class MinariFiles:
     """A data set's folder, in any of Minari's storage formats."""
 
+    lacks = ()
+
     def __init__(self, folder: Path) -> None:
         folder = folder / "data" if (folder / "data").is_dir() else folder
         if not (folder / "metadata.json").is_file():

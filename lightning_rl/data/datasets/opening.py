@@ -12,6 +12,7 @@ from typing import Any
 from lightning_rl.data.collect.whole_episodes import MAX_EPISODE_STEPS
 from lightning_rl.data.datasets import minari_files
 from lightning_rl.data.datasets.cache import cached, digest, progress_bar
+from lightning_rl.data.datasets.columns import OPTION, Columns
 from lightning_rl.data.datasets.d4rl_files import D4RLFile
 from lightning_rl.data.datasets.recording import id_for, record_into
 from lightning_rl.data.datasets.table import REVISION, Table
@@ -35,20 +36,25 @@ def open_table(
     spaces: Spaces | None = None,
     use_masks: bool = True,
     like: Spaces | None = None,
+    columns: Mapping[str, Any] | None = None,
 ) -> Table:
     """Check and convert a data set on first use, and map the cached result.
 
     Args:
-        dataset: A Minari id or folder, an `.npz` or HDF5 file, or a recipe to record in `source`.
+        dataset: A Minari id or folder, a file of arrays, a table, or a recipe to record in `source`.
         source: The run's environment, if it has one.
         spaces: That environment's, which the data must fit.
         use_masks: Without `spaces`, whether to heed any action masks in the data.
         like: Without `spaces`, what the weights that will read it were trained on.
+        columns: What a file's arrays or columns hold, as for `--data.columns`.
     """
+    mapping = Columns.read(columns)
+    if columns and (isinstance(dataset, Mapping) or _find(os.fspath(dataset)).is_dir()):
+        raise ConfigError(f"{OPTION} applies to a file, and not to a recipe or a Minari data set.")
     path = _follow(dataset, source) if isinstance(dataset, Mapping) else _find(os.fspath(dataset))
     name = str(path if isinstance(dataset, Mapping) else dataset)
     with _blaming(name):
-        reader = minari_files.MinariFiles(path) if path.is_dir() else D4RLFile(path)
+        reader = minari_files.MinariFiles(path) if path.is_dir() else D4RLFile(path, mapping, spaces)
         read_as = reader.spaces(spaces, use_masks, like)
         stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in reader.files]
 
@@ -64,9 +70,10 @@ def open_table(
         with _blaming(name, Unusable):
             write_table(folder, read_as, chunks(folder))
 
-    origin = digest(path.resolve(), read_as.describe())
+    origin = digest(path.resolve(), read_as.describe(), *([vars(mapping)] if columns else []))
     folder = cached("tables", f"{origin}-{digest(stamps, __version__, REVISION)}", convert)
-    table = Table(folder, name, replace(read_as, declared=spaces.declared) if spaces else read_as, reader.env)
+    read_as = replace(read_as, declared=spaces.declared) if spaces else read_as
+    table = Table(folder, name, read_as, reader.env, reader.lacks)
     if table.clipped:
         notices.warning(
             f"{table.clipped:,} actions of {name} are outside {read_as.action.space}, and are clipped."

@@ -10,6 +10,7 @@ import torch
 
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import BatchSource, Drawn
+from lightning_rl.data.datasets.demands import check_demands
 from lightning_rl.data.datasets.sampling import Sampler
 from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.envs.source import EnvSource
@@ -25,11 +26,13 @@ def open_prefill(
     algorithm: Algorithm,
     seed: int,
     device: torch.device,
+    columns: Mapping[str, Any] | None = None,
 ) -> Sampler:
     from lightning_rl.data.datasets.opening import open_table  # Most runs need not import Minari.
 
     assert algorithm.needs.replay is not None
-    table = open_table(dataset, source, spaces)
+    table = open_table(dataset, source, spaces, columns=columns)
+    check_demands(algorithm, table)
     if not table.spaces.same_as(spaces):
         raise ConfigError(
             f"{table.name} does not obey the environment's masks. Pass --data.action_masks false."

@@ -21,7 +21,7 @@ class Sampler(BatchSource):
     """Draws steps uniformly; or, where `needs.groups` asks, episodes or tasks and then steps of each.
 
     Its index grows with the episodes and not with the steps. Draws depend on the seed and on how many came
-    before, and not on how they were divided among calls.
+    before, and not on how they were divided among calls. `stretch` is the part of each episode to draw from.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Sampler(BatchSource):
         seed: int,
         stack: int = 1,
         device: torch.device | None = None,
+        stretch: slice = slice(None),
     ) -> None:
         self.table, self.needs, self.stack, self.device = table, needs, stack, device
         by = needs.groups.by if needs.groups else None
@@ -39,7 +40,10 @@ class Sampler(BatchSource):
         order = np.argsort(keys, kind="stable")
         #: Sorted so that each group's steps are one run of places.
         self.episodes = episodes[order]
-        self._places = np.concatenate([[0], np.cumsum((table.ends - table.starts)[self.episodes])])
+        self._starts, ends = table.starts[self.episodes], table.ends[self.episodes]
+        ends = ends if stretch.stop is None else np.minimum(self._starts + stretch.stop, ends)
+        self._starts = self._starts + (stretch.start or 0)
+        self._places = np.concatenate([[0], np.cumsum(ends - self._starts)])
         firsts = np.unique(keys[order], return_index=True)[1]
         self._bounds = self._places[[*firsts, -1]]
         self.generator = np.random.default_rng(seed)
@@ -55,7 +59,7 @@ class Sampler(BatchSource):
 
     def _rows(self, places: np.ndarray) -> np.ndarray:
         index = np.searchsorted(self._places, places, "right") - 1
-        return self.table.starts[self.episodes[index]] + places - self._places[index]
+        return self._starts[index] + places - self._places[index]
 
     def _steps(self, group: np.ndarray, uniform: np.ndarray) -> Transitions:
         """For each number in [0, 1), a step of the group that it is broadcast against."""

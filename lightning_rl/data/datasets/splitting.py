@@ -28,6 +28,13 @@ def hold_out_episodes(table: Table, share: float | None, evaluated: bool) -> np.
     return np.random.default_rng(0).permutation(total) < _count(share, total, "episode")
 
 
+def hold_out_tail(table: Table, share: float | None, evaluated: bool) -> int:
+    """For steps that are not divided into episodes: the first of those that are held out, as one stretch."""
+    if share is None:
+        share = 0 if evaluated or len(table) == 1 else EPISODE_SHARE
+    return len(table) - _count(share, len(table), "step")
+
+
 def hold_out_tasks(table: Table, share: float | None) -> np.ndarray:
     """A flag for each episode, which is set in the last tasks."""
     if (table.task < 0).any():

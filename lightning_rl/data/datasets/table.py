@@ -1,6 +1,7 @@
 """A data set as flat arrays in files, which are mapped and never loaded."""
 
 import mmap
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from lightning_rl.spaces import MASK, Spaces
 
 INDEX = "index.json"
 #: Raised whenever the same file would give another table, so that no cached one is taken for it.
-REVISION = 2
+REVISION = 3
 #: How much of a data set is in memory at once, while it is read through.
 CHUNK_BYTES = 16 * 2**20
 
@@ -36,9 +37,13 @@ class Table:
     An episode's last step is a termination if `terminated` says so, and else a truncation.
     """
 
-    def __init__(self, folder: Path, name: str, spaces: Spaces, env: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, name: str, spaces: Spaces, env: str | None = None, lacks: Collection[str] = ()
+    ) -> None:
         """`env` is the id of the environment that it was recorded in, if it says."""
         self.folder, self.name, self.spaces, self.env = folder, name, spaces, env
+        #: Which of `rewards`, `terminals` and `ends` its file did not give. It holds none of those.
+        self.lacks = lacks
         try:
             index = read_json(folder / INDEX)
             steps, episodes = index["steps"], index["episodes"]
@@ -61,11 +66,11 @@ class Table:
         #: Changes with the content, and not with where or how it is stored.
         self.fingerprint: str = index["fingerprint"]
         self.clipped: int = index["clipped"]
-        self.metrics = {
-            "dataset/steps": steps,
-            "dataset/episodes": episodes,
-            "dataset/return": index["return"],
-        }
+        self.metrics = {"dataset/steps": steps}
+        if "ends" not in lacks:
+            self.metrics["dataset/episodes"] = episodes
+            if "rewards" not in lacks:
+                self.metrics["dataset/return"] = index["return"]
 
     def _map(self, name: str, dtype: np.typing.DTypeLike, *shape: int) -> np.ndarray:
         with (self.folder / file_name(name)).open("rb") as file:
