@@ -57,7 +57,8 @@ Train an agent. The same command with the same --run_dir resumes it.
   --continual.method NAME       train on them in order: finetune, ewc or dm
   --curriculum.teacher NAME     or choose among them: slope, uniform, hardest or ordered
   --schedule.start '{{g: 0.5}}'   scale attributes of the environment, and anneal them back
-  --data.dataset NAME           learn from a Minari id or folder, .npz or HDF5; --steps is then updates
+  --data.dataset NAME           learn from Minari, .npz, HDF5, CSV or Parquet; --steps is then updates
+  --data.columns.KEY NAMES      which of its arrays or columns hold the observations, actions and so on
   --data.prefill NAME           or replay one beside fresh steps; and --data.pretrain_updates
   --explore.bonus NAME          add curiosity: rnd, icm, episodic or landmarks; and --coverage.enabled true
   --goals.relabel future        learn from the goals that were reached (HER)

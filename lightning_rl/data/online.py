@@ -66,6 +66,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
             above them. Default: beneath those that only serve learning.
         info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*` or `stats/*`.
+        columns: Which arrays or columns of the `prefill` hold what, as for `OfflineDataModule`.
     """
 
     adjustable_options = frozenset(
@@ -100,6 +101,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         runners: Runners | None = None,
         raw_returns: bool | None = None,
         info_keys: str | Sequence[str] = (),
+        columns: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(EnvDataModule, arguments := dict(locals()), offline=False)
         if rollout_steps and rollout_episodes:
@@ -108,6 +110,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             raise ConfigError(
                 f"--data.{'pretrain_updates' if pretrain_updates else 'prefill_share'} needs --data.prefill."
             )
+        if prefill is None and columns:
+            raise ConfigError("--data.columns needs --data.dataset or --data.prefill.")
         self.source = self._make_source(arguments)
         self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
         self.replay: Replay | SequenceReplay | None = None
@@ -157,8 +161,9 @@ class EnvDataModule(TaskSetting, RoundDataModule):
     def _open_replay(self, algorithm: Algorithm, needs: ReplayNeeds, device: torch.device) -> None:
         options, warmup, usual = self.options, self.options["warmup_steps"], needs.warmup_steps
         if self._prefill_name is not None:
+            seed, columns = self.own_seed(DATASET), options["columns"]
             self.prefill = open_prefill(
-                self._prefill_name, self.source, self.spaces, algorithm, self.own_seed(DATASET), device
+                self._prefill_name, self.source, self.spaces, algorithm, seed, device, columns
             )
             self.table, self.clock.pretrain_updates = self.prefill.table, options["pretrain_updates"] or 0
             usual = 0

@@ -43,7 +43,7 @@ def stored_contexts(
             f"This checkpoint names code to import: {', '.join(code)}. If you trust it, pass --trust_code."
         )
     recorded_in = run_source(data, {}, options.trust_code) if isinstance(data["dataset"], dict) else source
-    table = open_table(data["dataset"], recorded_in, policy.spaces)
+    table = open_table(data["dataset"], recorded_in, policy.spaces, columns=data.get("columns"))
     if table.fingerprint != saved["dataset"]:
         raise ConfigError(f"{table.name} has changed since the run, so it cannot say which tasks are unseen.")
     if source.only_task is None and "data.tasks" not in options.overrides:

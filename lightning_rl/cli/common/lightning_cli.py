@@ -52,6 +52,7 @@ UNTYPED = {
     "mlflow.tags": dict | None,
     "data.dataset": str | dict,
     "data.prefill": str | dict | None,
+    "data.columns": dict | None,
     "data.wrappers": list,
     "data.tasks": list,
     "schedule.start": dict | None,
