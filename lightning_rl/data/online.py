@@ -77,6 +77,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         autoreset: When a vector environment resets a copy. Default: as it declares, or as a trial shows.
         random_ages: Start a simulator's episodes at random ages, so that their time limits do not coincide.
         single_instance: Evaluate in the training copies, and never try to make the environment again.
+        columns: Which arrays or columns of the `prefill` hold what, as for `OfflineDataModule`.
     """
 
     adjustable_options = frozenset(
@@ -116,6 +117,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         autoreset: Autoreset | None = None,
         random_ages: bool = False,
         single_instance: bool = False,
+        columns: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(EnvDataModule, arguments := dict(locals()), offline=False)
         if rollout_steps and rollout_episodes:
@@ -124,6 +126,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             raise ConfigError(
                 f"--data.{'pretrain_updates' if pretrain_updates else 'prefill_share'} needs --data.prefill."
             )
+        if prefill is None and columns:
+            raise ConfigError("--data.columns needs --data.dataset or --data.prefill.")
         self.source = self._make_source(arguments)
         self.rollout_episodes, self.reward_clip = self.options["rollout_episodes"] or 0, reward_clip
         self.replay: Replay | SequenceReplay | None = None
@@ -214,8 +218,9 @@ class EnvDataModule(TaskSetting, RoundDataModule):
     def _open_replay(self, algorithm: Algorithm, needs: ReplayNeeds, device: torch.device) -> None:
         options, warmup, usual = self.options, self.options["warmup_steps"], needs.warmup_steps
         if self._prefill_name is not None:
+            seed, columns = self.own_seed(DATASET), options["columns"]
             self.prefill = open_prefill(
-                self._prefill_name, self.source, self.spaces, algorithm, self.own_seed(DATASET), device
+                self._prefill_name, self.source, self.spaces, algorithm, seed, device, columns
             )
             self.table, self.clock.pretrain_updates = self.prefill.table, options["pretrain_updates"] or 0
             usual = 0
