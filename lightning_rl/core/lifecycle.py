@@ -151,6 +151,8 @@ class Lifecycle(Reporting):
 
     def on_fit_start(self) -> None:
         keep_freed_memory()
+        for remark in () if self.clock.ranks.rank else self.policy.loading_remarks():
+            notice_once(remark)
         limit, by_value = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm == "value"
         self._clipping = Clipping(limit, by_value) if limit else None
         self._gradient_hooks = overridden(self.trainer, GRADIENT_HOOKS)

@@ -2,7 +2,9 @@
 
 import copy
 import pkgutil
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.config.registry import PREPROCESSORS, policy_name
+from lightning_rl.config.registry import POLICIES, PREPROCESSORS, policy_name
+from lightning_rl.core.arguments import KeepsArguments, code_in, importable, store_call, with_fallback
 from lightning_rl.core.batches import Rollout, Transitions
 from lightning_rl.core.modes import evaluating
 from lightning_rl.envs.inputs import read_input
@@ -26,14 +29,16 @@ from lightning_rl.spaces import MASK, Spaces
 
 #: Rows per pass of `gather_statistics`. Each moves a batch norm's by its momentum, so there should be many.
 STATISTICS_BATCH = 64
+#: From an encoder's path to its class. While a file is loaded, its caller's classes and trust decide.
+find_encoder: ContextVar[Callable[[str], Any]] = ContextVar("find_encoder", default=import_object)
 
 
-class Policy(nn.Module):
+class Policy(KeepsArguments, nn.Module):
     """Maps (raw observation, state, first-step flag) to (action, state), and never changes in doing so.
 
     Stacked frames, recurrent memory and correlated noise all live in the state, so callers pass single
-    observations. A subclass supplies `decide`, and passes its own arguments on as `options`, from which
-    `load_policy` rebuilds it.
+    observations. A subclass supplies `decide`. Its arguments are saved, and `load_policy` rebuilds it
+    from them.
     """
 
     #: The parts of the state that a rollout keeps for every step.
@@ -75,7 +80,7 @@ class Policy(nn.Module):
         self.action_map = ActionMap(spaces)
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
         shapes = self.preprocess.shapes
-        encoder_class, arguments = (import_object(encoder), {}) if encoder else default_encoder
+        encoder_class, arguments = (find_encoder.get()(encoder), {}) if encoder else default_encoder
         try:
             self.encoder: nn.Module = encoder_class(dict(shapes), **(arguments | (encoder_kwargs or {})))
             with torch.no_grad(), evaluating(self.encoder):
@@ -92,11 +97,32 @@ class Policy(nn.Module):
         return self.get_buffer("_anchor").device
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "class": policy_name(type(self)),
-            "spaces": self.spaces.describe(),
-            "options": plain(self.options),
-        }
+        name = policy_name(type(self))
+        description = {"class": name, "spaces": self.spaces.describe(), "options": plain(self.options)}
+        if name not in POLICIES:
+            return description | {"arguments": with_fallback(self._arguments, self.options)}
+        if self.options.get("encoder"):  # Its arguments may hold what `plain` would turn into text.
+            return description | {"arguments": store_call(type(self), ((self.spaces,), self.options))}
+        return description
+
+    def loading_remarks(self) -> Iterator[str]:
+        """What will keep another program from loading this policy by its checkpoint alone."""
+        description = self.describe()
+        arguments, encoder = description.get("arguments", {}), self.options.get("encoder")
+        own = [description["class"]] * (description["class"] not in POLICIES) + [encoder] * bool(encoder)
+        if lost := [path for path in dict.fromkeys([*own, *code_in(arguments)]) if not importable(path)]:
+            names = ", ".join(path.rpartition(".")[2] for path in lost)
+            yield (
+                f"Other programs cannot import {' or '.join(lost)}, so `evaluate` and `export` will not load "
+                f"this policy. Define {names} at the top level of a module that the script imports; or load "
+                f"it with load_policy(RUN, classes=[{names}])."
+            )
+        if unsaved := arguments.get("unsaved"):
+            yield (
+                f"{type(self).__name__}'s argument {', '.join(unsaved)} is not saved, since it is not "
+                "made of numbers, text, arrays, classes and named functions. Give it again when loading: "
+                f"load_policy(RUN, classes=[functools.partial({type(self).__name__}, …)])."
+            )
 
     def copy_for(self, spaces: Spaces, where: str) -> "Policy":
         """A copy in eval mode for `spaces`, which are `like` its own. It obeys a mask that is new to it."""
@@ -162,7 +188,7 @@ class Policy(nn.Module):
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool
     ) -> tuple[Tensor, State]:
-        """A flat action for stacked observations: numbers in units of [−1, 1], then choice indices."""
+        """Returns (flat action, next state). An action is numbers in units of ±1, then choice indices."""
         raise NotImplementedError
 
     def act_randomly(self, obs: Observation, state: State, first: Tensor) -> tuple[Tensor, State]:

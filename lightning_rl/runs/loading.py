@@ -2,22 +2,28 @@
 
 import os
 import re
+import sys
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from lightning_rl.config.registry import POLICIES
-from lightning_rl.core.policy import Policy
-from lightning_rl.errors import CheckpointError, suggest
-from lightning_rl.imports import import_object
+from lightning_rl.core.arguments import SCRIPTS, restore
+from lightning_rl.core.policy import Policy, find_encoder
+from lightning_rl.core.resuming import last_name
+from lightning_rl.errors import CheckpointError, ConfigError, notices, suggest
+from lightning_rl.imports import allow_local_imports, import_object
 from lightning_rl.runs import store
 from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.spaces import Spaces
 
 Which = Literal["last", "best"]
+Classes = Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
 
 
 def load_checkpoint(
@@ -63,20 +69,64 @@ def foreign_code(description: dict[str, Any]) -> str | None:
     return description["options"].get("encoder") if description["class"] in POLICIES else description["class"]
 
 
-def build_policy(saved: dict[str, Any], trust_code: bool = False) -> Policy:
-    """The policy inside a checkpoint's content."""
-    description = saved["policy"]
-    name, options = description["class"], description["options"]
-    if (foreign := foreign_code(description)) and not trust_code:
+def _by_name(classes: Classes) -> dict[str, Any]:
+    if isinstance(classes, Mapping):
+        return {last_name(name): thing for name, thing in classes.items()}
+    listed = [classes] if callable(classes) else classes
+    if not all(map(callable, listed)):
+        raise ConfigError(f"`classes` takes classes and functions themselves, not {classes!r}.")
+    return {(x.func if isinstance(x, partial) else x).__name__: x for x in listed}
+
+
+def _find(given: Mapping[str, Any], trust_code: bool, model: str, path: str) -> Any:
+    """The class or function that a file names. `model` is the path of the file's algorithm."""
+    if (name := last_name(path)) in given:
+        return given[name]
+    if path in POLICIES:
+        return import_object(path)
+    module, file = path.rpartition(".")[0], model.rpartition(":")[0]
+    if "<" in path or (module in SCRIPTS and not hasattr(sys.modules.get(module), name)):
         raise CheckpointError(
-            f"This policy needs {foreign} to be imported. If you trust the file, pass trust_code=True "
+            f"This policy needs {name}, which was defined as {path} and so cannot be imported. Load it in "
+            f"Python, with load_policy(RUN, classes=[{name}])."
+        )
+    if not trust_code:
+        raise CheckpointError(
+            f"This policy needs {path} to be imported. If you trust the file, pass trust_code=True "
             "(--trust_code on the command line)."
         )
-    policy_class = import_object(name)
-    # The initial weights are thrown away, and should cost the caller no draws.
-    with torch.random.fork_rng(devices=[]):
-        policy: Policy = policy_class(Spaces.from_description(description["spaces"]), **options)
-    policy.load_state_dict(weights_under(saved["state_dict"], "policy."))
+    if file.endswith(".py") and Path(file).is_file():  # Its folder was importable in training too.
+        allow_local_imports(str(Path(file).resolve().parent))
+    try:
+        return import_object(path)
+    except ConfigError as error:
+        raise ConfigError(f"{error} If it has moved, use load_policy(RUN, classes=[{name}]).") from error
+
+
+def build_policy(saved: dict[str, Any], trust_code: bool = False, classes: Classes = ()) -> Policy:
+    """The policy inside a checkpoint's content."""
+    description, model = saved["policy"], saved.get("config", {}).get("model", {}).get("class_path", "")
+    find = partial(_find, _by_name(classes), trust_code, model)
+    spaces, make = Spaces.from_description(description["spaces"]), find(description["class"])
+    call = restore(description.get("arguments", {}), spaces, find)
+    args, kwargs = call.get("args", [spaces]), call.get("kwargs", description["options"])
+    given, name = make.keywords if isinstance(make, partial) else {}, last_name(description["class"])
+    advice = f"load_policy(RUN, classes=[functools.partial({name}, …)])"
+    if unsaved := [key for key in call.get("unsaved", ()) if key not in given]:
+        notices.warning(f"{name}'s argument {', '.join(unsaved)} was not saved. Give it with {advice}.")
+    token = find_encoder.set(find)
+    try:
+        # The initial weights are thrown away, and should cost the caller no draws.
+        with torch.random.fork_rng(devices=[]):
+            policy: Policy = make(*args, **(kwargs | given))
+        policy.load_state_dict(weights_under(saved["state_dict"], "policy."))
+    except (TypeError, RuntimeError) as error:
+        raise CheckpointError(
+            f"{name} cannot be rebuilt as it was trained. If its code has changed or an argument was not "
+            f"saved, use {advice}. The cause: {error}"
+        ) from error
+    finally:
+        find_encoder.reset(token)
     return policy.eval().requires_grad_(False)
 
 
@@ -85,6 +135,7 @@ def load_policy(
     checkpoint: Which = "last",
     trust_code: bool = False,
     tracking_uri: str | None = None,
+    classes: Classes = (),
 ) -> Policy:
     """A trained policy, on the CPU. Nothing is unpickled.
 
@@ -93,5 +144,7 @@ def load_policy(
         checkpoint: Which of a run's checkpoints to take.
         trust_code: Allow importing a policy or encoder class that the file names.
         tracking_uri: Where to look up an MLflow run id. Default: as for training.
+        classes: Your own classes and functions, to use instead of importing those of the same names; or a
+            mapping from the names in the file to them. A `functools.partial` overrides saved arguments.
     """
-    return build_policy(load_checkpoint(run, checkpoint, tracking_uri), trust_code)
+    return build_policy(load_checkpoint(run, checkpoint, tracking_uri), trust_code, classes)
