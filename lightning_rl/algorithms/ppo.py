@@ -1,8 +1,9 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,14 +18,16 @@ from lightning_rl.config.schema import (
     UsedWith,
     between,
     check_options,
+    note_unused,
 )
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, Rollout
-from lightning_rl.errors import notices
+from lightning_rl.core.optimizer import TraceableOptimizer
+from lightning_rl.errors import ConfigError, notices
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
-from lightning_rl.functional.schedules import Schedule, anneal
+from lightning_rl.functional.schedules import Schedule, adapt_rate, anneal
 from lightning_rl.functional.tensors import each, merge_steps, split_rows
 from lightning_rl.networks.mlp import MLP, Activation
 from lightning_rl.networks.normalizers import RewardScaler
@@ -49,7 +52,7 @@ class PPO(Algorithm):
         value_coef: The weight of the value loss.
         kl_target: Add a KL penalty whose weight adapts to keep each rollout's change near this.
         kl_stop: End a rollout's epochs when a minibatch's KL estimate passes this.
-        normalize_advantages: Standardise the advantages of each minibatch.
+        normalize_advantages: Standardise the advantages.
         normalize_rewards: Divide rewards by the running spread of the discounted return.
         hidden: Layer widths of the actor and of the critic. They share only the encoder and the memory.
         activation: The layers' activation.
@@ -59,6 +62,14 @@ class PPO(Algorithm):
         sequence_length: How many steps gradients flow back through the memory.
         max_grad_norm: Clip each gradient to this norm.
         normalize_observations: Standardise Box observations, images apart, by running statistics.
+        lr_schedule: How the learning rate falls to 0 over the budget; or `adaptive`, which starts from `lr`
+            and moves it before each minibatch's step to keep the KL near `desired_kl`.
+        desired_kl: The KL from the rollout's policy that an adaptive rate aims at.
+        value_clip: Give a value no gradient once it has improved by this much on the rollout's.
+        advantages_over: What `normalize_advantages` standardises together.
+        minibatches: Cut each rollout into this many, whatever its size, instead of going by `batch_size`.
+        adam_eps: Adam's ε.
+        critic_hidden: The critic's layer widths. Default: `hidden`.
     """
 
     fixed_options = Algorithm.fixed_options | {
@@ -66,11 +77,14 @@ class PPO(Algorithm):
         "memory_size",
         "log_std_init",
         "normalize_rewards",
+        "critic_hidden",
     }
     learns_as_it_acts = True  # Or dropout alone would move the ratio from 1, and be clipped.
     policy: StochasticPolicy
     clip_now: Tensor
     kl_weight: Tensor
+    #: 0 until a rollout's first step. The KL is only rounding before that.
+    has_moved: Tensor
 
     def __init__(
         self,
@@ -95,22 +109,42 @@ class PPO(Algorithm):
         sequence_length: Annotated[Count, UsedWith("recurrent", True)] = 16,
         max_grad_norm: float | None = 0.5,
         normalize_observations: bool = True,
+        lr_schedule: Literal["constant", "linear", "cosine", "adaptive"] = "constant",
+        desired_kl: Annotated[Positive, UsedWith("lr_schedule", "adaptive")] = 0.01,
+        value_clip: Positive | None = None,
+        advantages_over: Annotated[
+            Literal["minibatch", "rollout"], UsedWith("normalize_advantages", True)
+        ] = "minibatch",
+        minibatches: Count | None = None,
+        adam_eps: Positive = 1e-5,
+        critic_hidden: Sequence[Count] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(max_grad_norm=max_grad_norm, normalize_observations=normalize_observations, **kwargs)
         check_options(PPO, "model", locals())
+        super().__init__(
+            lr_schedule="constant" if lr_schedule == "adaptive" else lr_schedule,
+            max_grad_norm=max_grad_norm,
+            normalize_observations=normalize_observations,
+            **kwargs,
+        )
+        if minibatches is not None:
+            note_unused(PPO, "model", "with --model.minibatches", batch_size=batch_size)
         self.needs = Needs(num_envs=8, round_steps=1024, corrects_lag=True)
         self.lr, self.gamma, self.gae_lambda = lr, gamma, gae_lambda
-        self.epochs, self.batch_size = epochs, batch_size
+        self.epochs, self.batch_size, self.minibatch_count = epochs, batch_size, minibatches
+        self.desired_kl = desired_kl if lr_schedule == "adaptive" else None
+        self.value_clip, self.adam_eps = value_clip, adam_eps
         self.clip, self.clip_schedule = clip, clip_schedule
         self.entropy_coef, self.value_coef = entropy_coef, value_coef
         self.kl_target, self.kl_stop = kl_target, kl_stop
-        self.normalize_advantages = normalize_advantages
+        self.normalize_advantages, self.advantages_over = normalize_advantages, advantages_over
+        self.critic_hidden = critic_hidden
         self.hidden, self.activation, self.log_std_init = hidden, activation, log_std_init
         self.memory_size, self.sequence_length = memory_size * recurrent, sequence_length
         self.reward_scaler = RewardScaler(gamma) if normalize_rewards else None
         self.register_buffer("clip_now", torch.tensor(float(clip or "inf")), persistent=False)
         self.register_buffer("kl_weight", torch.tensor(1.0))
+        self.register_buffer("has_moved", torch.tensor(0.0), persistent=False)
 
     def build(self, spaces: Spaces) -> None:
         self.policy = StochasticPolicy(
@@ -121,13 +155,16 @@ class PPO(Algorithm):
             notices.warning("PPO learns in eval mode, as it acts, so the encoder's dropout has no effect.")
 
     def _new_critic(self) -> MLP:
-        return MLP([self.policy.features, *self.hidden, 1], self.activation, output_gain=1.0)
+        hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
+        return MLP([self.policy.features, *hidden, 1], self.activation, output_gain=1.0)
 
     def reset_critic(self) -> None:
         self.restart(self.critic, self._new_critic())
 
     def configure_optimizers(self) -> Any:
-        self.optimizer = Adam(self.own_parameters(), self.lr, eps=1e-5)
+        # Marked, so that a run that resumes under another schedule starts from `lr` again.
+        group = {"params": self.own_parameters()} | ({"adaptive": True} if self.desired_kl else {})
+        self.optimizer = Adam([group], self.lr, eps=self.adam_eps)
         return self.optimizer
 
     def anneal(self, progress: float) -> None:
@@ -137,12 +174,19 @@ class PPO(Algorithm):
             self.clip_now.fill_(anneal(self.clip_schedule, progress, self.clip))
 
     def update(self, batch: Rollout) -> None:
+        if self.desired_kl and not isinstance(self.optimizer, TraceableOptimizer):
+            raise ConfigError(
+                f"--model.lr_schedule adaptive needs kit.Adam, not {type(self.optimizer).__name__}."
+            )
         data = self.prepare(batch)
+        self.has_moved.zero_()
         kls, ranks = [], self.clock.ranks
         for minibatch in self.minibatches(data):
             kls.append(self.learn(self.step, minibatch)["train/kl"])
             if self.kl_stop is not None and ranks.mean(kls[-1]) > self.kl_stop:
                 break
+        if self.desired_kl:
+            self.optimizer.keep_rates()
         if self.kl_target is not None:
             last_epoch = ranks.mean(torch.stack(kls[-max(len(kls) // self.epochs, 1) :]).mean()).item()
             self.kl_weight.fill_(losses.adapt_kl_penalty(self.kl_weight.item(), last_epoch, self.kl_target))
@@ -164,7 +208,11 @@ class PPO(Algorithm):
         }
         if estimate.importance is not None:
             data["importance"] = estimate.importance
-        if self.kl_target is not None:
+        if self.normalize_advantages and self.advantages_over == "rollout":
+            data["advantage"] = losses.standardize(data["advantage"], data["weight"])
+        if self.value_clip is not None:
+            data["value"] = estimate.value
+        if self.kl_target or self.desired_kl:
             data["params"] = estimate.distribution.params
         if self.memory_size:
             data |= {"memory": estimate.seen.memory, "first": rollout.first}
@@ -182,7 +230,7 @@ class PPO(Algorithm):
         else:
             data = merge_steps(data)
         total = len(data["weight"])
-        size = min(size, total)
+        size = math.ceil(total / self.minibatch_count) if self.minibatch_count else min(size, total)
         for _ in range(self.epochs):
             order = torch.randperm(total, device=self.device)
             order = torch.cat([order, order[: -total % size]])
@@ -194,7 +242,7 @@ class PPO(Algorithm):
         else:
             features = self.policy.encode(batch["obs"])
         weight, advantage = batch["weight"], batch["advantage"]
-        if self.normalize_advantages:
+        if self.normalize_advantages and self.advantages_over == "minibatch":
             advantage = losses.standardize(advantage, weight)
 
         pi = self.policy.distribution(features, batch["obs"])
@@ -204,18 +252,24 @@ class PPO(Algorithm):
         if "importance" in batch:
             # The clip is around the present policy, whichever acted (Hilton et al., arXiv 2110.00641).
             policy_loss = policy_loss * batch["importance"]
-        value_loss = (self.critic(features).squeeze(-1) - batch["target"]).square()
+        value_loss = self._value_loss(self.critic(features).squeeze(-1), batch)
         loss = policy_loss + self.value_coef * value_loss
         with torch.set_grad_enabled(self.entropy_coef > 0):
             entropy = pi.entropy()
         if self.entropy_coef:
             loss = loss - self.entropy_coef * entropy
-        if self.kl_target is None:
-            kl = ratio.detach() - 1 - log_ratio.detach()  # An unbiased estimate that is never negative.
+        if "params" in batch:
+            with torch.set_grad_enabled(self.kl_target is not None):
+                kl = MixedDistribution(batch["params"], self.policy.continuous, self.policy.choices).kl(pi)
         else:
-            kl = MixedDistribution(batch["params"], self.policy.continuous, self.policy.choices).kl(pi)
+            kl = ratio.detach() - 1 - log_ratio.detach()  # An unbiased estimate that is never negative.
+        if self.kl_target is not None:
             loss = loss + self.kl_weight * kl
         share = weight / weight.sum().clamp(min=1)
+        if self.desired_kl:
+            moved_by = self.clock.ranks.mean((kl.detach() * share).sum()) * self.has_moved
+            self.optimizer.change_rates(partial(adapt_rate, kl=moved_by, target=self.desired_kl))
+            self.has_moved.fill_(1)
         self.minimize((loss * share).sum(), self.optimizer)
 
         with torch.no_grad():
@@ -223,6 +277,11 @@ class PPO(Algorithm):
             means = (torch.stack([policy_loss, value_loss, entropy, kl, clipped]) * share).sum(-1)
         names = ("loss/policy", "loss/value", "train/entropy", "train/kl", "train/clip_fraction")
         return dict(zip(names, means.unbind(), strict=True))
+
+    def _value_loss(self, value: Tensor, batch: Batch) -> Tensor:
+        if self.value_clip is None:
+            return (value - batch["target"]).square()
+        return losses.clipped_value_loss(value, batch["value"], batch["target"], self.value_clip)
 
     def _unroll(self, batch: Batch) -> tuple[Tensor, Batch]:
         """Features through the memory of [sequence, time, ...] data, and that data as single steps."""

@@ -91,6 +91,18 @@ class TraceableOptimizer(torch.optim.Optimizer):
             self._published[place] = now, tensor
         return cast(Tensor, tensor)
 
+    def change_rates(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Map each group's learning rate to a new one on its device, until `keep_rates`. It can be traced."""
+        for place in range(len(self.param_groups)):
+            settings = self.settings(place)
+            settings.copy_(torch.cat([change(settings[:1]), settings[1:]]))
+
+    def keep_rates(self) -> None:
+        """Read the changed rates back into `param_groups`, where checkpoints and callbacks find them."""
+        for place, group in enumerate(self.param_groups):
+            group["lr"] = self.settings(place)[0].item()
+            self.settings(place)
+
     def _refresh(self) -> Hashable:
         """Hand a graph the present settings, and return what it cannot follow without a new trace."""
         for place in self._published:

@@ -21,6 +21,12 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: Tensor) -> Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
+def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
+    """The larger squared error: of V, or of V held within `clip` of the value that the rollout had."""
+    held = old_value + (value - old_value).clamp(-clip, clip)
+    return torch.maximum((value - target).square(), (held - target).square())
+
+
 def adapt_kl_penalty(beta: float, kl: float, target: float) -> float:
     """Double β when the KL is above 1.5 × its target, halve it below target / 1.5 (same paper, section 4)."""
     if kl > 1.5 * target:

@@ -49,6 +49,10 @@ OTHER = {
     "repeat": 3,
     "max_grad_norm": 1e-9,
     "kl_stop": 1e-9,
+    "value_clip": 1e-3,
+    "minibatches": 4,
+    "critic_hidden": [3],
+    "desired_kl": 1e3,
     "size": "12m",
     "channels": [3],
     "keys": ["achieved_goal"],
@@ -106,6 +110,7 @@ def test_every_option_of_an_algorithm_changes_what_it_learns(name):
         value = other(option, action._typehint, base.get(option, action.default))
         value = {"depth": 1} if (name, option) == ("DreamerV3", "encoder_kwargs") else value
         given = {key: base[key] for key in base if option != "size" or key != "depth"}
+        given |= {"lr_schedule": "adaptive"} if option == "desired_kl" else {}
         if (name, option) in REFUSED:
             with pytest.raises(rl.ConfigError, match=option.removesuffix("_kwargs")):
                 outcome(name, given | {option: value})
