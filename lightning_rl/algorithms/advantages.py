@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lightning_rl.backend.ranks import ALONE, Ranks
 from lightning_rl.core.batches import Rollout
+from lightning_rl.core.perception import Perception
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.returns import gae
 from lightning_rl.functional.tensors import Observation
@@ -35,6 +36,11 @@ class Advantages(NamedTuple):
         return self.seen.obs
 
 
+def with_memory(own: Tensor, policy: StochasticPolicy, of_actor: Tensor) -> Tensor:
+    """A critic's own features, and any memory of the actor's, on which the actions to come depend too."""
+    return torch.cat([own, policy.memory_in(of_actor).detach()], -1) if policy.memory_size else own
+
+
 @torch.no_grad()
 def estimate_advantages(
     rollout: Rollout,
@@ -45,13 +51,18 @@ def estimate_advantages(
     *,
     scaler: RewardScaler | None = None,
     ranks: Ranks = ALONE,
+    critic_input: Perception | None = None,
 ) -> Advantages:
     """Advantages and value targets: by GAE, or by V-trace where an older policy acted."""
     seen, reward = policy.encode_rollout(rollout), rollout.reward
     if scaler is not None:
         scaler.observe(reward, rollout.first, ranks)
         reward = scaler(reward)
-    value, next_value = critic(seen.features).squeeze(-1), critic(seen.next_features).squeeze(-1)
+    features, next_features = seen.features, seen.next_features
+    if critic_input is not None:
+        features = with_memory(critic_input.encode_steps(seen.obs), policy, features)
+        next_features = with_memory(critic_input.encode_steps(seen.next_obs), policy, next_features)
+    value, next_value = critic(features).squeeze(-1), critic(next_features).squeeze(-1)
     distribution = policy.distribution(seen.features, seen.obs)
     log_prob = distribution.log_prob(rollout.action)
     importance = trace = None

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_rl.config.schema import Count, Positive, Proportion, between, check_options
+from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
-from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
 from lightning_rl.functional.losses import td_target
 from lightning_rl.networks.action_values import ActionValues
@@ -24,15 +25,18 @@ def awac_losses(
     features: Tensor,
     next_features: Tensor,
     beta: float,
+    of_actor: tuple[Tensor, Tensor] | None = None,
 ) -> Metrics:
     """The critics evaluate the policy, and the policy clones the data, weighted by softmax(A / β).
 
-    Only the critics' loss reaches `features`: the actor's gradient is known to damage an encoder.
+    Only the critics' loss reaches `features`: the actor's gradient is known to damage an encoder. An actor
+    with its own gives its features and next features as `of_actor`.
     """
     q = critics(features, batch.action)
-    pi = policy.distribution(features.detach(), batch.obs)
+    seen, next_seen = of_actor or (features.detach(), next_features)
+    pi = policy.distribution(seen, batch.obs)
     with torch.no_grad():
-        next_action = policy.distribution(next_features, batch.next_obs).sample()
+        next_action = policy.distribution(next_seen, batch.next_obs).sample()
         target = td_target(batch.reward, batch.discount, critics.target(next_features, next_action))
         advantage = q.amin(0) - critics(features, pi.sample()).amin(0)
         weight = (advantage / beta).softmax(0)
@@ -45,7 +49,7 @@ def awac_losses(
     }
 
 
-class AWAC(Algorithm):
+class AWAC(ActorCritic):
     """Advantage-weighted actor-critic, for any action space: offline, online, or one after the other.
 
     Args:
@@ -81,11 +85,17 @@ class AWAC(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.policy = StochasticPolicy(spaces, *self.layers, **self.policy_options)
-        self.critics = ActionValues(spaces, self.policy.features, *self.layers)
+        self.build_critic_input(spaces)
+        hidden, activation = self.layers
+        self.critics = ActionValues(spaces, self.valuing.features, self.critic_widths(hidden), activation)
 
     def configure_optimizers(self) -> Any:
-        self.critic_optimizer = Adam([*self.policy.encoder.parameters(), *self.critics.parameters()], self.lr)
-        self.actor_optimizer = Adam(self.policy.actor_parameters(), self.lr)
+        self.critic_optimizer = Adam(
+            [*self.valuing.encoder.parameters(), *self.critics.parameters()], self.lr
+        )
+        self.actor_optimizer = Adam(
+            [*self.policy.actor_parameters(), *self.actor_encoder_parameters()], self.lr
+        )
         return [self.critic_optimizer, self.actor_optimizer]
 
     def update(self, batch: Transitions) -> None:
@@ -102,7 +112,8 @@ class AWAC(Algorithm):
 
     def held_out(self, batch: Transitions) -> Metrics:
         with torch.no_grad():
-            next_features = self.policy.encode(batch.next_obs)
-        return awac_losses(
-            self.policy, self.critics, batch, self.policy.encode(batch.obs), next_features, self.beta
-        )
+            next_features = self.valuing.encode(batch.next_obs)
+            next_seen = self.actor_features(batch.next_obs, next_features)
+        features = self.valuing.encode(batch.obs)
+        of_actor = self.actor_features(batch.obs, features), next_seen
+        return awac_losses(self.policy, self.critics, batch, features, next_features, self.beta, of_actor)

@@ -22,6 +22,7 @@ class BC(Algorithm):
         activation: The layers' activation.
     """
 
+    group_options = ("actor_obs",)
     policy: StochasticPolicy
 
     def __init__(

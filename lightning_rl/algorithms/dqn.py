@@ -44,6 +44,7 @@ class DQN(Algorithm):
     """
 
     fixed_options = Algorithm.fixed_options | {"dueling", "prioritized", "priority_alpha", "epsilon_start"}
+    group_options = ("actor_obs",)
     policy: GreedyPolicy
 
     def __init__(

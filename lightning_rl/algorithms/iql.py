@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import torch
 
 from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, between, check_options
+from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
-from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
 from lightning_rl.functional.losses import expectile_loss, td_target
 from lightning_rl.networks.action_values import ActionValues
@@ -19,7 +20,7 @@ from lightning_rl.spaces import Spaces
 MAX_WEIGHT = 100.0
 
 
-class IQL(Algorithm):
+class IQL(ActorCritic):
     """Implicit Q-learning, for any action space. It never asks the value of an action outside the data.
 
     Args:
@@ -57,13 +58,17 @@ class IQL(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.policy = StochasticPolicy(spaces, self.hidden, self.activation, **self.policy_options)
-        self.critics = ActionValues(spaces, self.policy.features, self.hidden, self.activation)
-        self.value = MLP([self.policy.features, *self.hidden, 1], self.activation)
+        self.build_critic_input(spaces)
+        features, hidden = self.valuing.features, self.critic_widths(self.hidden)
+        self.critics = ActionValues(spaces, features, hidden, self.activation)
+        self.value = MLP([features, *hidden, 1], self.activation)
 
     def configure_optimizers(self) -> Any:
-        valuing = (self.policy.encoder, self.critics, self.value)
+        valuing = (self.valuing.encoder, self.critics, self.value)
         self.critic_optimizer = Adam([param for part in valuing for param in part.parameters()], self.lr)
-        self.actor_optimizer = Adam(self.policy.actor_parameters(), self.lr)
+        self.actor_optimizer = Adam(
+            [*self.policy.actor_parameters(), *self.actor_encoder_parameters()], self.lr
+        )
         return [self.critic_optimizer, self.actor_optimizer]
 
     def update(self, batch: Transitions) -> None:
@@ -79,23 +84,22 @@ class IQL(Algorithm):
         }
 
     def held_out(self, batch: Transitions) -> Metrics:
-        """The three losses. Only the critics' reaches the encoder."""
-        policy = self.policy
-        features = policy.encode(batch.obs)
+        """The three losses. Only the critics' reaches a shared encoder."""
+        valuing = self.valuing
+        features = valuing.encode(batch.obs)
         with torch.no_grad():
-            steady = policy.encode(batch.obs) if self._modes else features  # Without any dropout.
+            steady = valuing.encode(batch.obs) if self._modes else features  # Without any dropout.
             slow_q = self.critics.target(steady, batch.action)
             target = td_target(
-                batch.reward, batch.discount, self.value(policy.encode(batch.next_obs)).squeeze(-1)
+                batch.reward, batch.discount, self.value(valuing.encode(batch.next_obs)).squeeze(-1)
             )
         q = self.critics(features, batch.action)
         advantage = slow_q - self.value(features.detach()).squeeze(-1)
         weight = (self.inverse_temperature * advantage.detach()).clamp(max=math.log(MAX_WEIGHT)).exp()
+        pi = self.policy.distribution(self.actor_features(batch.obs, features), batch.obs)
         return {
             "value": expectile_loss(advantage, self.expectile).mean(),
             "critic": (q - target).square().mean(),
-            "actor": -(
-                weight * policy.distribution(features.detach(), batch.obs).log_prob(batch.action)
-            ).mean(),
+            "actor": -(weight * pi.log_prob(batch.action)).mean(),
             "q": q.detach().mean(),
         }

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from lightning_rl.algorithms.advantages import estimate_advantages
 from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, check_options
+from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
-from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, Rollout
 from lightning_rl.functional.losses import standardize, weighted_mean
 from lightning_rl.functional.tensors import Observation, merge_steps
@@ -18,7 +19,7 @@ from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
 
-class PolicyGradient(Algorithm):
+class PolicyGradient(ActorCritic):
     """One step on −log π · (return − V), then several on V; the rollout is then dropped.
 
     Args:
@@ -34,7 +35,7 @@ class PolicyGradient(Algorithm):
         normalize_observations: Standardise Box observations, images apart, by running statistics.
     """
 
-    fixed_options = Algorithm.fixed_options | {"normalize_rewards"}
+    fixed_options = ActorCritic.fixed_options | {"normalize_rewards"}
     policy: StochasticPolicy
 
     def __init__(
@@ -62,18 +63,28 @@ class PolicyGradient(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.policy = StochasticPolicy(spaces, self.hidden, self.activation, **self.policy_options)
-        self.critic = MLP([self.policy.features, *self.hidden, 1], self.activation, output_gain=1.0)
+        self.build_critic_input(spaces)
+        sizes = [self.valuing.features, *self.critic_widths(self.hidden), 1]
+        self.critic = MLP(sizes, self.activation, output_gain=1.0)
 
     def configure_optimizers(self) -> Any:
         self.policy_optimizer = Adam(self.policy.parameters(), self.lr)
-        self.value_optimizer = Adam(self.critic.parameters(), self.value_lr)
+        own = [] if self.critic_input is None else self.critic_input.parameters()
+        self.value_optimizer = Adam([*self.critic.parameters(), *own], self.value_lr)
         return [self.policy_optimizer, self.value_optimizer]
 
     def update(self, batch: Rollout) -> None:
         # With λ = 1 the advantage is return − V, the return being completed by V where an episode was cut.
         scaler, ranks = self.reward_scaler, self.clock.ranks
         estimate = estimate_advantages(
-            batch, self.policy, self.critic, self.gamma, 1.0, scaler=scaler, ranks=ranks
+            batch,
+            self.policy,
+            self.critic,
+            self.gamma,
+            1.0,
+            scaler=scaler,
+            ranks=ranks,
+            critic_input=self.critic_input,
         )
         obs = merge_steps(estimate.obs)
         advantage, weight = estimate.advantage.flatten(), batch.valid.flatten().float()
@@ -82,10 +93,9 @@ class PolicyGradient(Algorithm):
         if estimate.importance is not None:
             advantage = advantage * estimate.importance.flatten()
         self.learn(self.policy_step, obs, batch.action.flatten(0, 1), advantage, weight)
+        inputs = estimate.seen.features.flatten(0, 1) if self.critic_input is None else obs
         for _ in range(self.value_steps):
-            self.learn(
-                self.value_step, estimate.seen.features.flatten(0, 1), estimate.target.flatten(), weight
-            )
+            self.learn(self.value_step, inputs, estimate.target.flatten(), weight)
 
     def policy_step(self, obs: Observation, action: Tensor, advantage: Tensor, weight: Tensor) -> Metrics:
         pi = self.policy.distribution(self.policy.encode(obs), obs)
@@ -94,6 +104,8 @@ class PolicyGradient(Algorithm):
         self.minimize(loss - self.entropy_coef * entropy, self.policy_optimizer)
         return {"loss/policy": loss.detach(), "train/entropy": entropy.detach()}
 
-    def value_step(self, features: Tensor, target: Tensor, weight: Tensor) -> Metrics:
+    def value_step(self, inputs: Any, target: Tensor, weight: Tensor) -> Metrics:
+        """`inputs` are the policy's features, or observations for a baseline with its own encoder."""
+        features = inputs if self.critic_input is None else self.critic_input.encode(inputs)
         loss = weighted_mean((self.critic(features)[..., 0] - target).square(), weight)
         return {"loss/value": self.minimize(loss, self.value_optimizer)}

@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -8,7 +7,8 @@ from typing import Annotated, Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_rl.algorithms.advantages import estimate_advantages
+from lightning_rl.algorithms.advantages import estimate_advantages, with_memory
+from lightning_rl.algorithms.minibatches import Batch, encode_minibatch, shuffled
 from lightning_rl.config.schema import (
     Count,
     NonNegative,
@@ -20,24 +20,22 @@ from lightning_rl.config.schema import (
     check_options,
     note_unused,
 )
+from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
-from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, Rollout
 from lightning_rl.core.optimizer import TraceableOptimizer
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.schedules import Schedule, adapt_rate, anneal
-from lightning_rl.functional.tensors import each, merge_steps, split_rows
 from lightning_rl.networks.mlp import MLP, Activation
 from lightning_rl.networks.normalizers import RewardScaler
 from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
 
-Batch = dict[str, Any]
 
-
-class PPO(Algorithm):
+class PPO(ActorCritic):
     """Proximal policy optimisation, for any observation and action space.
 
     Args:
@@ -54,7 +52,7 @@ class PPO(Algorithm):
         kl_stop: End a rollout's epochs when a minibatch's KL estimate passes this.
         normalize_advantages: Standardise the advantages.
         normalize_rewards: Divide rewards by the running spread of the discounted return.
-        hidden: Layer widths of the actor and of the critic. They share only the encoder and the memory.
+        hidden: Layer widths of the actor and of the critic. They share at most the encoder and the memory.
         activation: The layers' activation.
         log_std_init: The first log standard deviation of continuous actions, whose range is [−1, 1].
         recurrent: Give the agent a GRU memory.
@@ -69,15 +67,13 @@ class PPO(Algorithm):
         advantages_over: What `normalize_advantages` standardises together.
         minibatches: Cut each rollout into this many, whatever its size, instead of going by `batch_size`.
         adam_eps: Adam's ε.
-        critic_hidden: The critic's layer widths. Default: `hidden`.
     """
 
-    fixed_options = Algorithm.fixed_options | {
+    fixed_options = ActorCritic.fixed_options | {
         "recurrent",
         "memory_size",
         "log_std_init",
         "normalize_rewards",
-        "critic_hidden",
     }
     learns_as_it_acts = True  # Or dropout alone would move the ratio from 1, and be clipped.
     policy: StochasticPolicy
@@ -117,7 +113,6 @@ class PPO(Algorithm):
         ] = "minibatch",
         minibatches: Count | None = None,
         adam_eps: Positive = 1e-5,
-        critic_hidden: Sequence[Count] | None = None,
         **kwargs: Any,
     ) -> None:
         check_options(PPO, "model", locals())
@@ -138,7 +133,6 @@ class PPO(Algorithm):
         self.entropy_coef, self.value_coef = entropy_coef, value_coef
         self.kl_target, self.kl_stop = kl_target, kl_stop
         self.normalize_advantages, self.advantages_over = normalize_advantages, advantages_over
-        self.critic_hidden = critic_hidden
         self.hidden, self.activation, self.log_std_init = hidden, activation, log_std_init
         self.memory_size, self.sequence_length = memory_size * recurrent, sequence_length
         self.reward_scaler = RewardScaler(gamma) if normalize_rewards else None
@@ -150,13 +144,14 @@ class PPO(Algorithm):
         self.policy = StochasticPolicy(
             spaces, self.hidden, self.activation, self.log_std_init, self.memory_size, **self.policy_options
         )
+        self.build_critic_input(spaces)
         self.critic = self._new_critic()
         if any(part.training and "Dropout" in type(part).__name__ for part in self.policy.encoder.modules()):
             notices.warning("PPO learns in eval mode, as it acts, so the encoder's dropout has no effect.")
 
     def _new_critic(self) -> MLP:
-        hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
-        return MLP([self.policy.features, *hidden, 1], self.activation, output_gain=1.0)
+        inputs = self.valuing.features + (0 if self.critic_input is None else self.memory_size)
+        return MLP([inputs, *self.critic_widths(self.hidden), 1], self.activation, output_gain=1.0)
 
     def reset_critic(self) -> None:
         self.restart(self.critic, self._new_critic())
@@ -194,9 +189,15 @@ class PPO(Algorithm):
 
     def prepare(self, rollout: Rollout) -> Batch:
         """Advantages, value targets and the present policy's probabilities, as [time, environment, ...]."""
-        scaler, ranks = self.reward_scaler, self.clock.ranks
         estimate = estimate_advantages(
-            rollout, self.policy, self.critic, self.gamma, self.gae_lambda, scaler=scaler, ranks=ranks
+            rollout,
+            self.policy,
+            self.critic,
+            self.gamma,
+            self.gae_lambda,
+            scaler=self.reward_scaler,
+            ranks=self.clock.ranks,
+            critic_input=self.critic_input,
         )
         data: Batch = {
             "obs": estimate.obs,
@@ -223,24 +224,10 @@ class PPO(Algorithm):
 
     def minibatches(self, data: Batch) -> Iterator[Batch]:
         """Every epoch's shuffled minibatches, all of one size: of steps, or of sequences with a memory."""
-        size = self.batch_size
-        if self.memory_size:
-            length = min(self.sequence_length, len(data["weight"]))
-            data, size = _cut_sequences(data, length), max(size // length, 1)
-        else:
-            data = merge_steps(data)
-        total = len(data["weight"])
-        size = math.ceil(total / self.minibatch_count) if self.minibatch_count else min(size, total)
-        for _ in range(self.epochs):
-            order = torch.randperm(total, device=self.device)
-            order = torch.cat([order, order[: -total % size]])
-            yield from split_rows(each(partial(torch.index_select, dim=0, index=order), data), size)
+        return shuffled(data, self.epochs, self.batch_size, self.sequence_length, self.minibatch_count)
 
     def step(self, batch: Batch) -> Metrics:
-        if self.memory_size:
-            features, batch = self._unroll(batch)
-        else:
-            features = self.policy.encode(batch["obs"])
+        features, batch = encode_minibatch(self.policy, batch)
         weight, advantage = batch["weight"], batch["advantage"]
         if self.normalize_advantages and self.advantages_over == "minibatch":
             advantage = losses.standardize(advantage, weight)
@@ -252,7 +239,7 @@ class PPO(Algorithm):
         if "importance" in batch:
             # The clip is around the present policy, whichever acted (Hilton et al., arXiv 2110.00641).
             policy_loss = policy_loss * batch["importance"]
-        value_loss = self._value_loss(self.critic(features).squeeze(-1), batch)
+        value_loss = self._value_loss(features, batch)
         loss = policy_loss + self.value_coef * value_loss
         with torch.set_grad_enabled(self.entropy_coef > 0):
             entropy = pi.entropy()
@@ -278,24 +265,10 @@ class PPO(Algorithm):
         names = ("loss/policy", "loss/value", "train/entropy", "train/kl", "train/clip_fraction")
         return dict(zip(names, means.unbind(), strict=True))
 
-    def _value_loss(self, value: Tensor, batch: Batch) -> Tensor:
+    def _value_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        if self.critic_input is not None:
+            features = with_memory(self.critic_input.encode(batch["obs"]), self.policy, features)
+        value = self.critic(features).squeeze(-1)
         if self.value_clip is None:
             return (value - batch["target"]).square()
         return losses.clipped_value_loss(value, batch["value"], batch["target"], self.value_clip)
-
-    def _unroll(self, batch: Batch) -> tuple[Tensor, Batch]:
-        """Features through the memory of [sequence, time, ...] data, and that data as single steps."""
-        steps = merge_steps(batch)
-        features = self.policy.encode(steps["obs"])
-        by_time = features.unflatten(0, batch["first"].shape).transpose(0, 1)
-        memory = self.policy.unroll(by_time, batch["memory"][:, 0], batch["first"].T)
-        return torch.cat([features, memory.transpose(0, 1).flatten(0, 1)], -1), steps
-
-
-def _cut_sequences(data: Batch, length: int) -> Batch:
-    """[time, environment, ...] as [sequence, length, ...]; the padding at the end has weight 0."""
-    steps = len(data["weight"])
-    time = torch.arange(steps + -steps % length, device=data["weight"].device)
-    data = each(lambda part: part[time.clamp(max=steps - 1)], data)
-    data["weight"][steps:] = 0
-    return each(lambda part: part.unflatten(0, (-1, length)).transpose(1, 2).flatten(0, 1), data)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.config.schema import Count, Positive, Proportion, UsedWith, between, check_options
+from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
-from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
 from lightning_rl.functional.distributions import squashed_gaussian
 from lightning_rl.functional.losses import td_target
@@ -21,7 +22,7 @@ from lightning_rl.spaces import Spaces
 MIN_REWARD_MAGNITUDE = 1e-3
 
 
-class SAC(Algorithm):
+class SAC(ActorCritic):
     """Soft actor-critic, for continuous actions with finite bounds.
 
     Args:
@@ -40,7 +41,7 @@ class SAC(Algorithm):
         activation: The layers' activation.
     """
 
-    fixed_options = Algorithm.fixed_options | {"temperature", "auto_temperature", "noise_correlation"}
+    fixed_options = ActorCritic.fixed_options | {"temperature", "auto_temperature", "noise_correlation"}
     policy: SquashedGaussianPolicy
     reward_magnitude: Tensor
 
@@ -80,47 +81,55 @@ class SAC(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.policy = SquashedGaussianPolicy(spaces, self.hidden, self.activation, **self.policy_options)
+        self.build_critic_input(spaces)
         self.critics = self._new_critics()
-        self.target_encoder, self.target_critics = frozen_copy(self.policy.encoder), frozen_copy(self.critics)
+        self.target_encoder, self.target_critics = (
+            frozen_copy(self.valuing.encoder),
+            frozen_copy(self.critics),
+        )
         self.entropy_goal = float(-spaces.continuous if self.target_entropy is None else self.target_entropy)
 
     def _new_critics(self) -> Critics:
-        return Critics(2, self.policy.features + self.policy.spaces.continuous, self.hidden, self.activation)
+        inputs = self.valuing.features + self.policy.spaces.continuous
+        return Critics(2, inputs, self.critic_widths(self.hidden), self.activation)
 
     def reset_critic(self) -> None:
         self.restart(self.critics, self._new_critics())
         follow(self.target_critics, self.critics, 1.0)
 
     def configure_optimizers(self) -> Any:
-        # The critics alone train the encoder: the actor's gradient is known to damage it.
-        self.critic_optimizer = Adam([*self.policy.encoder.parameters(), *self.critics.parameters()], self.lr)
-        self.actor_optimizer = Adam([*self.policy.head.parameters(), self.log_alpha], self.lr)
+        self.critic_optimizer = Adam(
+            [*self.valuing.encoder.parameters(), *self.critics.parameters()], self.lr
+        )
+        acting = [*self.policy.head.parameters(), self.log_alpha, *self.actor_encoder_parameters()]
+        self.actor_optimizer = Adam(acting, self.lr)
         return [self.critic_optimizer, self.actor_optimizer]
 
     def update(self, batch: Transitions) -> None:
         self.learn(self.step, batch)
 
     def step(self, batch: Transitions) -> Metrics:
-        policy, alpha = self.policy, self.log_alpha.detach().exp()
+        policy, valuing, alpha = self.policy, self.valuing, self.log_alpha.detach().exp()
         with torch.no_grad():
-            inputs = policy.preprocess(batch.next_obs)
-            next_action, next_log_prob = self.sample(policy.encoder(inputs))
+            inputs = valuing.preprocess(batch.next_obs)
+            next_features = policy.encoder(inputs) if valuing is policy else policy.encode(batch.next_obs)
+            next_action, next_log_prob = self.sample(next_features)
             next_q = self.target_critics(self.target_encoder(inputs), next_action).amin(0)
             target = td_target(self.scale(batch.reward), batch.discount, next_q - alpha * next_log_prob)
 
-        features = policy.encode(batch.obs)
+        features = valuing.encode(batch.obs)
         q = self.critics(features, batch.action)
         critic_loss = self.minimize(0.5 * (q - target).square().mean(1).sum(), self.critic_optimizer)
 
         features = features.detach()
-        action, log_prob = self.sample(features)
+        action, log_prob = self.sample(self.actor_features(batch.obs, features))
         actor_loss = (alpha * log_prob - self.critics(features, action).amin(0)).mean()
         entropy = -log_prob.detach().mean()
         temperature_loss = self.log_alpha * (entropy - self.entropy_goal)
         self.minimize(actor_loss + temperature_loss, self.actor_optimizer)
 
         follow(self.target_critics, self.critics, self.tau)
-        follow(self.target_encoder, policy.encoder, self.tau)
+        follow(self.target_encoder, valuing.encoder, self.tau)
         return {
             "loss/critic": critic_loss,
             "loss/actor": actor_loss.detach(),

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import torch
 
 from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, between, check_options
+from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
-from lightning_rl.core.algorithm import Algorithm, Metrics
+from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
 from lightning_rl.functional.losses import td_target
 from lightning_rl.networks.mlp import Activation, Critics, follow, frozen_copy
@@ -16,7 +17,7 @@ from lightning_rl.policies.noisy import squashing_refusal
 from lightning_rl.spaces import Spaces
 
 
-class TD3(Algorithm):
+class TD3(ActorCritic):
     """TD3, for continuous actions with finite bounds. Noise is in units where the bounds are ±1.
 
     Args:
@@ -34,7 +35,7 @@ class TD3(Algorithm):
         activation: The layers' activation.
     """
 
-    fixed_options = Algorithm.fixed_options | {"noise_correlation"}
+    fixed_options = ActorCritic.fixed_options | {"noise_correlation"}
     policy: DeterministicPolicy
 
     def __init__(
@@ -71,38 +72,49 @@ class TD3(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.policy = DeterministicPolicy(spaces, self.hidden, self.activation, **self.policy_options)
-        self.critics = Critics(2, self.policy.features + spaces.continuous, self.hidden, self.activation)
-        self.target_encoder = frozen_copy(self.policy.encoder)
+        self.build_critic_input(spaces)
+        inputs = self.valuing.features + spaces.continuous
+        self.critics = Critics(2, inputs, self.critic_widths(self.hidden), self.activation)
+        self.target_encoder = frozen_copy(self.valuing.encoder)
+        self.target_actor_encoder = None if self.critic_input is None else frozen_copy(self.policy.encoder)
         self.target_actor, self.target_critics = frozen_copy(self.policy.head), frozen_copy(self.critics)
 
     def configure_optimizers(self) -> Any:
-        self.critic_optimizer = Adam([*self.policy.encoder.parameters(), *self.critics.parameters()], self.lr)
-        self.actor_optimizer = Adam(self.policy.head.parameters(), self.lr)
+        self.critic_optimizer = Adam(
+            [*self.valuing.encoder.parameters(), *self.critics.parameters()], self.lr
+        )
+        self.actor_optimizer = Adam(
+            [*self.policy.head.parameters(), *self.actor_encoder_parameters()], self.lr
+        )
         return [self.critic_optimizer, self.actor_optimizer]
 
     def update(self, batch: Transitions) -> None:
         self.learn(self.step, batch, (self.clock.updates + 1) % self.policy_delay == 0)
 
     def step(self, batch: Transitions, with_actor: bool) -> Metrics:
-        policy = self.policy
+        policy, valuing = self.policy, self.valuing
         with torch.no_grad():
-            next_features = self.target_encoder(policy.preprocess(batch.next_obs))
+            seen = next_features = self.target_encoder(valuing.preprocess(batch.next_obs))
+            if self.target_actor_encoder is not None:
+                seen = self.target_actor_encoder(policy.preprocess(batch.next_obs))
             noise = self.target_noise * torch.randn(batch.action.shape, device=batch.action.device)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
-            next_action = (self.target_actor(next_features).tanh() + noise).clamp(-1, 1)
+            next_action = (self.target_actor(seen).tanh() + noise).clamp(-1, 1)
             next_q = self.target_critics(next_features, next_action).amin(0)
             target = td_target(batch.reward, batch.discount, next_q)
 
-        features = policy.encode(batch.obs)
+        features = valuing.encode(batch.obs)
         q = self.critics(features, batch.action)
         critic_loss = self.minimize((q - target).square().mean(1).sum(), self.critic_optimizer)
         results = {"loss/critic": critic_loss, "train/q": q.detach().mean()}
 
         if with_actor:
-            features = features.detach()
-            actor_loss = -self.critics(features, policy.head(features).tanh(), only=1).mean()
+            action = policy.head(self.actor_features(batch.obs, features)).tanh()
+            actor_loss = -self.critics(features.detach(), action, only=1).mean()
             results["loss/actor"] = self.minimize(actor_loss, self.actor_optimizer)
             follow(self.target_actor, policy.head, self.tau)
             follow(self.target_critics, self.critics, self.tau)
-            follow(self.target_encoder, policy.encoder, self.tau)
+            follow(self.target_encoder, valuing.encoder, self.tau)
+            if self.target_actor_encoder is not None:
+                follow(self.target_actor_encoder, policy.encoder, self.tau)
         return results

@@ -13,11 +13,12 @@ from lightning_rl.backend.lightning_internals import call_hook, count_rounds, se
 from lightning_rl.config.schema import Count, Positive, Requires, check_options
 from lightning_rl.core.batches import Episode, Needs, Rollout, Round, Transitions
 from lightning_rl.core.gradients import OWN_CLIPPING, Clipping, apply_gradients, apply_with_hooks
+from lightning_rl.core.groups import Groups, Keys, read_keys
 from lightning_rl.core.lifecycle import Lifecycle
 from lightning_rl.core.modes import as_when_acting
 from lightning_rl.core.optimizer import TraceableOptimizer, trainable
 from lightning_rl.core.rates import follow_schedule, settle_rates
-from lightning_rl.errors import TrainingError
+from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.functional.schedules import Schedule
 from lightning_rl.imports import plain
 from lightning_rl.spaces.images import Channels
@@ -39,12 +40,14 @@ class Algorithm(Lifecycle):
         images: Whether pictures have their channels `first` or `last`, or `none` to read no array as a
             picture; or such a value for each of some leaves. Default: guessed from the shape and bounds.
         keep_shapes: Give your own `encoder` the arrays that are not pictures in their own shape, not flat.
+        actor_obs: The keys of a Dict observation that the policy reads. Default: `policy` if there is also
+            `critic`, else all.
     """
 
     #: Options that shape the saved state, so a resumed run cannot change them.
     fixed_options: ClassVar[frozenset[str]] = frozenset(
         {"hidden", "activation", "normalize_observations", "frame_stack", "encoder", "encoder_kwargs"}
-        | {"images", "keep_shapes"}
+        | {"images", "keep_shapes", "actor_obs"}
     )
 
     #: Keep the policy in eval mode in `update` too, so that its probabilities are those that it acted by.
@@ -64,6 +67,7 @@ class Algorithm(Lifecycle):
         compile: bool = False,
         images: Channels | dict[str, Channels] | None = None,
         keep_shapes: Annotated[bool, Requires("encoder")] = False,
+        actor_obs: Keys | None = None,
     ) -> None:
         super().__init__()
         check_options(Algorithm, "model", locals())
@@ -79,6 +83,13 @@ class Algorithm(Lifecycle):
             "encoder": plain(encoder),
             "encoder_kwargs": encoder_kwargs,
         } | ({"keep_shapes": True} if keep_shapes else {})
+        if actor_obs is not None and "actor_obs" not in self.group_options:
+            raise ConfigError(
+                f"{type(self).__name__} reads the whole observation, and cannot take --model.actor_obs. Drop "
+                "keys with gymnasium.wrappers.FilterObservation, or use PPO or SAC."
+            )
+        self.asked_groups = Groups(read_keys("actor_obs", actor_obs))
+        self._use_groups(self.asked_groups)
 
     # What a subclass supplies, besides `refusal`, `build` and `configure_optimizers`.
 
@@ -234,14 +245,16 @@ class Algorithm(Lifecycle):
                 self.policy.gather_statistics(batch.rollout.to(self.device))
 
     def _observe(self, rollout: Rollout) -> None:
-        self.policy.preprocess.observe(rollout.obs, self.clock.ranks)
+        for part in self.perceptions():
+            part.preprocess.observe(rollout.obs, self.clock.ranks)
         for extension in self._extensions.values():
             extension.observe(self, rollout)
 
     def _share_buffers(self) -> None:
         """A user's encoder may keep statistics, as batch norm does. So may its copies, in target networks."""
-        if self.clock.ranks.size > 1 and self.policy_options["encoder"]:
-            encoders = [part for part in self.modules() if type(part) is type(self.policy.encoder)]
+        if self.clock.ranks.size > 1:
+            kinds = {type(part.encoder) for part in self.perceptions() if part.has_own_encoder}
+            encoders = [part for part in self.modules() if type(part) in kinds] if kinds else []
             buffers = [part for encoder in encoders for part in encoder.buffers() if part.is_floating_point()]
             for buffer, mean in zip(buffers, self.clock.ranks.mean_each(buffers), strict=True):
                 buffer.copy_(mean)

@@ -16,7 +16,7 @@ from lightning_rl.errors import notices
 from lightning_rl.imports import path_of, plain
 
 #: The options that may name code.
-CODE = ("data.env", "data.wrappers", "model.encoder", "explore.bonus")
+CODE = ("data.env", "data.wrappers", "model.encoder", "model.critic_encoder", "explore.bonus")
 
 
 def _defaults(kind: type) -> dict[str, Any]:

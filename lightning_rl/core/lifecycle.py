@@ -17,13 +17,16 @@ from lightning_rl.backend.compiled_steps import CompiledSteps
 from lightning_rl.backend.lightning_internals import count_rounds, find_last_checkpoint, has_trainer
 from lightning_rl.config.registry import CALLBACKS
 from lightning_rl.config.schema import flag
+from lightning_rl.core import groups
 from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.description import check_resume, describe
 from lightning_rl.core.extension import Extension
 from lightning_rl.core.gradients import GRADIENT_HOOKS, Clipping
+from lightning_rl.core.groups import Groups
 from lightning_rl.core.meter import Meter
 from lightning_rl.core.modes import Modes
 from lightning_rl.core.optimizer_state import make_resumable
+from lightning_rl.core.perception import Perception
 from lightning_rl.core.policy import Policy
 from lightning_rl.core.reporting import Reporting
 from lightning_rl.core.run import DataSource, Run, run_of
@@ -42,6 +45,11 @@ class Lifecycle(Reporting):
     #: What every policy's constructor takes.
     policy_options: dict[str, Any]
     fixed_options: ClassVar[frozenset[str]]
+    #: Which of `actor_obs` and `critic_obs` it serves.
+    group_options: ClassVar[tuple[str, ...]] = ()
+    #: The groups that the options name, and those that the networks read.
+    asked_groups: Groups
+    observation_groups: Groups
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,6 +66,8 @@ class Lifecycle(Reporting):
         self._gradient_hooks: list[str] = []
         #: The step of the weights, if they were loaded for something else than `fit`.
         self.loaded_step: int | None = None
+        #: A checkpoint's, which prevail over any default.
+        self._stored_groups: Groups | None = None
 
     @property
     def _extensions(self) -> Mapping[str, Extension]:
@@ -71,6 +81,15 @@ class Lifecycle(Reporting):
     def build(self, spaces: Spaces) -> None:
         """Create `self.policy` and the other networks."""
         raise NotImplementedError
+
+    def perceptions(self) -> list[Perception]:
+        """The parts that read raw observations, each through a normaliser of its own."""
+        return [self.policy]
+
+    def _use_groups(self, chosen: Groups) -> None:
+        self.observation_groups = chosen
+        self.policy_options.pop("actor_obs", None)
+        self.policy_options |= {"actor_obs": chosen.actor_obs} if chosen.actor_obs else {}
 
     @property
     def built_for(self) -> Spaces | None:
@@ -112,7 +131,7 @@ class Lifecycle(Reporting):
             extension.host_algorithm = (run.algorithm,)
             self._unbuilt.setdefault(extension, {name for name, _ in extension.named_children()})
         if self.built_for is None:
-            self._build_for(data)
+            self._build_with_groups(data)
         elif not self.built_for.same_as(data.spaces):
             raise ConfigError(f"This {name} was built for an environment with other spaces.")
         self.policy.spaces = data.spaces  # The order of a flat mask may differ.
@@ -121,6 +140,19 @@ class Lifecycle(Reporting):
                 raise ConfigError(f"{extension.name} cannot extend {name}: {reason}")
             extension.build(run.algorithm)
         self._compiled_steps = CompiledSteps()
+
+    def _build_with_groups(self, data: DataSource) -> None:
+        plainly = self._stored_groups or self.asked_groups
+        usual = self._stored_groups or self.asked_groups.or_usual(data.spaces, self.group_options)
+        try:
+            self._use_groups(usual)
+            self._build_for(data)
+        except (ConfigError, TypeError):
+            # A default must not stop a run whose encoder, VAE or own policy needs the whole observation.
+            if usual == plainly or plainly.apart:
+                raise
+            self._use_groups(plainly)
+            self._build_for(data)
 
     def _build_for(self, data: DataSource) -> None:
         try:
@@ -151,7 +183,10 @@ class Lifecycle(Reporting):
 
     def on_fit_start(self) -> None:
         keep_freed_memory()
-        for remark in () if self.clock.ranks.rank else self.policy.loading_remarks():
+        remarks = groups.remarks(
+            self.policy.spaces, self.asked_groups, self.observation_groups, type(self).__name__
+        )
+        for remark in () if self.clock.ranks.rank else (*remarks, *self.policy.loading_remarks()):
             notice_once(remark)
         limit, by_value = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm == "value"
         self._clipping = Clipping(limit, by_value) if limit else None
@@ -187,6 +222,7 @@ class Lifecycle(Reporting):
         checkpoint["step"], checkpoint["env_steps"] = self.clock.step, self.clock.env_steps
         checkpoint["policy"] = self.policy.describe()
         checkpoint["policy_options"] = plain(self.policy_options)
+        checkpoint["groups"] = self.observation_groups._asdict()
         run, checkpoint["config"] = run_of(self.trainer), self.describe_run()
         checkpoint["add_ons"] = [key for key in CALLBACKS if key in run.add_ons]
         run.data.stamp(checkpoint)
@@ -217,9 +253,11 @@ class Lifecycle(Reporting):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = Spaces.from_description(checkpoint["policy"]["spaces"])
+        self._stored_groups = Groups(**checkpoint.get("groups", {}))
         if self.built_for is None:  # `load_from_checkpoint`, with no trainer.
             # A callback may have added some, which are not among the arguments.
             self.policy_options = checkpoint["policy_options"] | self.policy_options
+            self._use_groups(self._stored_groups)
             self.build(saved)
             self._modes.note_built(self)
             self._take_only_weights(checkpoint)
@@ -252,7 +290,8 @@ class Lifecycle(Reporting):
 
     def _prepare_to_play(self, run: Run, checkpoint: dict[str, Any], saved: Spaces) -> None:
         own, self.policy_options = self.policy_options, checkpoint["policy_options"] | self.policy_options
-        if run.data.read_like(saved) or own.keys() != self.policy_options.keys():
+        regrouped = self.observation_groups != self._stored_groups
+        if run.data.read_like(saved) or own.keys() != self.policy_options.keys() or regrouped:
             self._rebuild(run)
         self._take_only_weights(checkpoint)
         checkpoint.pop(data_key(checkpoint) or "", None)
@@ -277,5 +316,5 @@ class Lifecycle(Reporting):
         from_stored_keys(checkpoint, run.data, callbacks_of(self.trainer))
         count_rounds(self.trainer, checkpoint["global_step"] - self.trainer.global_step)
         self._unreported = dict(checkpoint.get("unreported", {}))
-        if run.data.read_like(saved):
+        if run.data.read_like(saved) or self.observation_groups != self._stored_groups:
             self._rebuild(run)

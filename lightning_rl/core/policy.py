@@ -1,10 +1,8 @@
 """The policy: everything between a raw observation and a valid action, in one standalone module."""
 
 import copy
-import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -12,28 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.config.registry import POLICIES, PREPROCESSORS, policy_name
+from lightning_rl.config.registry import POLICIES, policy_name
 from lightning_rl.core.arguments import KeepsArguments, code_in, importable, store_call, with_fallback
 from lightning_rl.core.batches import Rollout, Transitions
+from lightning_rl.core.groups import narrowed
 from lightning_rl.core.modes import evaluating
+from lightning_rl.core.perception import Perception
 from lightning_rl.envs.inputs import read_input
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import forbid, group_choices, sample_choices
 from lightning_rl.functional.tensors import Observation, State, merge_steps, rows, stack
-from lightning_rl.imports import import_object, path_of, plain
+from lightning_rl.imports import plain
 from lightning_rl.networks.actions import ActionMap
 from lightning_rl.networks.encoders import DefaultEncoder
-from lightning_rl.networks.preprocess import Preprocess
 from lightning_rl.spaces import MASK, Spaces
 
 #: Rows per pass of `gather_statistics`. Each moves a batch norm's by its momentum, so there should be many.
 STATISTICS_BATCH = 64
-#: From an encoder's path to its class. While a file is loaded, its caller's classes and trust decide.
-find_encoder: ContextVar[Callable[[str], Any]] = ContextVar("find_encoder", default=import_object)
 
 
-class Policy(KeepsArguments, nn.Module):
+class Policy(KeepsArguments, Perception):
     """Maps (raw observation, state, first-step flag) to (action, state), and never changes in doing so.
 
     Stacked frames, recurrent memory and correlated noise all live in the state, so callers pass single
@@ -57,40 +54,35 @@ class Policy(KeepsArguments, nn.Module):
         default_encoder: tuple[type[nn.Module], dict[str, Any]] = (DefaultEncoder, {}),
         vae: dict[str, Any] | None = None,
         keep_shapes: bool = False,
+        actor_obs: Sequence[str] | None = None,
     ) -> None:
-        super().__init__()
-        self.spaces = spaces
-        self.frame_stack = frame_stack
+        if vae and actor_obs:
+            raise ConfigError("--vae.latents cannot be combined with --model.actor_obs. Use --vae.keys.")
+        reading = (narrowed(spaces, actor_obs, "actor_obs"), normalize_observations, frame_stack)
+        super().__init__(
+            *reading,
+            encoder,
+            encoder_kwargs,
+            default_encoder=default_encoder,
+            vae=vae,
+            keep_shapes=keep_shapes,
+        )
+        self.spaces, self.actor_obs, self.frame_stack = spaces, actor_obs, frame_stack
         self.options: dict[str, Any] = {
             "normalize_observations": normalize_observations,
             "frame_stack": frame_stack,
             "encoder": encoder,
             "encoder_kwargs": encoder_kwargs,
         }
-        reading = (spaces, frame_stack, normalize_observations)
-        self.preprocess: Preprocess = (
-            pkgutil.resolve_name(PREPROCESSORS["vae"])(*reading, **vae) if vae else Preprocess(*reading)
-        )
-        if vae:
-            self.options["vae"] = vae
-        if keep_shapes:
-            self.options["keep_shapes"] = True
-        if encoder:
-            self.preprocess.serve_own_encoder(keep_shapes)
+        rarer = {"vae": vae, "keep_shapes": keep_shapes, "actor_obs": actor_obs}
+        self.options |= {name: value for name, value in rarer.items() if value}
         self.action_map = ActionMap(spaces)
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
-        shapes = self.preprocess.shapes
-        encoder_class, arguments = (find_encoder.get()(encoder), {}) if encoder else default_encoder
-        try:
-            self.encoder: nn.Module = encoder_class(dict(shapes), **(arguments | (encoder_kwargs or {})))
-            with torch.no_grad(), evaluating(self.encoder):
-                sample = self.encoder({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
-            _, self.features = sample.shape
-        except Exception as error:
-            raise ConfigError(
-                f"The encoder {path_of(encoder_class)} must take the input shapes {shapes} and map a dict of "
-                f"such batches to [batch, features], but: {error}"
-            ) from error
+
+    @property
+    def needed_spaces(self) -> Spaces:
+        """`spaces`, with only the keys that acting needs."""
+        return self.spaces.only(self.actor_obs)
 
     @property
     def device(self) -> torch.device:
@@ -125,16 +117,18 @@ class Policy(KeepsArguments, nn.Module):
             )
 
     def copy_for(self, spaces: Spaces, where: str) -> "Policy":
-        """A copy in eval mode for `spaces`, which are `like` its own. It obeys a mask that is new to it."""
+        """A copy in eval mode for `spaces`, which are `like` its own. It obeys a mask that is new to it.
+
+        With `actor_obs`, the observation's other keys may be any.
+        """
         mine = self.spaces
         if spaces.masked and not mine.masked and mine.heeds_masks:
             mine = replace(mine, observation=spaces.observation, masked=True)
-        if not self.spaces.serves(spaces) or mine.masked != spaces.masked:
-            raise ConfigError(
-                f"The policy takes {self.spaces.summary()}, but {where} has {spaces.summary()}."
-            )
+        needed = self.needed_spaces
+        if not needed.serves(spaces.only(self.actor_obs)) or mine.masked != spaces.masked:
+            raise ConfigError(f"The policy takes {needed.summary()}, but {where} has {spaces.summary()}.")
         policy = copy.deepcopy(self).eval()
-        policy.spaces = mine
+        policy.spaces = replace(mine, observation=spaces.observation) if self.actor_obs else mine
         return policy
 
     def initial_state(self, batch: int) -> State:
@@ -153,7 +147,8 @@ class Policy(KeepsArguments, nn.Module):
         if self.frame_stack == 1:
             return obs, state
         obs, state = dict(obs), dict(state)
-        for name in self.preprocess.names:
+        # A critic's keys are stacked too, where they are given.
+        for name in [leaf.name for leaf in self.spaces.inputs if leaf.name in obs]:
             frame = obs[name].unsqueeze(1)
             earlier = torch.where(rows(first, frame), frame, state[f"frames_{name}"])
             obs[name] = torch.cat([earlier, frame], 1)
@@ -172,10 +167,6 @@ class Policy(KeepsArguments, nn.Module):
             following.append(self.stack(next_obs, state, torch.zeros_like(first))[0])
         return stack(seen), stack(following)
 
-    def encode(self, obs: Observation) -> Tensor:
-        """Features of a batch of stacked observations."""
-        return self.encoder(self.preprocess(obs))
-
     @torch.no_grad()
     def gather_statistics(self, rollout: Rollout) -> None:
         """Show the encoder a rollout in shuffled batches. In train mode, that updates its batch norms."""
@@ -190,6 +181,10 @@ class Policy(KeepsArguments, nn.Module):
     ) -> tuple[Tensor, State]:
         """Returns (flat action, next state). An action is numbers in units of ±1, then choice indices."""
         raise NotImplementedError
+
+    def having_taken(self, state: State, action: Tensor) -> State:
+        """The state that `act` returned, if another flat action than its own was then taken."""
+        return state
 
     def act_randomly(self, obs: Observation, state: State, first: Tensor) -> tuple[Tensor, State]:
         """A uniformly random valid action, for the warm-up."""
@@ -269,8 +264,12 @@ class Policy(KeepsArguments, nn.Module):
 
     def _read(self, observation: Any, mask: Any, acting: bool = True) -> tuple[Observation, bool]:
         """Through training's own reader. Unless `acting`, no mask is owed."""
+        spaces = self.needed_spaces
+        given = list(map(str, observation.keys())) if isinstance(observation, Mapping) else spaces.keys
+        if self.actor_obs and (missing := [key for key in spaces.keys if key not in given]):
+            raise ValueError(f"The policy needs {', '.join(missing)}, which this observation lacks.")
         try:
-            arrays, batched = read_input(self.spaces, observation, mask, acting)
+            arrays, batched = read_input(spaces, observation, mask, acting)
         except EnvironmentFault as error:
             raise ValueError(f"The policy cannot read this input: {error}.") from None
         return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}, batched

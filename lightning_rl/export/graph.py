@@ -52,7 +52,7 @@ class PolicyGraph(nn.Module):
             raise ConfigError(
                 "This run's policy acts at random, and only deterministic actions are exported."
             )
-        self.policy, spaces = policy, policy.spaces
+        self.policy, spaces = policy, policy.needed_spaces
         self._taken = {MASK, EPISODE_START, *(leaf.name for leaf in spaces.mask_leaves)}
         self.observations = [self._leaf_port("observation", leaf) for leaf in spaces.inputs]
         self.actions = [self._leaf_port("action", leaf) for leaf in spaces.action.leaves]
@@ -85,7 +85,7 @@ class PolicyGraph(nn.Module):
     @torch.no_grad()
     def _changing_state(self) -> list[str]:
         """Exploration noise is state too, but a deterministic step hands it back untouched."""
-        fields = self.policy.spaces.fields
+        fields = self.policy.needed_spaces.fields
         obs = {name: torch.from_numpy(np.ones((1, *shape), dtype)) for name, (shape, dtype) in fields.items()}
         _, after = self.policy(obs, dict(self._initial), torch.ones(1, dtype=torch.bool), True)
         return [name for name, before in self._initial.items() if after[name] is not before]
@@ -100,7 +100,7 @@ class PolicyGraph(nn.Module):
         return [np.zeros((batch, *port.shape), port.dtype) for port in self.inputs]
 
     def forward(self, *arrays: Tensor) -> Tensor | Sequence[Tensor]:
-        given, batch, spaces = iter(arrays), arrays[0].shape[0], self.policy.spaces
+        given, batch, spaces = iter(arrays), arrays[0].shape[0], self.policy.needed_spaces
         obs = {x.name: _widened(next(given).to(_torch_dtype(x.stored_dtype))) for x in spaces.inputs}
         if self.masks:
             flags = [next(given).bool().reshape(batch, -1) for _ in self.masks]

@@ -61,7 +61,7 @@ def _deviation(port: Port, got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 @torch.no_grad()
 def verify(graph: PolicyGraph, run: Runner) -> float:
     """Feed both the same sequences, each carrying its own state. Returns the largest continuous error."""
-    policy, spaces, rng = graph.policy, graph.policy.spaces, np.random.default_rng(0)
+    policy, spaces, rng = graph.policy, graph.policy.needed_spaces, np.random.default_rng(0)
     normalizers = [
         next((part for part in reader.modules() if isinstance(part, Normalizer)), None)
         for reader in policy.preprocess.inputs

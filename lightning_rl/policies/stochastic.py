@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.policy import Policy
 from lightning_rl.functional.distributions import MixedDistribution, forbid
-from lightning_rl.functional.tensors import Observation, State, merge_steps, split_rows
-from lightning_rl.networks.encoders import ENCODED_AT_ONCE
+from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.spaces import MASK, Spaces
 
@@ -23,6 +22,7 @@ class Encoded(NamedTuple):
     next_features: Tensor
     #: The recurrent state before each step.
     memory: Tensor | None
+    next_obs: Observation
 
 
 class StochasticPolicy(Policy):
@@ -77,6 +77,10 @@ class StochasticPolicy(Policy):
         assert self.gru is not None
         return self.gru(features, memory * ~first.unsqueeze(-1)).float()
 
+    def memory_in(self, features: Tensor) -> Tensor:
+        """The columns of the heads' features that are the memory; none if there is none."""
+        return features[..., self.features - self.memory_size :]
+
     def unroll(self, features: Tensor, memory: Tensor, first: Tensor) -> Tensor:
         """The memory after each step of [time, batch, ...] sequences."""
         memories = []
@@ -112,22 +116,18 @@ class StochasticPolicy(Policy):
     def encode_rollout(self, rollout: Rollout) -> Encoded:
         """Recompute what acting saw. Doing so in one batch is cheaper than storing it step by step."""
         obs, next_obs = self.stack_rollout(rollout)
-        features, next_features = self._features(obs), self._features(next_obs)
+        features, next_features = self.encode_steps(obs), self.encode_steps(next_obs)
         if not self.memory_size:
-            return Encoded(obs, features, next_features, None)
+            return Encoded(obs, features, next_features, None, next_obs)
         after = self.unroll(features, rollout.state["memory"], rollout.first)
         ongoing = torch.zeros_like(rollout.first).flatten()
         ahead = self.remember(next_features.flatten(0, 1), after.flatten(0, 1), ongoing).view_as(after)
         before = torch.cat([rollout.state["memory"].unsqueeze(0), after[:-1]])
-        return Encoded(obs, torch.cat([features, after], -1), torch.cat([next_features, ahead], -1), before)
+        features, next_features = torch.cat([features, after], -1), torch.cat([next_features, ahead], -1)
+        return Encoded(obs, features, next_features, before, next_obs)
 
     @torch.no_grad()
     def log_prob(self, rollout: Rollout) -> Tensor:
         """Of each action in a rollout. Runners that work ahead of the learner send it along."""
         seen = self.encode_rollout(rollout)
         return self.distribution(seen.features, seen.obs).log_prob(rollout.action)
-
-    def _features(self, obs: Observation) -> Tensor:
-        shape = next(iter(obs.values())).shape[:2]
-        chunks = split_rows(merge_steps(obs), ENCODED_AT_ONCE)
-        return torch.cat(list(map(self.encode, chunks))).unflatten(0, shape)

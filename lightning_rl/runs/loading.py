@@ -13,7 +13,8 @@ import torch
 
 from lightning_rl.config.registry import POLICIES
 from lightning_rl.core.arguments import SCRIPTS, restore
-from lightning_rl.core.policy import Policy, find_encoder
+from lightning_rl.core.perception import find_encoder
+from lightning_rl.core.policy import Policy
 from lightning_rl.core.resuming import last_name
 from lightning_rl.errors import CheckpointError, ConfigError, notices, suggest
 from lightning_rl.imports import allow_local_imports, import_object

@@ -2,17 +2,18 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict
 
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.spaces.description import describe_space, restore_space
 from lightning_rl.spaces.images import Channels, guess_by_shorter_end
-from lightning_rl.spaces.layout import MASK, Layout, Leaf, label
+from lightning_rl.spaces.layout import MASK, Layout, Leaf, children, label
 from lightning_rl.spaces.masks import MaskReader
 
 #: What other libraries call a mask.
@@ -136,6 +137,25 @@ class Spaces:
             declared=self.declared or self.action,
             heeds_masks=self.heeds_masks and other.heeds_masks,
         )
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """A Dict observation's own keys, as text; none for any other."""
+        space = self.observation.space
+        return list(map(str, children(space) or ())) if isinstance(space, Dict) else []
+
+    def only(self, keys: Collection[str] | None) -> "Spaces":
+        """With those of a Dict observation's keys that are listed, and any mask. None is all of them."""
+        if keys is None or not self.keys:
+            return self
+        if (wanted := frozenset([*keys, *[MASK] * self.masked])) not in self._parts:
+            self._parts[wanted] = replace(self, observation=self.observation.only(wanted))
+        return self._parts[wanted]
+
+    @cached_property
+    def _parts(self) -> dict[frozenset[str], "Spaces"]:
+        """`predict` asks for one at every step."""
+        return {}
 
     def same_as(self, other: "Spaces") -> bool:
         """Whether networks built for the one are those built for the other."""

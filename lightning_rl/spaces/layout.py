@@ -1,7 +1,8 @@
 """The leaves of a nested space."""
 
+import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -97,6 +98,14 @@ class Layout:
             if (leaf := mine.get(theirs.path)) and _comparable(leaf, theirs)
         }
         return Layout(_reordered(self.space, other.space), channels)
+
+    def only(self, keys: Collection[str]) -> "Layout":
+        """These keys of a Dict. Their leaves keep their names."""
+        assert isinstance(self.space, spaces.Dict)
+        part = copy.copy(self)
+        part.space = spaces.Dict([(k, x) for k, x in self.space.items() if str(plain_key(k)) in keys])
+        part.leaves = [leaf for leaf in self.leaves if str(leaf.path[0]) in keys]
+        return part
 
     def _new_name(self, path: Path) -> str:
         # Keys may be anything, but names must suit TensorDict, ONNX and nn.Module.

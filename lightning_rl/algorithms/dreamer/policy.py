@@ -71,6 +71,9 @@ class LatentPolicy(Policy):
         action = self.distribution(latent, obs[MASK] if self.spaces.masked else None).sample(deterministic)
         return action, {"latent": latent, "action": action}
 
+    def having_taken(self, state: State, action: Tensor) -> State:
+        return state | {"action": action}
+
     def act_randomly(self, obs: Observation, state: State, first: Tensor) -> tuple[Tensor, State]:
         action, _ = super().act_randomly(obs, state, first)
         return action, {"latent": self.perceive(obs, state, first, sample=True), "action": action}
