@@ -87,6 +87,12 @@ class WarmStart(RunCallback):
                     f"{self.run} has the parts {', '.join(before)}, and this run has {', '.join(after)}. "
                     "They cannot be matched by name, so the weights go by that order."
                 )
+        for option, keys in algorithm.observation_groups._asdict().items():
+            if set(keys or ()) != set((earlier := saved.get("groups", {}).get(option)) or ()):
+                notices.warning(
+                    f"{self.run} had --model.{option} {earlier}, and this run has {keys}. Its weights are "
+                    "given those inputs in place of their own."
+                )
         if was.continuous and was.describe()["action"] != now.describe()["action"]:
             notices.warning(
                 f"{self.run} acted in {was.action.space}, and this run acts in {now.action.space}. Actions "

@@ -123,7 +123,7 @@ class Bonus(Extension):
             steps, discounts = cast(Unrolling, drawn.source).steps(drawn.rows)
         obs, next_obs = steps.obs, steps.next_obs
         if algorithm.frame_stack > 1:
-            stacked = algorithm.policy.preprocess.names
+            stacked = [leaf.name for leaf in algorithm.policy.spaces.inputs]
             obs, next_obs = (
                 {k: v[:, -1] if k in stacked else v for k, v in o.items()} for o in (obs, next_obs)
             )

@@ -130,7 +130,8 @@ class OfflineDataModule(RoundDataModule):
         algorithm = self.current_run.algorithm
         refuse_extensions("--data.dataset", algorithm)
         if not self._measured:
-            self.sampler.measure(algorithm.policy.preprocess)
+            for part in algorithm.perceptions():
+                self.sampler.measure(part.preprocess)
             self._measured = True
         # The first round may be a short one.
         steps = self._steps_in_epoch() and self._steps_in_epoch() + self.clock.step % ROUND_UPDATES

@@ -205,7 +205,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         if self.prefill is not None:
             refuse_extensions("--data.prefill", algorithm)
             if saved is None:
-                self.prefill.measure(algorithm.policy.preprocess)
+                for part in algorithm.perceptions():
+                    self.prefill.measure(part.preprocess)
         assert self.envs is not None
         if self.runners.count:
             self.collector = RunnerPool(self.source, self._shares, self.runners, algorithm)

@@ -15,6 +15,7 @@ from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.features.goals.episode_ends import EpisodeEnds
 from lightning_rl.functional.returns import n_step_return
 from lightning_rl.functional.tensors import Observation, rows
+from lightning_rl.spaces.layout import DESIRED
 
 Strategy = Literal["future", "final"]
 
@@ -66,13 +67,16 @@ class Relabelling(Extension):
         replay, others = algorithm.needs.replay, algorithm.extensions.values()
         if replay and replay.n_step > 1 and any(isinstance(part, Bonus) for part in others):
             return "with a bonus, --model.n_step must be 1."
+        if any(keys is not None and DESIRED not in keys for keys in algorithm.observation_groups):
+            return f"--model.actor_obs and --model.critic_obs must each list {DESIRED}."
         return transitions_refusal(algorithm)
 
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
         self.goals.observe(algorithm, rollout)
         # The networks will be given achieved goals as desired ones, so their statistics must cover those.
         reached = rollout.obs | {self.goals.desired: rollout.next_obs[self.goals.achieved]}
-        algorithm.policy.preprocess.observe(reached, algorithm.clock.ranks)
+        for part in algorithm.perceptions():
+            part.preprocess.observe(reached, algorithm.clock.ranks)
 
     @torch.no_grad()
     def rewrite_drawn(self, algorithm: Algorithm, drawn: Drawn) -> Transitions:
