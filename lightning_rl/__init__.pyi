@@ -1,5 +1,6 @@
 from .algorithms.awac import AWAC as AWAC
 from .algorithms.bc import BC as BC
+from .algorithms.distillation import Distillation as Distillation
 from .algorithms.dqn import DQN as DQN
 from .algorithms.dreamer.algorithm import DreamerV3 as DreamerV3
 from .algorithms.dreamer.report import Report as Report

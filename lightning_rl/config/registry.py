@@ -27,6 +27,7 @@ BASE = Parts(
         "bc": "algorithms.bc:BC",
         "awac": "algorithms.awac:AWAC",
         "iql": "algorithms.iql:IQL",
+        "distillation": "algorithms.distillation:Distillation",
     },
     sections={
         "mlflow": Section("callbacks.tracking:MLflowTracking", Stage.RECORD, "enabled"),
