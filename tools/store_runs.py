@@ -65,6 +65,9 @@ RUNS = {
     "distance": f"--model Distance {TRAILS.format('model')} --model.near 2 --model.far 2 {WANDER} {POLE}",
     "locomotion": f"--model Locomotion {TRAILS.format('model')} {WANDER} {POLE}",
     "awac-prefill": f"--model AWAC {NETWORK} {REPLAY} {PENDULUM} --data.prefill data/pendulum",
+    "distillation": f"--model Distillation {NETWORK} {ONLINE} {PENDULUM} --model.teacher data/teacher.ckpt",
+    "sac-groups": f"--model SAC {NETWORK} {REPLAY} --data.env LightningRL/Reach-v0 "
+    "--model.actor_obs [observation] --model.critic_obs [observation,desired_goal]",
     "bc": f"--model BC {OFFLINE}",
     "iql": f"--model IQL {OFFLINE} {PENDULUM} {PLAYED}",
     "vae": f"--model VAE {OFFLINE} --model.latents 1",
@@ -151,6 +154,8 @@ def main() -> None:
         for name in [*RUNS, "python"]:
             if (path := Path("runs", name)).exists():
                 continue
+            if name == "distillation":  # Beside the data sets, which go wherever a run is copied.
+                shutil.copy(RunFolder("runs/ppo-recurrent-rnd").best, "data/teacher.ckpt")
             if name == "python":
                 _from_python(path)
             else:

@@ -30,6 +30,7 @@ MODELS = dict.fromkeys(["DQN", "SAC", "TD3", "AWAC", "IQL", "BC"], TINY) | {
     "PolicyGradient": "--model.hidden [8] --model.value_steps 1",
     "DreamerV3": "--model.batch_size 2 --model.length 4 --model.horizon 2 --model.deter 8 --model.hidden 8 "
     "--model.latents 2 --model.classes 2 --model.depth 1 --model.bins 5 --report.every 0",
+    "Distillation": "--model.hidden [8] --model.epochs 1 --model.teacher teacher",
     "RandomAgent": "--model.repeat 2",
     "Distance": f"{TRAILS.format('model')} --model.near 2 --model.far 3",
     "Locomotion": TRAILS.format("model"),
@@ -103,6 +104,9 @@ def test_the_plan_holds_every_supported_cell():
 def train_and_resume(combination, observations):
     """Train, copying the folder just after the checkpoint on the way; then resume the copy."""
     line, whole, copy = command_line(combination, observations), RunFolder("whole"), RunFolder("copy")
+    if combination.algorithm == "Distillation":
+        teacher = command_line(Combination("PPO", "local", combination.actions), observations)
+        fit(f"{teacher} --steps 128 --model.recurrent true --model.memory_size 4", "teacher")
 
     def keep(trainer, model, *args):
         if model.clock.step == (10 if model.clock.offline else 640):

@@ -32,6 +32,7 @@ BASES = {
         "bins": 6,
     }
     | {"latents": 2, "classes": 4, "depth": 2, "lr_warmup": 2, "lr": 0.01},
+    "Distillation": SMALL | {"recurrent": True, "memory_size": 4, "sequence_length": 4, "teacher": "0.ckpt"},
     "Distance": TRAILS | {"near": 4, "far": 8},
     "Locomotion": TRAILS,
     "BC": SMALL,
@@ -53,6 +54,11 @@ OTHER = {
     "minibatches": 4,
     "critic_hidden": [3],
     "desired_kl": 1e3,
+    "actor_obs": ["achieved_goal"],
+    "critic_obs": ["achieved_goal"],
+    "critic_encoder": "tests.integration.test_options.Squashing",
+    "critic_encoder_kwargs": {"gain": 2},
+    "teacher": "1.ckpt",
     "size": "12m",
     "channels": [3],
     "keys": ["achieved_goal"],
@@ -62,16 +68,23 @@ OTHER = {
 REFUSED = {(name, "frame_stack") for name in ("DreamerV3", "MetaAWAC", "VAE")}
 REFUSED |= {("VAE", "encoder"), ("VAE", "encoder_kwargs")}
 REFUSED |= {(name, "keep_shapes") for name in ALGORITHMS}  # With no encoder of the user's own.
+REFUSED |= {(name, "actor_obs") for name in ("DreamerV3", "MetaAWAC", "VAE", "Distance", "Locomotion")}
+#: What an option needs beside it.
+WITH = {
+    "desired_kl": {"lr_schedule": "adaptive"},
+    "critic_encoder_kwargs": {"critic_encoder": OTHER["critic_encoder"]},
+}
 DATA = {"episodes": 4}
 ENV = "tests.support.anything:Anything"
 
 
 class Squashing(torch.nn.Module):
-    def __init__(self, shapes):
+    def __init__(self, shapes, gain=1):
         super().__init__()
+        self.gain = gain
 
     def forward(self, inputs):
-        return torch.cat([part.flatten(1).tanh() for part in inputs.values()], -1)
+        return self.gain * torch.cat([part.flatten(1).tanh() for part in inputs.values()], -1)
 
 
 def other(name, hint, value):
@@ -101,16 +114,19 @@ def outcome(name, options):
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "RandomAgent"])  # It has no weights.
 def test_every_option_of_an_algorithm_changes_what_it_learns(name):
     base, idle = BASES[name], []
+    for seed in range(2 * (name == "Distillation")):
+        kinds = {"observations": "nested", "actions": "bounded"}
+        train(rl.PPO(), ENV, 8, seed=seed, env_kwargs=kinds, rollout_steps=1).save_checkpoint(f"{seed}.ckpt")
     usual = outcome(name, base)
     assert torch.equal(outcome(name, base), usual)
     for action in model_parser(getattr(rl, name))._actions:
-        # Compiling should change nothing. A size only fills in what is not given.
-        if (option := action.dest.removeprefix("model.")) in (action.dest, "compile"):
+        # Compiling and trust should change nothing. A size only fills in what is not given.
+        if (option := action.dest.removeprefix("model.")) in (action.dest, "compile", "trust_code"):
             continue
         value = other(option, action._typehint, base.get(option, action.default))
         value = {"depth": 1} if (name, option) == ("DreamerV3", "encoder_kwargs") else value
         given = {key: base[key] for key in base if option != "size" or key != "depth"}
-        given |= {"lr_schedule": "adaptive"} if option == "desired_kl" else {}
+        given |= WITH.get(option, {})
         if (name, option) in REFUSED:
             with pytest.raises(rl.ConfigError, match=option.removesuffix("_kwargs")):
                 outcome(name, given | {option: value})
