@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from lightning_rl.algorithms.minibatches import Batch, encode_minibatch, shuffled
+from lightning_rl.algorithms.minibatches import Batch, shuffled, unroll
 from lightning_rl.config.schema import Count, Positive, UsedWith, between, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
@@ -163,7 +163,10 @@ class Distillation(Algorithm):
             self.learn(self.step, minibatch)
 
     def step(self, batch: Batch) -> Metrics:
-        features, batch = encode_minibatch(self.policy, batch)
+        if self.memory_size:
+            features, batch = unroll(self.policy, batch)
+        else:
+            features = self.policy.encode(batch["obs"])
         pi, count = self.policy.distribution(features, batch["obs"]), self.policy.continuous
         numbers, choices = batch["label"][:, :count], batch["label"][:, count:].long().unsqueeze(-1)
         errors = [(pi.mean - numbers).square()] if count else []

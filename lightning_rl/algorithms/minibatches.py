@@ -33,10 +33,8 @@ def shuffled(data: Batch, epochs: int, size: int, length: int, count: int | None
         yield from split_rows(each(partial(torch.index_select, dim=0, index=order), data), size)
 
 
-def encode_minibatch(policy: StochasticPolicy, batch: Batch) -> tuple[Tensor, Batch]:
-    """The policy's features, through any memory; and the minibatch as single steps."""
-    if "memory" not in batch:
-        return policy.encode(batch["obs"]), batch
+def unroll(policy: StochasticPolicy, batch: Batch) -> tuple[Tensor, Batch]:
+    """Features through the memory of [sequence, time, ...] data, and that data as single steps."""
     steps = merge_steps(batch)
     features = policy.encode(steps["obs"])
     by_time = features.unflatten(0, batch["first"].shape).transpose(0, 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.algorithms.advantages import estimate_advantages, with_memory
-from lightning_rl.algorithms.minibatches import Batch, encode_minibatch, shuffled
+from lightning_rl.algorithms.minibatches import Batch, shuffled, unroll
 from lightning_rl.config.schema import (
     Count,
     NonNegative,
@@ -227,7 +227,10 @@ class PPO(ActorCritic):
         return shuffled(data, self.epochs, self.batch_size, self.sequence_length, self.minibatch_count)
 
     def step(self, batch: Batch) -> Metrics:
-        features, batch = encode_minibatch(self.policy, batch)
+        if self.memory_size:
+            features, batch = unroll(self.policy, batch)
+        else:
+            features = self.policy.encode(batch["obs"])
         weight, advantage = batch["weight"], batch["advantage"]
         if self.normalize_advantages and self.advantages_over == "minibatch":
             advantage = losses.standardize(advantage, weight)

@@ -1,10 +1,12 @@
 """The call that made a policy, as data that a weights-only checkpoint holds, and back."""
 
 import contextlib
+import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import PurePath
+from enum import Enum
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -36,6 +38,15 @@ def importable(path: str) -> bool:
     return ":" in path or (module in sys.modules and module not in SCRIPTS)
 
 
+def _fields(value: Any) -> dict[str, Any] | None:
+    """The arguments that make a dataclass, a named tuple or a member of an enum again."""
+    if isinstance(value, Enum):
+        return {"value": value.value}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
+
+
 def _stored(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.Size):
         return value
@@ -51,8 +62,10 @@ def _stored(value: Any) -> Any:
         return {KIND: "array", "value": torch.from_numpy(value.copy())}
     if isinstance(value, Spaces):
         return {KIND: "spaces"}
-    if isinstance(value, PurePath):
-        return str(value)
+    if isinstance(value, Path):
+        return {KIND: "path", "value": str(value)}
+    if (fields := _fields(value)) is not None:
+        return {KIND: "record", "class": _stored(type(value)), "fields": _stored(fields)}
     if isinstance(value, torch.device):
         return {KIND: "device"}
     named = inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value)
@@ -78,12 +91,16 @@ def store_call(kind: type, call: Call) -> dict[str, Any]:
         if x.name not in given and x.default is not x.empty and x.kind is not x.POSITIONAL_ONLY
     }
     stored: dict[str, Any] = {"args": [None] * len(args), "kwargs": {}, "unsaved": []}
-    for key, value in [*enumerate(args), *(defaults | kwargs).items()]:
-        try:
-            stored["kwargs" if isinstance(key, str) else "args"][key] = _stored(value)
-        except _Unstorable:
-            if key not in defaults:
-                stored["unsaved"].append(key if isinstance(key, str) else f"number {key + 1}")
+    for name, default in defaults.items():
+        with contextlib.suppress(_Unstorable):
+            if not any(code_in(value := _stored(default))):  # The class brings its own code.
+                stored["kwargs"][name] = value
+    for part, values in (("args", dict(enumerate(args))), ("kwargs", kwargs)):
+        for key, value in values.items():
+            try:
+                stored[part][key] = _stored(value)
+            except _Unstorable:
+                stored["unsaved"].append(f"number {key + 1}" if isinstance(key, int) else key)
     return stored
 
 
@@ -122,6 +139,10 @@ def restore(value: Any, spaces: Spaces, find: Callable[[str], Any]) -> Any:
             return torch.device("cpu")  # Where every policy is loaded.
         case "array":
             return value["value"].numpy().copy()
+        case "path":
+            return Path(value["value"])
+        case "record":
+            return restore(value["class"], spaces, find)(**restore(value["fields"], spaces, find))
         case "code":
             return find(value["value"])
     return {key: restore(part, spaces, find) for key, part in value.items()}

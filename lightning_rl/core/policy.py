@@ -112,7 +112,7 @@ class Policy(KeepsArguments, Perception):
         if unsaved := arguments.get("unsaved"):
             yield (
                 f"{type(self).__name__}'s argument {', '.join(unsaved)} is not saved, since it is not "
-                "made of numbers, text, arrays, classes and named functions. Give it again when loading: "
+                "plain data, a class or a named function. Give it again when loading: "
                 f"load_policy(RUN, classes=[functools.partial({type(self).__name__}, …)])."
             )
 

@@ -1,8 +1,11 @@
 """Policies and encoders of a user's own come back from a checkpoint."""
 
+import enum
 import sys
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -77,9 +80,35 @@ def test_a_subclass_is_rebuilt_with_its_own_arguments(make, caplog):
     assert "load_policy" not in caplog.text
 
 
+class Mode(enum.Enum):
+    FAST = "fast"
+
+
+class Sizes(NamedTuple):
+    width: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    sizes: Sizes
+    mode: Mode
+    folder: Path
+
+
+class Configured(Wide):
+    def __init__(self, spaces, settings, **options):
+        super().__init__(spaces, settings.sizes.width, **options)
+        self.settings = settings
+
+
+def test_records_come_back_in_their_own_types():
+    trained(partial(Configured, settings=(settings := Settings(Sizes(3), Mode.FAST, Path("a")))))
+    assert load_policy("own.ckpt", classes=[Configured, Settings, Sizes, Mode]).settings == settings
+
+
 def test_a_default_that_changes_later_does_not_change_a_saved_policy(monkeypatch):
     policy = trained(Wide)
-    monkeypatch.setattr(Wide.__init__, "__defaults__", (9, torch.cos, None))
+    monkeypatch.setattr(Wide.__init__, "__defaults__", (9, torch.tanh, None))
     assert_acts_alike(load_policy("own.ckpt", trust_code=True), policy)
 
 
@@ -147,13 +176,13 @@ def test_a_class_inside_a_function_is_warned_of_and_can_be_given(caplog):
 
     policy = trained(Local)
     assert "classes=[Local]" in caplog.text
-    assert_acts_alike(load_policy("own.ckpt", classes=[Local, torch.tanh]), policy)
+    assert_acts_alike(load_policy("own.ckpt", classes=[Local]), policy)
 
 
 def test_giving_the_policys_class_does_not_trust_the_files_encoder():
     trained(Wide, encoder=Encoder)
     with pytest.raises(CheckpointError, match=r"Encoder.*trust_code"):
-        load_policy("own.ckpt", classes=[Wide, torch.tanh])
+        load_policy("own.ckpt", classes=[Wide])
 
 
 def test_evaluate_finds_a_policy_beside_its_algorithm_in_another_folder(monkeypatch, capsys):
