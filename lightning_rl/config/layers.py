@@ -25,7 +25,7 @@ TEXT = {
     "mlflow.run_name",
 }
 #: Options that hold whatever the user puts in them.
-FREE_FORM = ("data.env_kwargs", "model.encoder_kwargs", "mlflow.tags")
+FREE_FORM = ("data.env_kwargs", "model.encoder_kwargs", "model.critic_encoder_kwargs", "mlflow.tags")
 #: Data options that only make sense with the algorithm that they were written for.
 TIED_TO_MODEL = {
     "num_envs",
