@@ -10,6 +10,7 @@ from lightning_rl.cli import program
 from lightning_rl.cli.common.launching import MAX_RUNS, add_engine_options, launching, make_pool
 from lightning_rl.cli.common.parser import Parser, count, whole
 from lightning_rl.config.layers import flag_value, read_request
+from lightning_rl.config.scalars import VERBATIM
 from lightning_rl.errors import ConfigError, TrainingError, notices
 from lightning_rl.studies import configs
 
@@ -74,6 +75,12 @@ def main(args: list[str]) -> None:
     print(f"  Next:    {program()} compare {shlex.quote(str(path))}")
 
 
+def _as_flag(name: str, node: yaml.Node, listed: str) -> str:
+    if isinstance(node, yaml.ScalarNode) and VERBATIM.fullmatch(name):
+        return node.value  # Such a flag would keep the quotes that protect a comma.
+    return listed[node.start_mark.index : node.end_mark.index]
+
+
 def read_grid(entries: list[str]) -> dict[str, list[str]]:
     """Each option's values, as they would be typed. A comma inside brackets or quotes does not split."""
     grid = {}
@@ -83,7 +90,7 @@ def read_grid(entries: list[str]) -> dict[str, list[str]]:
         try:
             tree = yaml.compose(listed, yaml.SafeLoader)
             nodes = tree.value if isinstance(tree, yaml.SequenceNode) else []
-            values = [listed[node.start_mark.index : node.end_mark.index] for node in nodes]
+            values = [_as_flag(name, node, listed) for node in nodes]
         except (yaml.YAMLError, RecursionError):
             values = []
         if not (name and values):

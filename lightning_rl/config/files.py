@@ -1,77 +1,24 @@
 """Presets and YAML files, read as people write them."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from lightning_rl.config.loader import MAX_BYTES, Loader
+from lightning_rl.config.scalars import escape, meant_by
 from lightning_rl.errors import ConfigError, suggest
 
 #: The name of a run folder's own config.
 RUN_CONFIG = "config.yaml"
-MAX_BYTES = 1_000_000
-MAX_DEPTH = 32
-MAX_VALUES = 100_000
-NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$")
 
 
-def parse_number(text: str) -> int | float:
-    """`1e6` and `1_000` are integers, `3e-4` and `2.0` are floats, and `010` is ten."""
-    if not re.search(r"[.eE]", text):
-        return int(text)
-    value = float(text)
-    return int(value) if "e" in text.lower() and value.is_integer() and abs(value) < 2**53 else value
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads `3e-4` as text, `010` as eight and `1:30` as ninety, and lets a repeated key win."""
-
-    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
-        if kind is yaml.ScalarNode and implicit[0]:
-            if NUMBER.match(value):
-                return "!number"
-            if re.match(r"[-+]?\d+[-:]\d", value):
-                return "tag:yaml.org,2002:str"
-        return super().resolve(kind, value, implicit)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                line = key.start_mark.line + 1
-                if key.value in lines:
-                    raise ConfigError(f"{key.value} is set twice, on lines {lines[key.value]} and {line}")
-                lines[key.value] = line
-        return super().construct_mapping(node, deep)
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        # Counted with aliases expanded: a few lines of them can stand for billions of values.
-        pending, count = [(node, 0)], 0
-        while pending:
-            part, depth = pending.pop()
-            count += 1
-            if depth > MAX_DEPTH:
-                raise RecursionError
-            if count > MAX_VALUES:
-                raise ConfigError(f"it holds more than {MAX_VALUES:,} values")
-            if isinstance(part, yaml.MappingNode):
-                pending += [(child, depth + 1) for pair in part.value for child in pair]
-            elif isinstance(part, yaml.SequenceNode):
-                pending += [(child, depth + 1) for child in part.value]
-        return super().construct_document(node)
-
-
-_Loader.add_constructor("!number", lambda _, node: parse_number(node.value))
-
-
-def parse_yaml(text: str | bytes, source: str) -> Any:
-    """YAML from a file or a flag; `source` names it in errors."""
+def parse_yaml(text: str | bytes, source: str, option: str = "") -> Any:
+    """A config, or the value of `option`. `source` names it in errors."""
     try:
-        return yaml.load(text, _Loader)
-    except RecursionError:
-        raise ConfigError(f"Cannot read {source}: it is nested more than {MAX_DEPTH} levels deep.") from None
+        return Loader(text, option).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raw = text if isinstance(text, bytes) else text.encode(errors="replace")
@@ -123,15 +70,20 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # PyYAML would leave the text `1e3` bare, and our readers take that for a number.
-        style = "'" if re.match(r"[-+]?\.?\d", text) else None
+        style = "'" if re.match(r"[-+]?\.?\d", text) or meant_by(text) else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
+def to_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
 def dump_yaml(config: Mapping[str, Any]) -> str:
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    """A resolved config, as a file that resolves to it again."""
+    return to_yaml(escape(config))
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

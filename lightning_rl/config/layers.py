@@ -6,24 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lightning_rl.config.files import RUN_CONFIG, find_config, parse_yaml, read_yaml
+from lightning_rl.config.loader import MAX_DEPTH, TOO_DEEP
 from lightning_rl.config.registry import CALLBACKS, MODELS
+from lightning_rl.config.scalars import VERBATIM, note_lookalike
 from lightning_rl.errors import ConfigError
 
 DEFAULT_PRESET = "ppo/cartpole"
 DEFAULT_MODEL, DEFAULT_OFFLINE_MODEL = "PPO", "IQL"
-#: Options whose flag is taken as typed, even if it looks like a number. So are the `…_from` options.
-TEXT = {
-    "run_dir",
-    "trainer.default_root_dir",
-    "init_weights",
-    "model",
-    "data.env",
-    "eval.task",
-    "runners.ray_address",
-    "mlflow.experiment",
-    "mlflow.run_name",
-}
 #: Options that hold whatever the user puts in them.
 FREE_FORM = ("data.env_kwargs", "model.encoder_kwargs", "mlflow.tags")
 #: Data options that only make sense with the algorithm that they were written for.
@@ -117,6 +109,8 @@ def _nest(name: str, value: Any) -> dict[str, Any]:
     if free := next((free for free in FREE_FORM if name.startswith(f"{free}.")), None):
         rest = name.removeprefix(f"{free}.")
         parts = [*free.split("."), *([rest] if free == "mlflow.tags" else rest.split("."))]
+    if len(parts) > MAX_DEPTH:
+        raise ConfigError(f"--{'.'.join(parts[:3])[:80]} {TOO_DEEP}.")
     for part in reversed(parts):
         value = {part: value}
     return value
@@ -176,10 +170,17 @@ def apply_layer(config: dict[str, Any], given: dict[str, Any]) -> None:
 
 def flag_value(name: str, text: str) -> Any:
     """Words, numbers, quoted text, lists and mappings are YAML. Other text, such as `#fff`, is as typed."""
-    if name in TEXT or name.endswith("_from") or name.startswith("mlflow.tags.") or "${" in text:
+    if VERBATIM.fullmatch(name):
         return text
-    is_yaml = re.fullmatch(r"""\s*([-+]?[\w.][\w.+-]*|["'\[{].*)\s*""", text, re.DOTALL)
-    return parse_yaml(text, f"--{name}") if is_yaml else text
+    if not re.fullmatch(r"""\s*([-+]?[\w.][\w.+-]*|["'\[{].*)\s*""", text, re.DOTALL):
+        note_lookalike(name, text)
+        return text
+    try:
+        return parse_yaml(text, f"--{name}", name.removesuffix("+"))
+    except ConfigError as error:
+        if "${" in text and isinstance(error.__context__, yaml.MarkedYAMLError):
+            return text  # YAML only once it is resolved, as in `[${seed}, 2]`.
+        raise
 
 
 def read_request(args: list[str]) -> Request:

@@ -45,13 +45,14 @@ def wrong_type(name: str, hint: Any, value: Any) -> ConfigError:
     kinds = " or ".join(_describe(part) for part in members(hint) if get_origin(part) is not Callable)
     choices = [str(x) for member in members(hint) if get_origin(member) is Literal for x in get_args(member)]
     shown = "null" if value is None else str(value) or "empty"
-    return ConfigError(f"--{name} must be {kinds}, but is {shown}.{suggest(shown, choices)}")
+    advice = suggest(shown, choices)
+    if str in members(hint) and isinstance(value, int | float):
+        advice = """ To mean text, quote it: '007' in a file, and "'007'" in a flag."""
+    return ConfigError(f"--{name} must be {kinds}, but is {shown[:200]}.{advice}")
 
 
 def reword(message: str, hints: Mapping[str, Any], given: Mapping[str, Any]) -> ConfigError:
     """`hints` and `given` hold each option's type and value under its flag's name."""
-    if broken := re.search(r"(.*)\n\s*full_key: (.*)", message):  # OmegaConf's.
-        return ConfigError(f"Cannot resolve --{broken[2]}: {broken[1]}.".replace("init_args.", ""))
     name = ".".join(key for key in re.findall(r'Parser key "([^"]+)"', message) if key != "config")
     if name in hints and name in given and not takes_a_class(hints[name]):
         return wrong_type(name, hints[name], given[name])

@@ -1,8 +1,8 @@
 """The LightningCLI that checks `fit`'s options and builds the model, datamodule and trainer."""
 
 import argparse
+import copy
 import pkgutil
-import re
 from collections.abc import Callable
 from types import NoneType
 from typing import Any
@@ -14,8 +14,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import LightningEnum
-from omegaconf.errors import OmegaConfBaseException
 
+from lightning_rl.backend.interpolation import interpolate
 from lightning_rl.backend.lightning_cli import (
     RaisingParser,
     UnseededCLI,
@@ -30,11 +30,13 @@ from lightning_rl.callbacks.extensions import extension_class
 from lightning_rl.callbacks.progress import Progress
 from lightning_rl.callbacks.tracking import MLflowTracking
 from lightning_rl.cli import program
-from lightning_rl.config.files import dump_yaml, flatten
+from lightning_rl.config.files import flatten, to_yaml
 from lightning_rl.config.layers import Request, is_offline
 from lightning_rl.config.messages import has_parts, reword, wrong_type
 from lightning_rl.config.registry import ALGORITHMS, CALLBACKS
+from lightning_rl.config.scalars import TEXT
 from lightning_rl.config.schema import members, options_of
+from lightning_rl.config.settling import settle, with_defaults
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.extension import Extension
 from lightning_rl.core.trainer import REFUSED_OPTIONS, check_trainer, refuse
@@ -104,7 +106,7 @@ def _checked_extension(entry: dict[str, Any]) -> dict[str, Any]:
             close = suggest(f"--{flag}", (f"--{known}" for known in hints))
             raise ConfigError(f"{path} has no option --{flag}.{close}")
     try:
-        parsed = parser.parse_object(given if hints else {})
+        parsed = parser.parse_object(settle(given, hints) if hints else {})
     except argparse.ArgumentError as error:
         raise reword(str(error), hints, flatten(given)) from error
     return {
@@ -137,8 +139,7 @@ class FitCLI(UnseededCLI):
             save_config_callback=None,
             trainer_defaults=TRAINER_DEFAULTS,
             parser_class=RaisingParser,
-            # Plain "omegaconf" ignores a flag that overrides an interpolated value.
-            parser_kwargs={"parser_mode": "omegaconf+", "allow_abbrev": False, "prog": f"{program()} fit"},
+            parser_kwargs={"allow_abbrev": False, "prog": f"{program()} fit"},
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -186,14 +187,28 @@ class FitCLI(UnseededCLI):
             self._check_option(name, value, hints)
         if "data.env" not in given and not self.offline:
             raise ConfigError("Name an environment with --data.env, or a preset with --config.")
-        text = dump_yaml(config | {"model": config["model"] | {"class_path": path_of(self.algorithm)}})
-        # `${model.lr}`, as the flag is spelled.
-        text = re.sub(r"\$\{model\.(?!init_args\.|class_path)", "${model.init_args.", text)
+        config, extra = self._interpolated()
+        config = settle(config, hints)
+        config["model"]["class_path"] = path_of(self.algorithm)
         try:
-            self.config = parser.parse_args([f"--config={text}", *self.request.extra])
-        except (argparse.ArgumentError, OmegaConfBaseException) as error:
-            raise reword(str(error), hints, given) from error
+            self.config = parser.parse_args([f"--config={to_yaml(config)}", *extra])
+        except argparse.ArgumentError as error:
+            raise reword(str(error), hints, flatten(config)) from error
+        for name, value in flatten(config).items():
+            # The parser reads text as YAML once more, where `#1` is a comment and so no value.
+            is_text = TEXT.fullmatch(name) and isinstance(value, str) and value.lower() != "null"
+            if is_text and name in hints and name in self.config and self.config[name] is None:
+                self.config[name] = value
         self.extensions = [_checked_extension(entry) for entry in self.config.extensions]
+
+    def _interpolated(self) -> tuple[dict[str, Any], list[str]]:
+        """The parser's own interpolation has no limits, and reads all text as YAML once more."""
+        flags = [flag[2:].partition("=") for flag in self.request.extra]
+        values = {f"{name} ({place})": text for place, (name, _, text) in enumerate(flags, 1)}
+        config = copy.deepcopy(self.request.config) | values
+        interpolate(config, with_defaults(config, self.defaults))
+        pairs = zip(flags, map(config.pop, values), strict=True)
+        return config, [f"--{name}{equals}{value}" for (name, equals, _), value in pairs]
 
     def _check_option(self, name: str, value: Any, hints: dict[str, Any]) -> None:
         section, _, option = name.partition(".")

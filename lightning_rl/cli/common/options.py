@@ -6,6 +6,8 @@ from typing import Any
 
 from lightning_rl.cli.common.parser import Parser, boolean
 from lightning_rl.config.layers import flag_value
+from lightning_rl.config.scalars import unescape, with_counts
+from lightning_rl.config.schema import options_of
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json
@@ -21,19 +23,21 @@ ENV_HELP = """\
 
 
 class _Override(argparse.Action):
-    """Collects options of `fit` in `overrides`, under their flags' names."""
+    """Collects options of `fit` in `overrides`, under their flags' names. `const` is the annotation."""
 
     def __call__(self, parser: object, options: argparse.Namespace, text: Any, flag: object = None) -> None:
-        options.overrides = options.overrides | {self.dest: flag_value(self.dest, text)}
+        value = with_counts(flag_value(self.dest, text), self.const)
+        options.overrides = options.overrides | {self.dest: unescape(value)}
 
 
 def add_env_options(parser: Parser) -> None:
     """`ENV_HELP` describes them, and `parse_with_env` reads them."""
-    from lightning_rl.envs.source import ENV_OPTIONS  # Only these commands need Gymnasium to parse.
+    from lightning_rl.envs.source import ENV_OPTIONS, EnvSource  # Only these commands need Gymnasium.
 
     parser.set_defaults(overrides={})
     for name in ENV_OPTIONS:
-        parser.add_argument(f"--data.{name}", action=_Override, help=argparse.SUPPRESS)
+        hint = options_of(EnvSource)[name].annotation
+        parser.add_argument(f"--data.{name}", action=_Override, const=hint, help=argparse.SUPPRESS)
 
 
 def parse_with_env(parser: Parser, args: list[str]) -> argparse.Namespace:

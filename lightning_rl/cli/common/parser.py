@@ -10,18 +10,19 @@ import yaml
 
 from lightning_rl.backend.arguments import FlagParser
 from lightning_rl.cli import COMMANDS, program
-from lightning_rl.config.files import NUMBER, parse_number
 from lightning_rl.config.layers import split_flags
+from lightning_rl.config.scalars import NUMBER, parse_number, with_counts
 from lightning_rl.config.schema import Count, Whole, broken_rule, members
 from lightning_rl.errors import ConfigError, suggest
 
 
 def number(hint: object) -> Callable[[str], float]:
-    """Reads a flag by an annotation of the schema. A whole number may be written as `1e3`."""
+    """Reads a flag by an annotation of the schema. A whole number may be written as `1e3` or `1k`."""
 
     def read(text: str) -> float:
-        whole, value = members(hint) == (int,), parse_number(text) if NUMBER.match(text) else None
-        if value is None or (whole and not isinstance(value, int)):
+        whole = members(hint) == (int,)
+        value = with_counts(parse_number(text) if NUMBER.match(text) else text, hint)
+        if not isinstance(value, int if whole else int | float):
             raise argparse.ArgumentTypeError(f"must be a {'whole ' * whole}number, but is {text}")
         if broken := broken_rule(hint, value):
             raise argparse.ArgumentTypeError(broken)
