@@ -62,7 +62,9 @@ def main(args: list[str]) -> None:
     shared = {name: getattr(options, name) for name in ("noise", "epsilon", "sticky", "sampled")}
     behaviours, names, settings = [], [], []
     for text in options.policies:
-        given = shared | (parse_yaml(text, text) if text.startswith("{") else {"policy": text})
+        given = shared | (
+            parse_yaml(text, text, "data.dataset.policies") if text.startswith("{") else {"policy": text}
+        )
         names.append(name := str(given.setdefault("policy", RANDOM)))
         if name != RANDOM and not _names_function(name):
             checkpoint_name(name, options.checkpoint)  # Refuses a choice that a file would ignore.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from lightning_rl.config.files import flatten
-from lightning_rl.config.layers import model_name
+from lightning_rl.config.layers import flag_value, model_name
 from lightning_rl.config.registry import CALLBACKS
 from lightning_rl.core.extension import Extension
 from lightning_rl.core.state_keys import data_key
@@ -37,6 +37,12 @@ def _spelled(name: str, value: Any) -> str:
     if name == "extensions":
         value = [(last_name(entry["class_path"]), sorted(entry["init_args"].items())) for entry in value]
     return repr(value)
+
+
+def _same_tag(name: str, old: Any, new: Any) -> bool:
+    """A run may hold as a number or a boolean what the command line reads as text."""
+    was_typed = name.startswith("mlflow.tags.") and isinstance(old, int | float)
+    return was_typed and isinstance(new, str) and new[:1] not in "[{'\"" and flag_value("", new) == old
 
 
 def _fixed_parts(extensions: list[dict[str, Any]], kinds: list[type[Extension]]) -> list[Any]:
@@ -100,6 +106,7 @@ def check_changes(
         # From Python, a config has only the sections of the callbacks that were given.
         if name.partition(".")[0] in saved.keys() & config.keys()
         and _spelled(name, old.get(name)) != _spelled(name, new.get(name))
+        and not _same_tag(name, old.get(name), new.get(name))
         and not same(name, old.get(name), new.get(name))
     }
     rules = fixed_in_model, adjustable_in_data

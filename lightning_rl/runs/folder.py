@@ -11,6 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from lightning_rl.config.files import RUN_CONFIG
+from lightning_rl.config.scalars import unescape
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.version import FORMAT_VERSION
 
@@ -101,7 +102,7 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         try:
-            return yaml.safe_load(self.config.read_bytes()) or {}
+            return unescape(yaml.safe_load(self.config.read_bytes()) or {})
         except FileNotFoundError:
             return {}
         except yaml.YAMLError as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from lightning_rl.config.scalars import as_count
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.studies.configs import show, within
 
@@ -97,6 +98,7 @@ def _dimension(entry: object) -> Choice | Range:
         return Choice(entry)
     if not isinstance(entry, dict):
         raise ConfigError(f"must be {FORMS}, but is {'empty' if entry in (None, []) else entry}.")
+    entry = {key: as_count(x) if isinstance(x, str) else x for key, x in entry.items()}
     for key, value in entry.items():
         if key not in RANGE_KEYS:
             hint = suggest(str(key), RANGE_KEYS) or f" Give it {FORMS}."

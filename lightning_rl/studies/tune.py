@@ -14,6 +14,7 @@ import yaml
 from optuna.trial import TrialState
 
 from lightning_rl.config.files import dump_yaml, flatten
+from lightning_rl.config.scalars import as_count, escape
 from lightning_rl.errors import ConfigError, LightningRLError, TrainingError, suggest
 from lightning_rl.runs.folder import RunFolder, write_text
 from lightning_rl.runs.journal import read_curve
@@ -114,6 +115,8 @@ def _check(launcher: Launcher, recipe: Recipe, space: Space, metric: str) -> Res
             kind = type(flatten(resolved[configs.describe({name: span.low})].config).get(name))
             if kind is float:
                 span.low, span.high = float(span.low), float(span.high)
+            elif kind is int:
+                span.low, span.high, span.step = map(as_count, (span.low, span.high, span.step))
     if metric.startswith(("eval/", "holdout/")) and any(
         config["eval"]["every"] == 0 and not config["eval"]["every_seconds"]
         for config, _ in resolved.values()
@@ -274,7 +277,7 @@ def _confirm(
     """Train the preset on new seeds, since the best of many noisy scores is partly luck."""
     tags = (settings["tags"] or {}) | parent.child_tags
     settings = settings | {"run_name": f"confirm trial {result.trial}", "tags": tags}
-    recipe = [yaml.safe_load(result.preset.read_bytes()), {"mlflow": settings}]
+    recipe = [yaml.safe_load(result.preset.read_bytes()), {"mlflow": escape(settings)}]
     place = f"confirm/trial_{result.trial:03d}"
     folder.save(confirmation=place)
     confirmation = sweep(launcher, folder.path / place, [Variant({}, recipe)], range(search.confirm_seeds))

@@ -28,6 +28,7 @@ lightning.pytorch.core.optimizer:_configure_optimizers lightning.pytorch.core.op
 lightning.pytorch.trainer.call:_call_callback_hooks lightning.pytorch.trainer.call:_call_lightning_module_hook
 lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector._parse_ckpt_path
 lightning.pytorch.trainer.connectors.logger_connector:_LoggerConnector.should_update_logs
+omegaconf.grammar_visitor:GrammarVisitor.visitInterpolation
 torchrl.envs:Transform._step torchrl.envs:Transform._reset
 ray._common.usage.usage_lib:get_cloud_from_metadata_requests ray._common.usage.usage_lib:usage_stats_enabled
 ray._common.usage.usage_lib:set_usage_stats_enabled_via_env_var
