@@ -55,6 +55,8 @@ class Rollout:
     log_prob: Tensor | None = None
     #: Where each step ended, as [time, environment, 2], if the environment says; NaN where it did not.
     position: Tensor | None = None
+    #: Numbers from each step's `info` that a part of the run asked for, as [time, environment, number].
+    carried: Tensor | None = None
 
     @property
     def done(self) -> Tensor:

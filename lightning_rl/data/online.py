@@ -181,6 +181,11 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         )
         self.replay = self._new_replay(seed=self.own_seed(REPLAY))
 
+    def add_wrapper(self, wrapper: Any) -> None:
+        """Before collecting: open the environments again, in a wrapper that keeps their spaces."""
+        self.source = replace(self.source, wrappers=[*self.source.wrappers, wrapper])
+        self._read_spaces(self.source.like)
+
     def empty_replay(self) -> None:
         """Updates then wait for as many steps as the warm-up took."""
         if self.replay is not None:

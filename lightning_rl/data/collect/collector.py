@@ -98,7 +98,7 @@ class Collector:
         rollout = Rollout(
             obs, flat, reward.float(), next_obs, terminated, truncated, first, valid, state, [], recorded
         )
-        rollout.episodes, rollout.task, rollout.position = self.tracker.follow(
+        rollout.episodes, rollout.task, rollout.position, rollout.carried = self.tracker.follow(
             rollout, reward, results, with_tasks=self._tasks is not None
         )
         return rollout

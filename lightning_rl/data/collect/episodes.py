@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_rl.core.batches import Episode, Rollout
 from lightning_rl.envs.batch import Step
-from lightning_rl.envs.infos import SUCCESS
+from lightning_rl.envs.infos import CARRIED, SUCCESS
 from lightning_rl.envs.lifelong import WINDOW
 from lightning_rl.envs.positions import COLUMNS
 from lightning_rl.envs.reading import LOG_PREFIX, Arrays
@@ -36,8 +36,8 @@ class EpisodeTracker:
 
     def follow(
         self, rollout: Rollout, reward: Tensor, steps: Sequence[Step[Tensor]], with_tasks: bool
-    ) -> tuple[list[Episode], Tensor | None, Tensor | None]:
-        """The episodes that ended, in order of time; and each step's task and position, where reported.
+    ) -> tuple[list[Episode], Tensor | None, Tensor | None, Tensor | None]:
+        """The episodes that ended, in order of time; and each step's task, position and carried numbers.
 
         `reward` is the rollout's before it was rounded to float32.
         """
@@ -46,6 +46,8 @@ class EpisodeTracker:
         logs, tasks, position = _log_columns(steps, valid.shape), None, None
         if COLUMNS[0] in logs:
             position = torch.from_numpy(np.stack([logs.pop(key) for key in COLUMNS], -1))
+        columns = [logs.pop(key) for key in sorted(logs) if key.startswith(CARRIED)]
+        carried = torch.from_numpy(np.stack(columns, -1)) if columns else None
         if with_tasks or TASK in logs:
             tasks = np.nan_to_num(logs.pop(TASK, np.full(valid.shape, np.nan)), nan=-1).astype(np.int64)
         scores, ended = take_scores(reward.numpy(force=True), valid, logs), terminated | truncated
@@ -64,7 +66,7 @@ class EpisodeTracker:
         for env, start in enumerate(starts):
             if start < len(scores):
                 self._extend(env, slice(start, None), scores, logs)
-        return episodes, None if tasks is None else torch.from_numpy(tasks), position
+        return episodes, None if tasks is None else torch.from_numpy(tasks), position, carried
 
     def _extend(self, env: int, span: slice, reward: np.ndarray, logs: Arrays) -> None:
         episode, rewards = self.running[env], reward[span, env].tolist()
