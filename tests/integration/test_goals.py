@@ -147,8 +147,11 @@ def test_another_librarys_goal_environment(form, caplog):
 
 
 class NeedsInfo(Trail):
+    def step(self, action):
+        return self._observe(), 0.0, False, False, {"effort": "high"}
+
     def compute_reward(self, achieved, desired, info):
-        return info["effort"]
+        return len(info["effort"])
 
 
 def doubled():
@@ -165,8 +168,8 @@ def doubled():
         (SAC, Reach, {"prior": 0.5}, {}, "--goals.prior needs latent goals"),
         (SAC, Reach, {"prior": 0.5, "kept": 0.6}, {}, "add up to 1.1"),
         (SAC, Reach, {}, {"action_repeat": 2}, "--data.action_repeat"),
-        (DQN, NeedsInfo, {}, {}, "compute_reward.* with an empty info"),
-        (DQN, doubled, {}, {}, "it gave 9 for a step that paid 18"),
+        (DQN, NeedsInfo, {}, {}, "compute_reward.* only numbers and small arrays.*effort"),
+        (DQN, doubled, {}, {}, "it gave 9 for a step that paid 18, and TransformReward may"),
     ],
 )
 def test_what_cannot_be_relabelled_is_refused(model, env, goals, data, message):

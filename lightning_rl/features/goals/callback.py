@@ -1,6 +1,7 @@
 """Learning from goals that were reached in place of those that were set."""
 
 from functools import partial
+from typing import cast
 
 import gymnasium as gym
 from lightning.pytorch import LightningModule, Trainer
@@ -11,15 +12,22 @@ from lightning_rl.core.randomness import own_randomness
 from lightning_rl.core.run import Run
 from lightning_rl.data.online import EnvDataModule, collecting
 from lightning_rl.data.pairing import require_transitions
+from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.envs.making import construct
+from lightning_rl.envs.scores import wrappers_of
 from lightning_rl.errors import ConfigError
-from lightning_rl.features.goals.functions import find_leaf, goal_function
+from lightning_rl.features.goals.functions import NAMES, find_leaf, goal_function, needed_info
+from lightning_rl.features.goals.infos import CarryInfo
 from lightning_rl.features.goals.relabelling import GoalSpace, Relabelling, Strategy
+from lightning_rl.features.goals.remainder import RemainderCheck
 from lightning_rl.features.goals.spaces import EnvGoals, LatentGoals
+from lightning_rl.features.goals.stored_infos import StoredInfos
 from lightning_rl.spaces import Leaf, label
 from lightning_rl.spaces.layout import ACHIEVED, DESIRED
 
 LATENT_PRIOR = 0.5
+#: Under these, a step that pays something else than `compute_reward` may well do so for its goal.
+SUSPECTS = (gym.RewardWrapper, gym.wrappers.NormalizeReward, gym.ObservationWrapper)
 
 
 class Goals(RunCallback):
@@ -95,13 +103,19 @@ class Goals(RunCallback):
                     f"--goals.relabel needs single Gymnasium environments, and {source.name} is not one."
                 )
             construct(source.name, lambda: env.reset(seed=0))
-            if (reward := goal_function(env, "compute_reward", desired)) is None:
+            layout, info = construct(source.name, lambda: needed_info(env, desired))
+            reward, terminated = (goal_function(env, name, desired, info) for name in NAMES)
+            if reward is None:
                 raise ConfigError(
                     f"--goals.relabel needs compute_reward, and {source.name} has none. For goals that are "
                     "images, set --vae.latents."
                 )
-            terminated = goal_function(env, "compute_terminated", desired)
-        return EnvGoals(achieved, desired, reward, terminated, data.reward_clip)
+            if layout is not None:
+                data.add_wrapper({CarryInfo: {"layout": layout}})
+        infos = StoredInfos(layout, lambda: cast(Replay, data.replay)) if layout else None
+        suspects = [type(layer).__name__ for layer in wrappers_of(env) if isinstance(layer, SUSPECTS)]
+        check = RemainderCheck(data.reward_clip, "a task" if source.tasks else next(iter(suspects), None))
+        return EnvGoals(achieved, desired, reward, terminated, check, infos)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         env, self._env = self._env, None

@@ -1,6 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al., arXiv 1707.01495), as a rewrite of sampled batches."""
 
-from typing import Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,10 +13,21 @@ from lightning_rl.core.extension import Extension
 from lightning_rl.data.pairing import transitions_refusal
 from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.features.goals.episode_ends import EpisodeEnds
+from lightning_rl.features.goals.stored_infos import StoredInfos
 from lightning_rl.functional.returns import n_step_return
 from lightning_rl.functional.tensors import Observation, rows
 
 Strategy = Literal["future", "final"]
+
+
+class Steps(NamedTuple):
+    """Single steps as they were collected, and their rows in the replay."""
+
+    achieved: Tensor
+    desired: Tensor
+    reward: Tensor
+    ended: Tensor
+    rows: np.ndarray
 
 
 class GoalSpace:
@@ -25,6 +36,8 @@ class GoalSpace:
     #: The names of the leaves that hold where the agent is, and where it should be.
     achieved: str
     desired: str
+    #: What `judge` needs of each step's `info`, if anything.
+    infos: StoredInfos | None = None
 
     def key(self, name: str) -> str:
         """Where a sampled batch has a leaf's goals."""
@@ -38,8 +51,8 @@ class GoalSpace:
         """Goals from a prior, if there is one."""
         raise NotImplementedError
 
-    def judge(self, achieved: Tensor, goal: Tensor, ended: Tensor) -> tuple[Tensor, Tensor]:
-        """Each step's reward, and whether it terminates. `ended` says if it did under its own goal."""
+    def judge(self, steps: Steps, goal: Tensor) -> tuple[Tensor, Tensor]:
+        """Each step's reward under a goal, and whether it then terminates."""
         raise NotImplementedError
 
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
@@ -60,6 +73,7 @@ class Relabelling(Extension):
         super().__init__()
         self.goals, self.strategy, self.kept, self.prior = goals, strategy, kept, prior
         self._ends: EpisodeEnds | None = None
+        self.rewrites_fresh = goals.infos is not None
 
     @classmethod
     def refusal(cls, algorithm: Algorithm) -> str | None:
@@ -73,6 +87,17 @@ class Relabelling(Extension):
         # The networks will be given achieved goals as desired ones, so their statistics must cover those.
         reached = rollout.obs | {self.goals.desired: rollout.next_obs[self.goals.achieved]}
         algorithm.policy.preprocess.observe(reached, algorithm.clock.ranks)
+
+    def rewrite_fresh(self, algorithm: Algorithm, rollout: Rollout) -> Rollout:
+        cast(StoredInfos, self.goals.infos).add(rollout)
+        return rollout
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"infos": self.goals.infos.snapshot()} if self.goals.infos else {}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        if self.goals.infos and "infos" in saved:
+            self.goals.infos.restore(saved["infos"])
 
     @torch.no_grad()
     def rewrite_drawn(self, algorithm: Algorithm, drawn: Drawn) -> Transitions:
@@ -111,15 +136,20 @@ class Relabelling(Extension):
     def _score(self, replay: Replay, drawn: Drawn, goal: Tensor, changed: Tensor) -> tuple[Tensor, Tensor]:
         """The rewards and discounts. A sum over n steps stops early where the new goal ends the episode."""
         goals, n, gamma = self.goals, replay.needs.n_step, replay.needs.gamma
+        names, newest = (goals.achieved, goals.desired), replay.frames.newest
         if n == 1:
             batch = drawn.batch
-            achieved = replay.frames.newest(batch.next_obs[goals.key(goals.achieved)])
-            reward, ends = goals.judge(achieved, goal, batch.discount == 0)
+            achieved, original = (newest(batch.next_obs[goals.key(name)]) for name in names)
+            reward, ends = goals.judge(
+                Steps(achieved, original, batch.reward, batch.discount == 0, drawn.rows), goal
+            )
             return reward, gamma * ~ends
-        steps, weight = replay.steps(drawn.rows)
-        names = (goals.achieved, goals.desired)
-        achieved, original = (goals.read(name, replay.frames.newest(steps.next_obs[name])) for name in names)
+        single, weight = replay.steps(drawn.rows)
+        achieved, original = (goals.read(name, newest(single.next_obs[name])) for name in names)
+        ahead = (weight > 0).cumsum(0).numpy(force=True) - 1  # A sum that has ended repeats its last step.
+        index = (drawn.rows + ahead * replay.num_envs).ravel() % replay.capacity
+        steps = Steps(achieved, original, single.reward, single.discount == 0, index)
         goal = torch.cat([goal] * n).where(rows(changed.repeat(n), original), original)
-        reward, ends = (part.view(n, -1) for part in goals.judge(achieved, goal, steps.discount == 0))
+        reward, ends = (part.view(n, -1) for part in goals.judge(steps, goal))
         ended_before = ends.cumsum(0) > ends
         return n_step_return(reward, ends, ((weight > 0) & ~ended_before).sum(0), gamma)

@@ -1,26 +1,26 @@
 """The two kinds of goal that are relabelled: an environment's own, and a VAE's latents."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.run import LatentSpace
-from lightning_rl.errors import ConfigError, notices
-from lightning_rl.features.goals.functions import GoalFunction
-from lightning_rl.features.goals.relabelling import GoalSpace
+from lightning_rl.errors import notices
+from lightning_rl.features.goals.functions import GoalFunction, Infos
+from lightning_rl.features.goals.relabelling import GoalSpace, Steps
+from lightning_rl.features.goals.remainder import RemainderCheck, remainder
+from lightning_rl.features.goals.stored_infos import StoredInfos
 from lightning_rl.spaces import Leaf
 
-#: Goals are stored in float32, which can put a rare step on the other side of a threshold.
-MISMATCHES_ALLOWED, MISMATCH_SHARE = 2, 1e-3
 
-
-def _call(function: GoalFunction, achieved: Tensor, goal: Tensor) -> Tensor:
-    return torch.from_numpy(function(achieved.cpu().numpy(), goal.cpu().numpy())).to(goal.device)
+def _call(function: GoalFunction, achieved: Tensor, goal: Tensor, infos: Infos | None) -> Tensor:
+    return torch.from_numpy(function(achieved.cpu().numpy(), goal.cpu().numpy(), infos)).to(goal.device)
 
 
 class EnvGoals(GoalSpace):
-    """The goals of a Gymnasium goal environment, judged by a copy of it that is never stepped."""
+    """The goals of a Gymnasium goal environment, judged by a copy of it that plays no episodes."""
 
     def __init__(
         self,
@@ -28,40 +28,32 @@ class EnvGoals(GoalSpace):
         desired: Leaf,
         reward: GoalFunction,
         terminated: GoalFunction | None,
-        reward_clip: float | None,
+        check: RemainderCheck,
+        infos: StoredInfos | None,
     ) -> None:
-        self.achieved, self.desired, self.reward_clip = achieved.name, desired.name, reward_clip
-        self._reward, self._terminated = reward, terminated
-        self._steps = self._mismatches = 0
+        self.achieved, self.desired, self.infos = achieved.name, desired.name, infos
+        self._reward, self._terminated, self._check = reward, terminated, check
         self._told_of_ends = False
 
-    def reward(self, achieved: Tensor, goal: Tensor) -> Tensor:
-        reward = _call(self._reward, achieved, goal)
-        return reward.clamp(-self.reward_clip, self.reward_clip) if self.reward_clip else reward
-
-    def judge(self, achieved: Tensor, goal: Tensor, ended: Tensor) -> tuple[Tensor, Tensor]:
+    def judge(self, steps: Steps, goal: Tensor) -> tuple[Tensor, Tensor]:
+        infos = self.infos.at(steps.rows) if self.infos else None
+        ended, clip = steps.ended, self._check.clip
         if self._terminated is not None:
             # A stored end stands. A fall ends the episode for any goal, and a success is its last step, by
             # which any goal from its future has been reached too.
-            ended = ended | (_call(self._terminated, achieved, goal) != 0)
-        return self.reward(achieved, goal), ended
+            ended = ended | (_call(self._terminated, steps.achieved, goal, infos) != 0)
+        old, new = (_call(self._reward, steps.achieved, aim, infos) for aim in (steps.desired, goal))
+        reward = new + remainder(steps.reward, old, clip)
+        return reward.clamp(-clip, clip) if clip else reward, ended
 
     def observe(self, algorithm: Algorithm, rollout: Rollout) -> None:
-        """Refuse an environment that pays something else than it computes: the agent would learn that."""
         if not rollout.steps:
             return
-        paid = rollout.reward[rollout.valid]
-        computed = self.reward(
-            *(rollout.next_obs[name][rollout.valid] for name in (self.achieved, self.desired))
-        )
-        wrong = ~torch.isclose(computed, paid, rtol=1e-3, atol=1e-4)
-        self._steps, self._mismatches = self._steps + len(paid), self._mismatches + int(wrong.sum())
-        if self._mismatches > MISMATCHES_ALLOWED + MISMATCH_SHARE * self._steps:
-            raise ConfigError(
-                f"--goals.relabel needs compute_reward to give what a step pays, but it gave "
-                f"{computed[wrong][0]:g} for a step that paid {paid[wrong][0]:g}. Does a wrapper or a task "
-                "change the reward or the goals, or does the reward depend on the action or on info?"
-            )
+        valid, infos = rollout.valid, None
+        if self.infos and rollout.carried is not None:
+            infos = list(map(self.infos.layout.unpack, np.asarray(rollout.carried[valid])))
+        achieved, desired = (rollout.next_obs[name][valid] for name in (self.achieved, self.desired))
+        self._check.see(rollout.reward[valid], _call(self._reward, achieved, desired, infos))
         if self._terminated is None and not self._told_of_ends and rollout.terminated.any():
             self._told_of_ends = True
             notices.warning(
@@ -85,6 +77,6 @@ class LatentGoals(GoalSpace):
     def imagine(self, count: int) -> Tensor:
         return self.latents.imagine(count)
 
-    def judge(self, achieved: Tensor, goal: Tensor, ended: Tensor) -> tuple[Tensor, Tensor]:
+    def judge(self, steps: Steps, goal: Tensor) -> tuple[Tensor, Tensor]:
         # Nothing terminates: with rewards below 0, an end would be worth as much as staying at the goal.
-        return -torch.linalg.vector_norm(achieved - goal, dim=-1), torch.zeros_like(ended)
+        return -torch.linalg.vector_norm(steps.achieved - goal, dim=-1), torch.zeros_like(steps.ended)
