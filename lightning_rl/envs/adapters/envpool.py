@@ -26,6 +26,7 @@ class EnvPoolVector(VectorEnv):
         self._id, self._kwargs, self.num_envs = env_id, kwargs, num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self._pool = self._make(0)
+        self.render_mode = kwargs.get("render_mode")
         self.single_observation_space = self._pool.observation_space
         self.single_action_space = self._pool.action_space
 
@@ -44,6 +45,9 @@ class EnvPoolVector(VectorEnv):
 
     def step(self, actions: Any) -> Any:
         return self._pool.step(actions)
+
+    def render(self) -> Any:
+        return self._pool.render()
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool.close()
