@@ -18,6 +18,7 @@ from lightning_rl.data.collect.whole_episodes import (
     frozen_collector,
     play_waves,
 )
+from lightning_rl.envs.filming import for_filming
 from lightning_rl.envs.rendering import render_without_display
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
@@ -90,7 +91,7 @@ def record_video(
 ) -> None:
     """Play in one rendering copy of the environment, and write what it shows. Needs no display."""
     render_without_display()
-    with closing(frozen_collector(policy, source.rendering("rgb_array"), 1)) as collector:
+    with closing(frozen_collector(policy, for_filming(source), 1)) as collector:
         video = Video(path, collector.envs.frames_per_second / source.action_repeat)
         play_tasks(
             collector, play, source.each_task(), contexts, on_step=lambda: video.add(collector.envs.render)
