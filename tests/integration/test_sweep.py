@@ -208,7 +208,7 @@ def test_a_folder_is_not_shared():
 
 def test_grid_values_may_hold_commas():
     grid = sweep_command.read_grid(["model.hidden=[64,64], [8]", "data.env=my_envs:Arm-v0,'a,b'"])
-    assert grid == {"data.env": ["my_envs:Arm-v0", "'a,b'"], "model.hidden": ["[64,64]", "[8]"]}
+    assert grid == {"data.env": ["my_envs:Arm-v0", "a,b"], "model.hidden": ["[64,64]", "[8]"]}
 
 
 def test_each_variant_gets_a_folder_of_its_own_inside_the_sweep():
