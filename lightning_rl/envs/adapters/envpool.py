@@ -1,5 +1,8 @@
 """EnvPool's C++ simulators as a Gymnasium vector environment."""
 
+import ctypes.util
+import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -7,7 +10,17 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import TransformReward
 
 from lightning_rl.envs.remarks import PER_LIFE
-from lightning_rl.errors import missing_extra, notice_once
+from lightning_rl.errors import ConfigError, missing_extra, notice_once
+
+
+@functools.cache
+def _load_egl() -> bool:
+    """Whether EnvPool's MuJoCo can render. It ends the process unless EGL was loaded before EnvPool was."""
+    if sys.platform != "linux":
+        return True
+    if "envpool" not in sys.modules and (name := ctypes.util.find_library("EGL")):
+        ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+    return hasattr(ctypes.CDLL(None), "eglGetProcAddress")
 
 
 def make_pool(env_id: str, num_envs: int, /, **kwargs: Any) -> VectorEnv:
@@ -31,6 +44,7 @@ class EnvPoolVector(VectorEnv):
         self.single_action_space = self._pool.action_space
 
     def _make(self, seed: int) -> Any:
+        _load_egl()
         try:
             import envpool
         except ImportError:
@@ -47,6 +61,11 @@ class EnvPoolVector(VectorEnv):
         return self._pool.step(actions)
 
     def render(self) -> Any:
+        if not _load_egl() and "mujoco" in str(type(self._pool).__mro__):
+            raise ConfigError(
+                "EnvPool's MuJoCo tasks need EGL (apt-get install libegl1 libgl1-mesa-dri), and code of your "
+                "own must not import envpool before the run does."
+            )
         return self._pool.render()
 
     def close_extras(self, **kwargs: Any) -> None:
