@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import sys
-import tempfile
 import time
 from importlib import metadata
 from typing import Any

@@ -21,8 +21,8 @@ data:
   env: Go1JoystickFlatTerrain-v1
   vectorization: envpool
   env_kwargs: {num_threads: 1}
-  num_envs: 256
-  rollout_steps: 24
+  num_envs: 32  # Each takes 80 MiB.
+  rollout_steps: 192
 eval:
   every: 300_000
   episodes: 20

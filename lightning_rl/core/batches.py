@@ -56,6 +56,8 @@ class Rollout:
     log_prob: Tensor | None = None
     #: Where each step ended, as [time, environment, 2], if the environment says; NaN where it did not.
     position: Tensor | None = None
+    #: Numbers from each step's `info` that a part of the run asked for, as [time, environment, number].
+    carried: Tensor | None = None
     #: Where an episode ended and the environment gave no final observation. There `next_obs` repeats `obs`.
     unseen: Tensor | None = None
     #: The means of a simulator's own log.

@@ -38,6 +38,7 @@ def capped():
         ("", "--data.num_envs", "1e6"),
         ("--data.vectorization subprocess", "--data.num_envs", "1000"),
         ("--data.vectorization native", "--data.num_envs", "1e10"),
+        ("--data.env Go1JoystickFlatTerrain-v1 --data.vectorization envpool", "--data.num_envs", "4096"),
         ("", "--data.rollout_steps", "1e12"),
         ("", "--eval.episodes", "1e9"),
         ("", "--runners.count", "1e6"),

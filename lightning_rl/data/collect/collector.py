@@ -117,7 +117,7 @@ class Collector:
                 self.steps_taken = (fault[0] + 1) * envs.num_envs
                 raise fault[1]
             rollout.reports = mean_reports(results)
-        rollout.episodes, rollout.task, rollout.position = self.tracker.follow(
+        rollout.episodes, rollout.task, rollout.position, rollout.carried = self.tracker.follow(
             rollout, reward, results, with_tasks=self._tasks is not None
         )
         return rollout
