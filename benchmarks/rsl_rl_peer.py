@@ -1,4 +1,4 @@
-"""Train rsl_rl's PPO on our batched simulator once, in this process, and print the result as one JSON line."""
+"""Train rsl_rl's PPO on our batched simulator once, and print the result as one JSON line."""
 
 import argparse
 import contextlib

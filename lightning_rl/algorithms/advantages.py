@@ -54,10 +54,7 @@ def estimate_advantages(
     critic_input: Perception | None = None,
 ) -> Advantages:
     """Advantages and value targets: by GAE, or by V-trace where an older policy acted."""
-    seen, reward = policy.encode_rollout(rollout), rollout.reward
-    if scaler is not None:
-        scaler.observe(reward, rollout.first, ranks)
-        reward = scaler(reward)
+    seen = policy.encode_rollout(rollout)
     features, next_features = seen.features, seen.next_features
     if critic_input is not None:
         features = with_memory(critic_input.encode_steps(seen.obs), policy, features)
@@ -65,10 +62,28 @@ def estimate_advantages(
     value, next_value = critic(features).squeeze(-1), critic(next_features).squeeze(-1)
     distribution = policy.distribution(seen.features, seen.obs)
     log_prob = distribution.log_prob(rollout.action)
-    importance = trace = None
+    estimates = from_values(rollout, log_prob, value, next_value, gamma, lam, scaler, ranks)
+    return Advantages(seen, distribution, log_prob, value, *estimates)
+
+
+def from_values(
+    rollout: Rollout,
+    log_prob: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    gamma: float,
+    lam: float,
+    scaler: RewardScaler | None,
+    ranks: Ranks,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The last three of `Advantages`."""
+    reward, importance, trace = rollout.reward, None, None
+    if scaler is not None:
+        scaler.observe(reward, rollout.first, ranks)
+        reward = scaler(reward)
     if rollout.log_prob is not None:
         importance = (log_prob - rollout.log_prob).exp().clamp(max=MAX_IMPORTANCE)
         trace = importance.clamp(max=1)
     advantage = gae(reward, value, next_value, rollout.terminated, rollout.done, gamma, lam, trace)
     target = value + (advantage if trace is None else trace * advantage)
-    return Advantages(seen, distribution, log_prob, value, advantage, target, importance)
+    return advantage, target, importance

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_rl.algorithms.advantages import estimate_advantages
-from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, check_options
+from lightning_rl.config.schema import Count, NonNegative, Positive, Proportion, Repeats, check_options
 from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Metrics
@@ -42,7 +42,7 @@ class PolicyGradient(ActorCritic):
         self,
         lr: Positive = 3e-3,
         value_lr: Positive = 3e-3,
-        value_steps: Count = 10,
+        value_steps: Repeats = 10,
         gamma: Proportion = 0.99,
         entropy_coef: NonNegative = 0.0,
         normalize_advantages: bool = True,

@@ -7,13 +7,15 @@ from typing import Annotated, Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_rl.algorithms.advantages import estimate_advantages, with_memory
+from lightning_rl.algorithms import blocks
+from lightning_rl.algorithms.advantages import estimate_advantages, from_values, with_memory
 from lightning_rl.algorithms.minibatches import Batch, shuffled, unroll
 from lightning_rl.config.schema import (
     Count,
     NonNegative,
     Positive,
     Proportion,
+    Repeats,
     Requires,
     UsedWith,
     between,
@@ -24,15 +26,20 @@ from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, Rollout
+from lightning_rl.core.gradients import loss_with
 from lightning_rl.core.optimizer import TraceableOptimizer
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
 from lightning_rl.functional.schedules import Schedule, adapt_rate, anneal
+from lightning_rl.functional.tensors import Observation, each, merge_steps
 from lightning_rl.networks.mlp import MLP, Activation
 from lightning_rl.networks.normalizers import RewardScaler
 from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.spaces import Spaces
+
+METRICS = ("loss/policy", "loss/value", "train/entropy", "train/kl", "train/clip_fraction")
+ESTIMATES = ("advantage", "target", "importance")
 
 
 class PPO(ActorCritic):
@@ -87,7 +94,7 @@ class PPO(ActorCritic):
         lr: Positive = 3e-4,
         gamma: Proportion = 0.99,
         gae_lambda: Proportion = 0.95,
-        epochs: Count = 10,
+        epochs: Repeats = 10,
         batch_size: Count = 64,
         clip: Positive | None = 0.2,
         clip_schedule: Annotated[Schedule, Requires("clip")] = "constant",
@@ -177,7 +184,9 @@ class PPO(ActorCritic):
         self.has_moved.zero_()
         kls, ranks = [], self.clock.ranks
         for minibatch in self.minibatches(data):
-            kls.append(self.learn(self.step, minibatch)["train/kl"])
+            whole = not self._in_blocks(minibatch["weight"])
+            metrics = self.learn(self.step, minibatch) if whole else self._learn_in_blocks(minibatch)
+            kls.append(metrics["train/kl"])
             if self.kl_stop is not None and ranks.mean(kls[-1]) > self.kl_stop:
                 break
         if self.desired_kl:
@@ -189,7 +198,18 @@ class PPO(ActorCritic):
 
     def prepare(self, rollout: Rollout) -> Batch:
         """Advantages, value targets and the present policy's probabilities, as [time, environment, ...]."""
-        estimate = estimate_advantages(
+        data = (
+            self._estimate_in_blocks(rollout) if self._in_blocks(rollout.reward) else self._estimate(rollout)
+        )
+        data |= {"action": rollout.action, "weight": rollout.valid.float()}
+        self.meter.add({"train/explained_variance": losses.explained_variance(data["value"], data["target"])})
+        if self.normalize_advantages and self.advantages_over == "rollout":
+            data["advantage"] = losses.standardize(data["advantage"], data["weight"])
+        unread = {"value": self.value_clip is None, "params": not (self.kl_target or self.desired_kl)}
+        return {name: part for name, part in data.items() if part is not None and not unread.get(name)}
+
+    def _estimate(self, rollout: Rollout) -> Batch:
+        found = estimate_advantages(
             rollout,
             self.policy,
             self.critic,
@@ -199,28 +219,9 @@ class PPO(ActorCritic):
             ranks=self.clock.ranks,
             critic_input=self.critic_input,
         )
-        data: Batch = {
-            "obs": estimate.obs,
-            "action": rollout.action,
-            "log_prob": estimate.log_prob,
-            "advantage": estimate.advantage,
-            "target": estimate.target,
-            "weight": rollout.valid.float(),
-        }
-        if estimate.importance is not None:
-            data["importance"] = estimate.importance
-        if self.normalize_advantages and self.advantages_over == "rollout":
-            data["advantage"] = losses.standardize(data["advantage"], data["weight"])
-        if self.value_clip is not None:
-            data["value"] = estimate.value
-        if self.kl_target or self.desired_kl:
-            data["params"] = estimate.distribution.params
-        if self.memory_size:
-            data |= {"memory": estimate.seen.memory, "first": rollout.first}
-        self.meter.add(
-            {"train/explained_variance": losses.explained_variance(estimate.value, estimate.target)}
-        )
-        return data
+        data = {name: getattr(found, name) for name in ("obs", "log_prob", "value", *ESTIMATES)}
+        data["params"] = found.distribution.params
+        return data | ({"memory": found.seen.memory, "first": rollout.first} if self.memory_size else {})
 
     def minibatches(self, data: Batch) -> Iterator[Batch]:
         """Every epoch's shuffled minibatches, all of one size: of steps, or of sequences with a memory."""
@@ -231,18 +232,29 @@ class PPO(ActorCritic):
             features, batch = unroll(self.policy, batch)
         else:
             features = self.policy.encode(batch["obs"])
+        return self._descend(*self._objective(features, self._weighed(batch)))
+
+    def _weighed(self, batch: Batch) -> Batch:
+        """With what depends on the whole minibatch: each step's share of the loss, and its advantage."""
         weight, advantage = batch["weight"], batch["advantage"]
         if self.normalize_advantages and self.advantages_over == "minibatch":
             advantage = losses.standardize(advantage, weight)
+        return batch | {"advantage": advantage, "share": weight / weight.sum().clamp(min=1)}
 
+    def _objective(self, features: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss and the `METRICS`, as sums over the steps' shares."""
         pi = self.policy.distribution(features, batch["obs"])
         log_ratio = pi.log_prob(batch["action"]) - batch["log_prob"]
         ratio = log_ratio.exp()
-        policy_loss = losses.clipped_surrogate(ratio, advantage, self.clip_now)
+        policy_loss = losses.clipped_surrogate(ratio, batch["advantage"], self.clip_now)
         if "importance" in batch:
             # The clip is around the present policy, whichever acted (Hilton et al., arXiv 2110.00641).
             policy_loss = policy_loss * batch["importance"]
-        value_loss = self._value_loss(features, batch)
+        value = self._value(batch["obs"], features)
+        if self.value_clip is None:
+            value_loss = (value - batch["target"]).square()
+        else:
+            value_loss = losses.clipped_value_loss(value, batch["value"], batch["target"], self.value_clip)
         loss = policy_loss + self.value_coef * value_loss
         with torch.set_grad_enabled(self.entropy_coef > 0):
             entropy = pi.entropy()
@@ -255,23 +267,65 @@ class PPO(ActorCritic):
             kl = ratio.detach() - 1 - log_ratio.detach()  # An unbiased estimate that is never negative.
         if self.kl_target is not None:
             loss = loss + self.kl_weight * kl
-        share = weight / weight.sum().clamp(min=1)
-        if self.desired_kl:
-            moved_by = self.clock.ranks.mean((kl.detach() * share).sum()) * self.has_moved
-            self.optimizer.change_rates(partial(adapt_rate, kl=moved_by, target=self.desired_kl))
-            self.has_moved.fill_(1)
-        self.minimize((loss * share).sum(), self.optimizer)
-
         with torch.no_grad():
             clipped = ((ratio - 1).abs() > self.clip_now).float()
-            means = (torch.stack([policy_loss, value_loss, entropy, kl, clipped]) * share).sum(-1)
-        names = ("loss/policy", "loss/value", "train/entropy", "train/kl", "train/clip_fraction")
-        return dict(zip(names, means.unbind(), strict=True))
+            means = (torch.stack([policy_loss, value_loss, entropy, kl, clipped]) * batch["share"]).sum(-1)
+        return (loss * batch["share"]).sum(), means
 
-    def _value_loss(self, features: Tensor, batch: Batch) -> Tensor:
+    def _value(self, obs: Observation, features: Tensor) -> Tensor:
         if self.critic_input is not None:
-            features = with_memory(self.critic_input.encode(batch["obs"]), self.policy, features)
-        value = self.critic(features).squeeze(-1)
-        if self.value_clip is None:
-            return (value - batch["target"]).square()
-        return losses.clipped_value_loss(value, batch["value"], batch["target"], self.value_clip)
+            features = with_memory(self.critic_input.encode(obs), self.policy, features)
+        return self.critic(features).squeeze(-1)
+
+    def _descend(self, loss: Tensor, means: Tensor) -> Metrics:
+        metrics = dict(zip(METRICS, means.unbind(), strict=True))
+        if self.desired_kl:
+            moved_by = self.clock.ranks.mean(metrics["train/kl"]) * self.has_moved
+            self.optimizer.change_rates(partial(adapt_rate, kl=moved_by, target=self.desired_kl))
+            self.has_moved.fill_(1)
+        self.minimize(loss, self.optimizer)
+        return metrics
+
+    # The same for the large batches of a simulator on a CPU, a block at a time.
+
+    def _in_blocks(self, rows: Tensor) -> bool:
+        own_step = type(self).step is PPO.step and not self._gradient_hooks
+        return blocks.pays(rows) and own_step and not self.memory_size
+
+    @torch.no_grad()
+    def _estimate_in_blocks(self, rollout: Rollout) -> Batch:
+        (obs, next_obs), shape = self.policy.stack_rollout(rollout), rollout.reward.shape
+        steps = merge_steps({"obs": obs, "action": rollout.action})
+        data = each(
+            lambda x: x.unflatten(0, shape), blocks.joined(self._compiled(self._judge), steps, shape.numel())
+        )
+        # Within an episode, the next step's value is known already.
+        next_value, unknown = data["value"].roll(-1, 0), rollout.done
+        unknown[-1] = True
+        where = unknown.nonzero().unbind(1)
+        last = {"obs": {name: part[where] for name, part in next_obs.items()}}
+        next_value[where] = blocks.joined(self._judge, last, len(where[0]))["value"]
+        rest = self.gamma, self.gae_lambda, self.reward_scaler, self.clock.ranks
+        estimates = from_values(rollout, data["log_prob"], data["value"], next_value, *rest)
+        return data | dict(zip(ESTIMATES, estimates, strict=True)) | {"obs": obs}
+
+    def _judge(self, block: Batch) -> Metrics:
+        features = self.policy.encode(block["obs"])
+        found = {"value": self._value(block["obs"], features)}
+        if "action" in block:
+            pi = self.policy.distribution(features, block["obs"])
+            found |= {"log_prob": pi.log_prob(block["action"]), "params": pi.params}
+        return found
+
+    def _learn_in_blocks(self, batch: Batch) -> Metrics:
+        sums = blocks.summed(
+            self._compiled(self._block_gradients), self._weighed(batch), len(batch["weight"])
+        )
+        return self.learn(self._apply_gradients, sums)
+
+    def _block_gradients(self, block: Batch) -> Metrics:
+        loss, means = self._objective(self.policy.encode(block["obs"]), block)
+        return self._gradients_of(loss, self.optimizer) | {"means": means}
+
+    def _apply_gradients(self, sums: Metrics) -> Metrics:
+        return self._descend(loss_with(sums, self.optimizer), sums["means"].clone())

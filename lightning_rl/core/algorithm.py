@@ -125,7 +125,7 @@ class Algorithm(Lifecycle):
 
         For compiling, whatever `step` reads that changes between calls must be a tensor or an argument.
         """
-        results = (self._compiled_steps(step) if self.compile_update else step)(*args)
+        results = self._compiled(step)(*args)
         self.meter.add({name: value for name, value in results.items() if "/" in name})
         self.clock.updates += 1
         return results
@@ -162,6 +162,16 @@ class Algorithm(Lifecycle):
         else:
             apply_gradients(optimizer, params, grads, clipping)
         return loss.detach()
+
+    def _compiled(self, step: Callable[..., Metrics]) -> Callable[..., Metrics]:
+        return self._compiled_steps(step) if self.compile_update else step
+
+    def _gradients_of(self, part: Tensor, optimizer: torch.optim.Optimizer) -> Metrics:
+        """Of one part of a loss. Their sums over the parts go to `minimize` through `loss_with`."""
+        before_each_run(self._modes.flags)
+        params = trainable(optimizer)
+        grads = torch.autograd.grad(part, params, allow_unused=True, materialize_grads=True) if params else ()
+        return {str(place): grad for place, grad in enumerate(grads)}
 
     def restart(self, module: nn.Module, fresh: nn.Module) -> None:
         """Give a network rank 0's `fresh` weights, in place, and have the optimisers forget its past."""

@@ -1,6 +1,6 @@
 """From gradients to an optimiser's step: clipping, and Lightning's hooks around it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_rl.backend.kernels import norms
 from lightning_rl.backend.lightning_internals import call_hook
-from lightning_rl.core.optimizer import TraceableOptimizer
+from lightning_rl.core.optimizer import TraceableOptimizer, trainable
 
 OWN_CLIPPING = "configure_gradient_clipping"
 #: With none of these overridden, no `.grad` is set and no hook is called.
@@ -70,3 +70,9 @@ def apply_with_hooks(
         apply_gradients(optimizer, params, [x for x in left if x is not None], clipping or Clipping(None))
     call_hook(trainer, "on_before_zero_grad", optimizer)
     optimizer.zero_grad()
+
+
+def loss_with(grads: Mapping[str, Tensor], optimizer: Optimizer) -> Tensor:
+    """A loss that has these gradients, which are named by their places among the trainable weights."""
+    terms = [(param * grads[str(place)]).sum() for place, param in enumerate(trainable(optimizer))]
+    return torch.stack(terms).sum() if terms else torch.zeros(())

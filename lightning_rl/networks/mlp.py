@@ -15,7 +15,7 @@ Activation = Literal["relu", "tanh", "elu", "silu"]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "tanh": torch.tanh,
-    "elu": F.elu,
+    "elu": F.elu_,  # In place, so that its gradient comes from its result, with no second exp.
     "silu": F.silu,
 }
 M = TypeVar("M", bound=nn.Module)

@@ -8,6 +8,20 @@ from lightning_rl.functional.moments import merge_moments
 from lightning_rl.functional.returns import discounted_sum
 
 LIMIT = 10.0
+MANY_ROWS = 16_384
+
+
+def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, as doubles."""
+    if len(values) < MANY_ROWS or values.dtype != torch.float32:
+        values = values.double()
+        return values.mean(0), values.var(0, correction=0)
+    # Around a rough mean, single precision is enough, and ten times quicker.
+    rough = values[:: len(values) // 256].mean(0)
+    blocks = (block - rough for block in values.split(MANY_ROWS // 4))
+    sums = torch.stack([torch.stack([block.sum(0), block.square_().sum(0)]) for block in blocks])
+    offset, square = sums.double().sum(0) / len(values)
+    return rough + offset, (square - offset.square()).clamp(min=0)
 
 
 class Normalizer(nn.Module):
@@ -29,10 +43,10 @@ class Normalizer(nn.Module):
 
     def observe(self, values: Tensor, ranks: Ranks = ALONE) -> None:
         """Take in every rank's values, of which there must be as many on each."""
-        values = values.to(self.mean).reshape(-1, *self.mean.shape)
-        own = values.mean(0)
+        values = values.to(self.mean.device).reshape(-1, *self.mean.shape)
+        own, spread = _moments(values)
         mean = ranks.mean(own)
-        variance = ranks.mean(values.var(0, correction=0) + (own - mean).square())
+        variance = ranks.mean(spread + (own - mean).square())
         fresh = (self.count.new_tensor(len(values) * ranks.size), mean, variance)
         merged = merge_moments((self.count, self.mean, self.variance), fresh)
         for buffer, value in zip((self.count, self.mean, self.variance), merged, strict=True):
