@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from rsl_rl.runners import OnPolicyRunner
 
-from benchmarks.servos import ROLLOUT_STEPS, score
+from benchmarks.batched import ROLLOUT_STEPS
+from benchmarks.servos import score
 from lightning_rl.envs.builtin.servos import Servos
 
 UNTIMED_ROUNDS = 3

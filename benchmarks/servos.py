@@ -9,7 +9,7 @@ from torch import Tensor
 from benchmarks.workloads import EVALUATION_SEED_OFFSET
 from lightning_rl.envs.builtin.servos import Servos
 
-ROLLOUT_STEPS, EPISODES = 24, 1024
+EPISODES = 1024
 
 
 @torch.no_grad()

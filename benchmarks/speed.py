@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import launch, report
+from benchmarks import batched, launch, report
 from benchmarks.workloads import SPEED, first_seeds
 
 # Our rows: the flags added to the preset.
@@ -15,6 +15,7 @@ VARIANTS = {
     "native": ["--data.vectorization", "native"],
     "envpool": ["--data.vectorization", "envpool"],
 }
+WORKLOADS = [*SPEED, "batched"]
 PPO_ONLY = {"native", "envpool"}
 PEERS = ["sb3", "sbx"]
 # The headline row runs between the peers, so both of its ratios compare neighbours.
@@ -71,7 +72,7 @@ def rows(name: str, runs: dict[str, list[Run]]) -> list[dict[str, str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=SPEED, default=list(SPEED))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", choices=ORDER, default=ORDER)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--length", type=int, default=1, help="multiplies every workload's steps")
@@ -91,7 +92,7 @@ def main() -> None:
         else:
             contenders.append(contender)
 
-    runs: dict[str, dict[str, list[Run]]] = {name: {} for name in args.workloads}
+    runs: dict[str, dict[str, list[Run]]] = {name: {} for name in args.workloads if name in SPEED}
     with launch.scratch() as (folder, store):
         for repeat, seed in enumerate(first_seeds(args.repeats)):
             for name in runs:
@@ -106,7 +107,10 @@ def main() -> None:
                         run = time_ours(name, contender, seed, steps, folder, store)
                     runs[name].setdefault(contender, []).append({"seed": seed, **run})
                     report.progress(f"{name} {contender} seed {seed}: {run['steps_per_second']:,.0f} steps/s")
-    report.publish("speed", [row for name in runs for row in rows(name, runs[name])], runs, notes)
+    if runs:
+        report.publish("speed", [row for name in runs for row in rows(name, runs[name])], runs, notes)
+    if "batched" in args.workloads:  # It has a peer and a table of its own.
+        batched.speed(args.repeats, args.peer_threads or 2)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,18 @@
 # A quadruped follows a joystick, with a privileged critic, on a CPU. Needs the envpool extra.
-steps: 6_000_000
+steps: 5_000_000
 model:
   class_path: PPO
   init_args:
     actor_obs: [state]
     critic_obs: [privileged_state]
-    lr: 0.001
-    lr_schedule: adaptive
+    lr: 0.0003
+    lr_schedule: linear
     gamma: 0.97
-    epochs: 5
-    minibatches: 4
+    epochs: 4
+    minibatches: 8
     value_coef: 1.0
-    entropy_coef: 0.002
-    log_std_init: -0.7
+    entropy_coef: 0.001
+    log_std_init: -1.6  # More noise topples it, and the task pays nothing below 0.
     advantages_over: rollout
     max_grad_norm: 1.0
     hidden: [256, 128, 64]
@@ -24,5 +24,5 @@ data:
   num_envs: 32  # Each takes 80 MiB.
   rollout_steps: 192
 eval:
-  every: 300_000
+  every: 250_000
   episodes: 20

@@ -18,9 +18,8 @@ Batch = dict[str, Any]
 Results = dict[str, Tensor]
 
 
-def pays(rows: Tensor) -> bool:
-    """Whether blocks are quicker for a batch with one of these numbers a row."""
-    return rows.numel() >= 4 * BLOCK_ROWS and rows.device.type == "cpu"
+def pays(rows: int, device: torch.device) -> bool:
+    return rows >= 4 * BLOCK_ROWS and device.type == "cpu"
 
 
 def blocks_of(batch: Batch, rows: int) -> Iterable[Batch]:

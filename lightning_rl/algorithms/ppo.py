@@ -183,9 +183,7 @@ class PPO(ActorCritic):
         data = self.prepare(batch)
         self.has_moved.zero_()
         kls, ranks = [], self.clock.ranks
-        for minibatch in self.minibatches(data):
-            whole = not self._in_blocks(minibatch["weight"])
-            metrics = self.learn(self.step, minibatch) if whole else self._learn_in_blocks(minibatch)
+        for metrics in self._updates(data):
             kls.append(metrics["train/kl"])
             if self.kl_stop is not None and ranks.mean(kls[-1]) > self.kl_stop:
                 break
@@ -196,10 +194,20 @@ class PPO(ActorCritic):
             self.kl_weight.fill_(losses.adapt_kl_penalty(self.kl_weight.item(), last_epoch, self.kl_target))
             self.meter.add({"train/kl_weight": self.kl_weight.item()})
 
+    def _updates(self, data: Batch) -> Iterator[Metrics]:
+        steps = data["weight"].numel()
+        if self._in_blocks(
+            steps // self.minibatch_count if self.minibatch_count else min(self.batch_size, steps)
+        ):
+            return self._updates_in_blocks(data)
+        return (self.learn(self.step, minibatch) for minibatch in self.minibatches(data))
+
     def prepare(self, rollout: Rollout) -> Batch:
         """Advantages, value targets and the present policy's probabilities, as [time, environment, ...]."""
         data = (
-            self._estimate_in_blocks(rollout) if self._in_blocks(rollout.reward) else self._estimate(rollout)
+            self._estimate_in_blocks(rollout)
+            if self._in_blocks(rollout.reward.numel())
+            else self._estimate(rollout)
         )
         data |= {"action": rollout.action, "weight": rollout.valid.float()}
         self.meter.add({"train/explained_variance": losses.explained_variance(data["value"], data["target"])})
@@ -288,9 +296,9 @@ class PPO(ActorCritic):
 
     # The same for the large batches of a simulator on a CPU, a block at a time.
 
-    def _in_blocks(self, rows: Tensor) -> bool:
+    def _in_blocks(self, rows: int) -> bool:
         own_step = type(self).step is PPO.step and not self._gradient_hooks
-        return blocks.pays(rows) and own_step and not self.memory_size
+        return blocks.pays(rows, self.device) and own_step and not self.memory_size
 
     @torch.no_grad()
     def _estimate_in_blocks(self, rollout: Rollout) -> Batch:
@@ -317,13 +325,17 @@ class PPO(ActorCritic):
             found |= {"log_prob": pi.log_prob(block["action"]), "params": pi.params}
         return found
 
-    def _learn_in_blocks(self, batch: Batch) -> Metrics:
-        sums = blocks.summed(
-            self._compiled(self._block_gradients), self._weighed(batch), len(batch["weight"])
-        )
-        return self.learn(self._apply_gradients, sums)
+    def _updates_in_blocks(self, data: Batch) -> Iterator[Metrics]:
+        """Only the steps' numbers are shuffled. Each block fetches its own, straight into the cache."""
+        numbers = torch.arange(data["weight"].numel()).view_as(data["weight"])
+        few = {"number": numbers, "weight": data["weight"], "advantage": data["advantage"]}
+        gradients = partial(self._compiled(self._block_gradients), merge_steps(data))
+        for minibatch in self.minibatches(few):
+            sums = blocks.summed(gradients, self._weighed(minibatch), len(minibatch["weight"]))
+            yield self.learn(self._apply_gradients, sums)
 
-    def _block_gradients(self, block: Batch) -> Metrics:
+    def _block_gradients(self, steps: Batch, block: Batch) -> Metrics:
+        block = each(partial(torch.index_select, dim=0, index=block["number"]), steps) | block
         loss, means = self._objective(self.policy.encode(block["obs"]), block)
         return self._gradients_of(loss, self.optimizer) | {"means": means}
 

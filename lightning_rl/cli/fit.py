@@ -53,6 +53,7 @@ Train an agent. The same command with the same --run_dir resumes it.
   --data.wrappers '[PATH]'      wrappers, innermost first
   --data.info_keys '[PATTERN]'  log these numbers of the environment's info, as in reward_*
   --data.vectorization MODE     in_process, subprocess, native or envpool
+  --data.action_bounds X        keep continuous actions within ±X
   --data.tasks '[TASK, ...]'    variants of the environment, as in {{scale: {{gravity: 2}}}}
   --continual.method NAME       train on them in order: finetune, ewc or dm
   --curriculum.teacher NAME     or choose among them: slope, uniform, hardest or ordered
