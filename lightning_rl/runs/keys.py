@@ -1,0 +1,38 @@
+"""Names of metrics, parameters and tags, in the few characters that MLflow takes."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+MAX_LENGTH = 250
+T = TypeVar("T")
+
+
+def safe_key(name: str) -> str:
+    """A name that MLflow accepts. Different names can have the same one."""
+    parts = re.sub(r"[^\w .:/-]", "_", name).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:MAX_LENGTH]
+
+
+def distinct_key(name: str) -> str:
+    """For a name whose `safe_key` another has taken."""
+    suffix = f"-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
+    return safe_key(name)[: MAX_LENGTH - len(suffix)] + suffix
+
+
+class Keys:
+    """Gives each name a key of its own. `given` holds them by name, and is kept up to date."""
+
+    def __init__(self, given: dict[str, str] | None = None) -> None:
+        self.given = {} if given is None else given
+        self._taken = set(self.given.values())
+
+    def rename(self, values: Mapping[str, T]) -> dict[str, T]:
+        # Of names that come together, one that needs no change goes first.
+        for name in sorted(
+            values.keys() - self.given.keys(), key=lambda name: (safe_key(name) != name, name)
+        ):
+            key = self.given[name] = distinct_key(name) if safe_key(name) in self._taken else safe_key(name)
+            self._taken.add(key)
+        return {self.given[name]: value for name, value in values.items()}
