@@ -243,7 +243,8 @@ class Evaluation(RunCallback):
     def _summary(self, run: Run, played: list[Episode], group: str) -> dict[str, float]:
         groups = by_task(played, len(run.tasks))
         succeeds = run.knows_success or any(episode.success is not None for episode in played)
-        metrics = summarize(played if self.target is None else groups[self.target], group, succeeds)
+        scored = played if self.target is None else groups[self.target]
+        metrics = summarize(scored, group, succeeds, run.clock.latest)
         for task, episodes in zip(run.tasks, groups, strict=True):
             metrics[f"task/{task.name}/{group}_return"] = mean_return(episodes)
             if succeeds:

@@ -5,13 +5,13 @@ import contextlib
 import pkgutil
 import statistics
 import time
-from collections import Counter
 from typing import Any
 
 import gymnasium as gym
 
 from lightning_rl.config.registry import AGENTS, ALGORITHMS
 from lightning_rl.core.batches import Episode
+from lightning_rl.data.collect.episodes import count_ends
 from lightning_rl.data.collect.whole_episodes import CUT, MAX_EPISODE_STEPS, Play, frozen_collector
 from lightning_rl.envs.adapters.opening import open_spaces
 from lightning_rl.envs.check.contract import Finding, check_contract, check_rendering, finding
@@ -106,5 +106,5 @@ def _play_randomly(
         "min": min(returns),
         "max": max(returns),
         "length": statistics.fmean(episode.length for episode in played),
-        "ends": dict(Counter(episode.end_reason for episode in played)),
+        "ends": count_ends(played),
     }

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,12 @@ from lightning_rl.envs.positions import COLUMNS
 from lightning_rl.envs.reading import LOG_PREFIX, Arrays
 from lightning_rl.envs.scores import take_scores
 from lightning_rl.envs.tasks import TASK
+from lightning_rl.errors import notice_once
 
 REWARD_CHANGE = 0.01
+#: Each end reason is a metric, so an environment may have only this many besides ours.
+MAX_REASONS, OTHER = 20, "other"
+OWN_REASONS = ("terminated", "time_limit", "cut", WINDOW, OTHER)
 
 
 class EpisodeTracker:
@@ -110,10 +114,27 @@ def _log_columns(steps: Sequence[Step[Tensor]], shape: tuple[int, ...]) -> Array
     return columns
 
 
-def summarize(episodes: Sequence[Episode], group: str, with_success: bool = False) -> dict[str, float]:
+def count_ends(episodes: Sequence[Episode], known: Iterable[str] = ()) -> dict[str, int]:
+    """Episodes by their end reason. The `known` reasons keep their names, and then the commonest."""
+    counts, named = Counter(episode.end_reason for episode in episodes), {*OWN_REASONS, *known}
+    new = [reason for reason, _ in counts.most_common() if reason not in named]
+    room = max(MAX_REASONS + len(OWN_REASONS) - len(named), 0)
+    if surplus := new[room:]:
+        notice_once(
+            f'info["end_reason"] has over {MAX_REASONS} values, so further ones count as end/{OTHER}. '
+            'Keep numbers out of it, and report them as info["log/NAME"].'
+        )
+        counts[OTHER] += sum(counts.pop(reason) for reason in surplus)
+    return dict(counts)
+
+
+def summarize(
+    episodes: Sequence[Episode], group: str, with_success: bool = False, logged: Iterable[str] = ()
+) -> dict[str, float]:
     """Metrics of some episodes under `group/`; none if there are no episodes.
 
     There is a success rate if any of them reports success or failure, or `with_success`.
+    `logged` names the run's earlier metrics.
     """
     if not episodes:
         return {}
@@ -129,7 +150,8 @@ def summarize(episodes: Sequence[Episode], group: str, with_success: bool = Fals
             f"{name}_max": max(values),
         }
     metrics["reward_rate"] = statistics.fmean(episode.reward_rate for episode in episodes)
-    ends = {"terminated": 0, "time_limit": 0} | Counter(episode.end_reason for episode in episodes)
+    known = (name.removeprefix(f"{group}/end/") for name in logged if name.startswith(f"{group}/end/"))
+    ends = {"terminated": 0, "time_limit": 0} | count_ends(episodes, known)
     metrics |= {f"end/{reason}": count for reason, count in ends.items()}
     logs = defaultdict(list)
     for episode in episodes:
