@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -14,9 +15,16 @@ from lightning_rl.core.clock import Cadence
 from lightning_rl.core.run import EvaluationResult, Run, run_of
 from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.runs.checkpoint_io import AtomicCheckpointIO, read_checkpoint
-from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.folder import RunFolder, write_bytes
 
 DEFAULT_SECONDS = 120.0
+
+
+def _course(config: dict[str, Any]) -> dict[str, Any]:
+    """The options that decide which weights a run evaluates."""
+    return {
+        key: part for key, part in config.items() if key not in ("mlflow", "checkpoint", "log", "trainer")
+    }
 
 
 class Checkpoints(RunCallback, Checkpoint):
@@ -55,18 +63,37 @@ class Checkpoints(RunCallback, Checkpoint):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._best, evaluation = (-math.inf, -math.inf), run_of(trainer).evaluation
         self._metric = evaluation.ranked_by if evaluation else "return"
+        #: Whether `best.ckpt` is no newer than `last.ckpt`; and whether it is of steps that we discard.
+        self._best_is_saved, self._best_is_discarded = True, False
+        self._recalled: Path | None = None
         if trainer.ckpt_path is not None:
-            # From the file itself, which after a kill can be newer than `last.ckpt`.
-            with contextlib.suppress(CheckpointError):
-                best = read_checkpoint(self.folder.best)
-                if best.get("score_metric", "return") == self._metric:
-                    self._best = best.get("score", -math.inf), best.get("eval_return", 0.0)
-                    run_of(trainer).best = {"step": best["step"], "score": self._best[0]}
+            self._recall_best(run_of(trainer))
         elif self._active and self.folder.last.exists():
             raise ConfigError(
                 f'{self.folder.path} holds a run. Resume it with ckpt_path="last", or choose another '
                 "default_root_dir."
             )
+
+    def _recall_best(self, run: Run) -> None:
+        """After a kill, `best.ckpt` can be newer than `last.ckpt`. It stays if those steps are repeated."""
+        for path in (self.folder.best, self.folder.saved_best):
+            with contextlib.suppress(CheckpointError):
+                best = read_checkpoint(path)
+                newer = best["step"] > run.clock.step or run.clock.pretraining
+                if newer and _course(best["config"]) != _course(run.algorithm.describe_run()):
+                    self._best_is_discarded |= path == self.folder.best
+                    continue
+                self._recalled, self._best_is_saved = path, not newer
+                if best.get("score_metric", "return") == self._metric:
+                    self._best = best.get("score", -math.inf), best.get("eval_return", 0.0)
+                    run.best = {"step": best["step"], "score": self._best[0]}
+                return
+
+    def _restore_best(self) -> None:
+        if self._best_is_discarded:
+            self.folder.best.replace(self.folder.discarded_best)
+        if self._recalled == self.folder.saved_best:
+            self.folder.saved_best.replace(self.folder.best)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signals.override_lightning(trainer)
@@ -74,6 +101,8 @@ class Checkpoints(RunCallback, Checkpoint):
         if trainer.ckpt_path is None:
             self._keep_best(trainer)
             self._save(trainer)
+        elif self._active and trainer.is_global_zero:
+            self._restore_best()
         self._heed_signals(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
@@ -117,7 +146,15 @@ class Checkpoints(RunCallback, Checkpoint):
                 if result.state is not None:
                     entries["state_dict"] = result.state
                 with clock.timing("save"), run.data.left_out():
+                    self._set_best_aside(trainer)
                     trainer.save_checkpoint(self.folder.best, weights_only=True, storage_options=entries)
+
+    def _set_best_aside(self, trainer: Trainer) -> None:
+        """Until the next save, a resume would go back to it."""
+        if self._best_is_saved and trainer.is_global_zero and self.folder.best.exists():
+            with contextlib.suppress(OSError):  # The save that follows reports a full disk.
+                write_bytes(self.folder.saved_best, self.folder.best.read_bytes())
+        self._best_is_saved = False
 
     def _save(self, trainer: Trainer) -> None:
         if not self._active:
@@ -127,6 +164,9 @@ class Checkpoints(RunCallback, Checkpoint):
             with run.data.left_out():
                 trainer.save_checkpoint(self.folder.policy, weights_only=True)
             trainer.save_checkpoint(self.folder.last, weights_only=False)
+        self._best_is_saved = True
+        if trainer.is_global_zero:
+            self.folder.saved_best.unlink(missing_ok=True)
         self.cadence.done(run.clock.step)
 
     def on_save_checkpoint(

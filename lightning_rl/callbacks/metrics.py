@@ -116,7 +116,8 @@ class TrainingMetrics(RunCallback):
             mark = (clock.seconds, clock.step, clock.updates)
             seconds, steps, updates = (now - then for now, then in zip(mark, self._mark, strict=True))
             totals["episodes"] += len(self._episodes)
-            metrics = summarize(self._episodes, "train", run.knows_success) | algorithm.meter.drain()
+            metrics = summarize(self._episodes, "train", run.knows_success, clock.latest)
+            metrics |= algorithm.meter.drain()
             if isinstance(data, EnvDataModule):
                 mixed = data.task_mix.tasks if data.task_mix else ()
                 metrics |= self._by_task([task.name for task in mixed]) if len(mixed) > 1 else {}

@@ -1,7 +1,6 @@
 """The run folder's config, metrics and summary."""
 
 import contextlib
-import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -15,11 +14,14 @@ from lightning_rl.backend.lightning_internals import swap
 from lightning_rl.config.files import dump_yaml
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.callback import RunCallback
+from lightning_rl.core.clock import Clock
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.errors import CheckpointError, ConfigError
-from lightning_rl.runs.folder import RunFolder, read_json, write_json, write_text
-from lightning_rl.runs.journal import Journal, read_entries
-from lightning_rl.version import FORMAT_VERSION
+from lightning_rl.runs.credentials import hide
+from lightning_rl.runs.folder import RunFolder, read_record, write_json, write_text
+from lightning_rl.runs.journal import Journal, read_entries, rewind
+from lightning_rl.runs.request import adopt, load_request, new_token
+from lightning_rl.runs.summary import summarize_run
 
 
 class FolderLogger(DummyLogger):
@@ -52,6 +54,10 @@ class RunRecord(RunCallback):
 
     def join(self, run: Run) -> None:
         self.folder = RunFolder(run.path)
+        #: What the checkpoint that the run resumes from says of its record.
+        self._saved: dict[str, Any] = {}
+        #: This attempt's `request.json`, if the folder has one.
+        self._request: dict[str, Any] = {}
         if run.keeps_files:  # Not before `ready`, as ModelCheckpoint would choose its folder by the logger.
             run.ready.subscribe(partial(self._add_logger, run.algorithm))
 
@@ -78,6 +84,19 @@ class RunRecord(RunCallback):
         if self._lock is not None:
             self._open(run_of(trainer).algorithm)
 
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Not in `state_dict`, whose key would differ between this class and its subclasses.
+        if self._journal is not None:
+            with self._writing():
+                checkpoint["record"] = {"journal": self._journal.mark(), "uid": self._request.get("uid")}
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._saved = checkpoint.get("record", {}) | {"config": checkpoint.get("config")}
+
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
@@ -101,12 +120,39 @@ class RunRecord(RunCallback):
                     stale += [folder.metrics, folder.tracking, folder.delivered]
                 elif folder.config.exists():  # The user's own.
                     folder.config.replace(folder.config.with_suffix(".original.yaml"))
+            self._discard(algorithm.clock)
             for path in stale:
                 path.unlink(missing_ok=True)
             self._journal = Journal(folder.metrics)
             write_text(folder.config, dump_yaml(algorithm.describe_run()))
+            self._begin_attempt(algorithm)
             self.on_open(algorithm)
         return self._journal
+
+    def _discard(self, clock: Clock) -> None:
+        """Take out of the journal what an earlier process logged after the state that we start from."""
+        summary = self.folder.read_summary()
+        # One that ended in order at this very state has lost nothing, even if it logged after its last save.
+        ended_here = (summary.get("step"), summary.get("updates")) == (clock.step, clock.updates)
+        if not self._resumed:
+            rewind(self.folder.metrics, None, -1)
+        elif not ended_here or summary.get("status") == "failed":
+            rewind(self.folder.metrics, self._saved.get("journal"), clock.step)
+
+    def _begin_attempt(self, algorithm: Algorithm) -> None:
+        """After the journal is cut and before it grows, which an earlier process's uploader relies on."""
+        folder, step = self.folder, algorithm.clock.step
+        request = load_request(folder, self._saved.get("config"), self._saved.get("uid"))
+        self._request = self.update_request(algorithm, request and adopt(folder, request))
+        if self._request:
+            self._request["attempt"] = new_token()
+            if step and not folder.metrics.stat().st_size:  # Only MLflow may still have the earlier points.
+                self._request["journal_after"] = step
+            write_json(folder.tracking, self._request)
+
+    def update_request(self, algorithm: Algorithm, request: dict[str, Any]) -> dict[str, Any]:
+        """For subclasses: what MLflow should say of the run. Empty if the folder has no request."""
+        return request
 
     def on_open(self, algorithm: Algorithm) -> None:
         """For subclasses: the folder is about to get metrics."""
@@ -137,7 +183,8 @@ class RunRecord(RunCallback):
         self._undo.close()
         with contextlib.suppress(OSError):  # A full disk must not hide the first error.
             if failed and self._journal is not None:
-                write_text(self.folder.error, "".join(traceback.format_exception(exception)))
+                text = "".join(traceback.format_exception(exception))
+                write_text(self.folder.error, hide(text, run_of(trainer).tracking_uri))
         with contextlib.suppress(OSError):
             self._close(cast(Algorithm, pl_module), "failed" if failed else "interrupted")
 
@@ -149,19 +196,5 @@ class RunRecord(RunCallback):
             if journal is not None:
                 cleanup.callback(self.on_close)
                 journal.close()
-                write_json(self.folder.summary, self._summary(run_of(algorithm.trainer), status))
-
-    def _summary(self, run: Run, status: str) -> dict[str, Any]:
-        clock = run.clock
-        return {
-            "format_version": FORMAT_VERSION,
-            "status": status,
-            "step": clock.step,
-            "env_steps": clock.env_steps,
-            "updates": clock.updates,
-            "solved_at_step": clock.solved_at_step,
-            "wall_seconds": round(clock.seconds, 3),
-            "best": run.best if run.best and math.isfinite(run.best["score"]) else None,
-            "mlflow_run_id": read_json(self.folder.delivered).get("run_id"),
-            "metrics": {name: value for name, value in sorted(clock.latest.items()) if math.isfinite(value)},
-        }
+                run_id, run = read_record(self.folder.delivered).get("run_id"), run_of(algorithm.trainer)
+                write_json(self.folder.summary, summarize_run(run.clock, status, run.best, run_id))

@@ -7,8 +7,6 @@ import os
 import platform
 import subprocess
 import sys
-import time
-import uuid
 from typing import Any
 
 from lightning_rl.backend.processes import Child
@@ -19,7 +17,7 @@ from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import read_json, write_json
+from lightning_rl.runs.request import new_request, params_from
 from lightning_rl.runs.uploader import start_uploader
 from lightning_rl.version import __version__
 
@@ -66,34 +64,33 @@ class MLflowTracking(RunRecord):
         super().join(run)
         run.tracking_uri = self.tracking_uri
 
-    def on_open(self, algorithm: Algorithm) -> None:
-        request = read_json(self.folder.tracking) or {"uid": uuid.uuid4().hex, "start_time": time.time()}
+    def update_request(self, algorithm: Algorithm, request: dict[str, Any]) -> dict[str, Any]:
+        config, clock = algorithm.describe_run(), algorithm.clock
+        request = request or new_request(self.folder, config)
         if self.enabled or self.tracking_uri:
             self.uri = store.resolve_uri(self.tracking_uri, request)
         else:  # MLFLOW_TRACKING_URI is none of this run's business, and may be unusable.
             self.uri = store.earlier_uri(request) or self.uri
-        params, current = request.get("params", {}), flatten(algorithm.describe_run())
-        for name, value in current.items():
-            # MLflow's parameters cannot change, so a new value gets a name of its own.
-            if request.get("current", {}).get(name, value) != value:
-                params[f"{name}.from_step_{algorithm.clock.step}"] = value
-            params.setdefault(name, value)
-        request |= {
+        options, command = flatten(config), request.get("command") or self.command
+        if clock.step == clock.updates == 0 and options != request.get("current"):
+            request, command = request | {"params": {}}, self.command  # Nothing is left of the earlier ones.
+        tags = _provenance() | {"run_dir": request["home"]} | ({"command": command} if command else {})
+        return request | {
             "uri": store.public(self.uri),
             "experiment": self.experiment,
-            "run_name": self.run_name or request.get("run_name") or self.folder.path.resolve().name,
-            "command": request.get("command") or self.command,
+            "run_name": self.run_name or request["run_name"],
+            "command": command,
             "dataset": run_of(algorithm.trainer).data.dataset(),
-            "params": params,
-            "current": current,
-            "tags": _provenance() | {"run_dir": str(self.folder.path.resolve())} | self.tags,
+            "params": params_from(clock.step, request["params"], options),
+            "current": options,
+            "tags": tags | self.tags,
         }
-        request["tags"] = ({"command": request["command"]} if request["command"] else {}) | request["tags"]
-        write_json(self.folder.tracking, request)
+
+    def on_open(self, algorithm: Algorithm) -> None:
         self.delivered = False
         if self.enabled:
             patience = self.wait_seconds or (300 if store.database_path(self.uri) else 20)
-            self._uploader = start_uploader(self.folder, self.uri, patience)
+            self._uploader = start_uploader(self.folder, self.uri, patience, self._request["attempt"])
 
     def on_close(self) -> None:
         uploader, self._uploader = self._uploader, None

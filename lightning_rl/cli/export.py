@@ -11,6 +11,7 @@ from lightning_rl.cli.common.parser import Parser
 from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
 from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.runs import store
+from lightning_rl.runs.credentials import check_uri
 from lightning_rl.runs.folder import write_bytes
 
 if TYPE_CHECKING:
@@ -90,14 +91,16 @@ def _register(
     from lightning_rl.export.registry import register
 
     try:
+        check_uri(store.registry_uri(results.uri))
         with results.connect() as (client, run_id):
             return register(client, run_id, options.register, graph, content, tags)
     except Exception as error:
         written = f" {options.output} was written." if options.output else ""
-        where, reason = store.public(results.uri), store.describe_error(error)
+        where = store.public(store.registry_uri(results.uri))
+        reason = store.describe_error(error, results.uri)
         raise LightningRLError(
             f"Cannot register {options.register} in {where} ({reason}).{written}"
-        ) from error
+        ) from None  # The cause may repeat a password.
 
 
 def _describe(result: dict[str, Any], results: Results) -> str:
@@ -112,5 +115,5 @@ def _describe(result: dict[str, Any], results: Results) -> str:
     if result["output"]:
         lines.append(f"  File:    {result['output']}")
     if result["model_uri"]:
-        lines.append(f"  Model:   {result['model_uri']} in {store.public(results.uri)}")
+        lines.append(f"  Model:   {result['model_uri']} in {store.public(store.registry_uri(results.uri))}")
     return "\n".join(lines)

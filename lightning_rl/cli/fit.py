@@ -24,7 +24,9 @@ from lightning_rl.config.layers import Request, is_offline, model_name, read_req
 from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import RunFolder, read_json
+from lightning_rl.runs.credentials import hide
+from lightning_rl.runs.folder import RunFolder, read_record
+from lightning_rl.runs.recovery import restore_config
 from lightning_rl.runs.uploader import dismiss_spare, spare_uploader
 
 if TYPE_CHECKING:
@@ -107,6 +109,8 @@ def main(args: list[str]) -> None:
 
         offline_parser().print_help()
         return
+    if run_dir := flags.get("run_dir") or flags.get("trainer.default_root_dir"):
+        restore_config(RunFolder(Path(run_dir).expanduser()))
     request = read_request([arg for arg in args if arg != "--print_config"])
     if "print_config" in flags:
         print(dump_yaml(parse(request).resolved()), end="")
@@ -146,7 +150,8 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
     cli.trainer.callbacks[-1:-1] = callbacks  # type: ignore[attr-defined]
     cli.model.run_config = config
     if request.typed is not None:
-        cli.tracking.command = f"{program()} {shlex.join(map(store.public, request.typed))}".strip()
+        typed = (hide(arg, cli.tracking.tracking_uri) for arg in request.typed)
+        cli.tracking.command = f"{program()} {shlex.join(typed)}".strip()
     if _rank(cli):
         return _follow(cli, folder)
     existed, lock = folder.path.exists(), folder.lock()
@@ -253,7 +258,7 @@ def _check_resume(cli: "FitCLI", folder: RunFolder) -> str:
 def _viewer(uri: str, folder: RunFolder) -> str:
     """The run's own page, since the UI's front page opens on tracing and hides training runs."""
     page = "/#/experiments/{experiment_id}/runs/{run_id}/model-metrics".format_map(
-        read_json(folder.delivered)
+        read_record(folder.delivered)
     )
     if uri.startswith("http"):
         return uri.rstrip("/") + page

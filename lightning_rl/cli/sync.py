@@ -6,8 +6,10 @@ from lightning_rl.cli.common.options import add_store_option
 from lightning_rl.cli.common.parser import Parser
 from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.runs import store
-from lightning_rl.runs.delivery import deliver
-from lightning_rl.runs.folder import RunFolder, read_json, write_json
+from lightning_rl.runs.delivery import Incomplete, deliver
+from lightning_rl.runs.folder import RunFolder, write_json
+from lightning_rl.runs.recovery import restore_config
+from lightning_rl.runs.request import load_request
 
 
 def parser() -> Parser:
@@ -19,20 +21,38 @@ def parser() -> Parser:
 
 def main(args: list[str]) -> None:
     options = parser().parse(args)
-    for folder in (RunFolder(path.expanduser()) for path in options.runs):
+    folders, problems = [RunFolder(path.expanduser()) for path in options.runs], []
+    for folder in folders:
         if not folder.tracking.is_file():
             raise ConfigError(f"{folder.path} is not a run folder.")
-        request = read_json(folder.tracking)
-        uri = store.resolve_uri(options.tracking_uri, request)
-        lock = folder.lock()
+    for folder in folders:  # One run's trouble does not hold up the others.
+        uri = store.resolve_uri(options.tracking_uri, load_request(folder))
         try:
-            run_id = deliver(folder, uri)
-            write_json(folder.tracking, request | {"uri": store.public(uri)})  # Where a resume goes on.
+            print(f"{folder.path} is run {_sync(folder, uri)} in {store.public(uri)}.")
+        except ConfigError:
+            raise
         except Exception as error:
-            reason = store.describe_error(error)
-            raise LightningRLError(
-                f"Cannot deliver {folder.path} to {store.public(uri)}: {reason}"
-            ) from error
-        finally:
-            lock.release()
-        print(f"{folder.path} is run {run_id} in {store.public(uri)}.")
+            what = f"all of {folder.path}" if isinstance(error, Incomplete) else folder.path
+            problems.append(
+                f"Cannot deliver {what} to {store.public(uri)}: {store.describe_error(error, uri)}"
+            )
+    if problems:
+        raise LightningRLError("\n".join(problems))
+
+
+def _sync(folder: RunFolder, uri: str) -> str:
+    def remember() -> None:
+        """The store in which a resume goes on."""
+        write_json(folder.tracking, load_request(folder) | {"uri": store.public(uri)})
+
+    lock = folder.lock()
+    try:
+        restore_config(folder)
+        run_id = deliver(folder, uri)
+        remember()
+    except Incomplete:
+        remember()
+        raise
+    finally:
+        lock.release()
+    return run_id

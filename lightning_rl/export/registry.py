@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.export.graph import PolicyGraph, Port
+from lightning_rl.runs.link import REGISTERED
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -39,7 +40,8 @@ def register(
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    place = f"models/{uuid.uuid4().hex[:12]}"  # Its own, so that a later export cannot change this version.
+    # Its own, so that a later export cannot change this version.
+    place = f"{REGISTERED}/{uuid.uuid4().hex[:12]}"
     with tempfile.TemporaryDirectory() as scratch:
         folder = str(Path(scratch, "model"))
         mlflow.onnx.save_model(

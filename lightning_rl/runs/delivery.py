@@ -6,67 +6,105 @@ still there to deliver later. Every call can be repeated: MLflow ignores a point
 """
 
 import contextlib
-import importlib
+import hashlib
 import itertools
-import os
-import sys
-import threading
 import time
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock
 
-from lightning_rl.backend.processes import await_parent
-from lightning_rl.imports import lasting_imports
+from lightning_rl.errors import LightningRLError
 from lightning_rl.runs import overview, store
-from lightning_rl.runs.folder import RunFolder, read_json, write_json
+from lightning_rl.runs.folder import RunFolder, read_record, write_json
+from lightning_rl.runs.held import HeldPoints
 from lightning_rl.runs.journal import read_curve, read_entries
+from lightning_rl.runs.keys import Keys
+from lightning_rl.runs.link import COPY_TAG, Link
 from lightning_rl.runs.pyfunc import log_policy
-from lightning_rl.runs.system_metrics import SystemMetrics
+from lightning_rl.runs.recovery import summary_of
 
-if TYPE_CHECKING:
-    from mlflow.entities import Run
-
-POLL_SECONDS = 2.0
 ENTRIES_PER_WRITE = 200
-UID_TAG, NOTE_TAG, USER_TAG = "lightning_rl.uid", "mlflow.note.content", "mlflow.user"
+CURVES = "the curves"
+NOTE_TAG, STATUS_TAG = "mlflow.note.content", "status"
+#: What we last wrote in those two, by which a user's own text is told from ours.
+OWN_NOTE_TAG, OWN_STATUS_TAG = "lightning_rl.description", "lightning_rl.status"
 MLFLOW_STATUS = {"solved": "FINISHED", "finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 
 
+class Superseded(Exception):
+    """The run has been resumed, and its new uploader takes over."""
+
+
+class Incomplete(LightningRLError):
+    """The MLflow run is closed, but the store refused some of its parts."""
+
+
 class Delivery:
-    """Finds or creates the folder's MLflow run, and brings it up to date."""
+    """Brings the folder's MLflow run up to date."""
 
     def __init__(self, folder: RunFolder, uri: str) -> None:
-        self.folder = folder
+        self.folder, self.uri = folder, uri
         self.client = store.open_client(uri)
-        self.request = read_json(folder.tracking)
-        self.state = read_json(folder.delivered)
-        run = self._run = self._find_run()
-        self.run_id: str = run.info.run_id
-        if self.state.get("run_id") != self.run_id:
-            self.state = {"run_id": self.run_id, "offset": 0, "files": {}}
-        self.state["experiment_id"] = run.info.experiment_id
-        write_json(folder.delivered, self.state)
-        store.annotate(self.client, self.run_id, self.request["params"], self.request["tags"])
-        self.client.update_run(self.run_id, status="RUNNING", name=self.request["run_name"])
-        self._describe({})
-        if dataset := self.request.get("dataset"):
-            store.log_dataset(self.client, self.run_id, dataset)
+        self.link = Link(self.client, folder)
+        self._prepare()
 
-    def _describe(self, summary: dict[str, Any]) -> None:
-        """Unless its user has written a description."""
-        present = self.client.get_run(self.run_id).data.tags.get(NOTE_TAG)
-        if present and present not in self.state.get("descriptions", ()):
-            return
-        if name := overview.headline(summary):
-            curve = overview.draw_curve(name, read_curve(self.folder.metrics, name))
-            self.client.log_text(self.run_id, curve, overview.CURVE)
-        text = overview.describe(self.request, summary, self.run_id)
-        self.state["descriptions"] = [present, text]  # Both, since a kill can come before the next line.
-        write_json(self.folder.delivered, self.state)
-        self.client.set_tag(self.run_id, NOTE_TAG, text)
+    @property
+    def run_id(self) -> str:
+        return self.link.run_id
+
+    def _prepare(self) -> None:
+        """Tell a run that was just found or made what it is."""
+        link = self.link
+        #: Why the store did not take each part; and the files that were tried in vain, with their stamps.
+        self._refused: dict[str, str] = {}
+        self._tried: dict[str, list[int]] = {}
+        self._recall()
+        tags = link.request["tags"] | link.claim(link.state["offset"])
+        store.annotate(self.client, self.run_id, link.request["params"], tags)
+        self.client.update_run(self.run_id, status="RUNNING", name=link.request["run_name"])
+        self._describe({}, "running")
+        if dataset := link.request.get("dataset"):
+            with self._refusable("the data set"):
+                store.log_dataset(self.client, self.run_id, dataset)
+
+    def _recall(self) -> None:
+        """What the run holds already, unless that has been checked since the last resume cut the journal."""
+        link = self.link
+        self._keys, self._held = Keys(link.state["keys"]), HeldPoints({})
+        if link.state.get("checked") != link.attempt:
+            for entry, _ in read_entries(self.folder.metrics):
+                self._keys.rename(entry["metrics"])
+            self._held, link.state["offset"] = HeldPoints(link.own_curves()), 0
+
+    @contextlib.contextmanager
+    def _refusable(self, part: str) -> Iterator[None]:
+        """One part's trouble must not hold up the others, or keep the run from closing."""
+        try:
+            yield
+        except Exception as error:
+            # Any error counts, since a proxy may refuse a large body by hanging up. A dead store fails here.
+            store.open_client(self.uri).get_run(self.run_id)
+            self._refused[part] = store.describe_error(error, self.uri)
+        else:
+            self._refused.pop(part, None)
+
+    def _describe(self, summary: dict[str, Any], status: str) -> None:
+        """The description and the `status` tag, unless its user has written them."""
+        present, tags = self.client.get_run(self.run_id).data.tags, {OWN_STATUS_TAG: status}
+        ours = [present[OWN_STATUS_TAG]] if OWN_STATUS_TAG in present else MLFLOW_STATUS
+        if STATUS_TAG not in self.link.request["tags"] and present.get(STATUS_TAG) in (None, *ours):
+            tags[STATUS_TAG] = status
+        note, earlier = present.get(NOTE_TAG), self.link.state.get("descriptions", ())  # Format 1 lists them.
+        if not note or _digest(note) == present.get(OWN_NOTE_TAG) or note in earlier:
+            if name := overview.headline(summary):
+                curve = overview.draw_curve(name, read_curve(self.folder.metrics, name))
+                with self._refusable(overview.CURVE):
+                    self.client.log_text(self.run_id, curve, overview.CURVE)
+            text = overview.describe(self.link.request, summary, self.run_id, present.get(COPY_TAG))
+            tags |= {NOTE_TAG: text, OWN_NOTE_TAG: _digest(text[: store.MAX_TEXT_LENGTH])}
+        store.annotate(self.client, self.run_id, {}, tags)
 
     def _log_policy(self, summary: dict[str, Any]) -> None:
         from mlflow.exceptions import MlflowException
@@ -75,78 +113,94 @@ class Delivery:
         path, about = (
             (self.folder.best, best) if best else (self.folder.policy, {"step": summary.get("step")})
         )
+        outputs = self.link.run.outputs.model_outputs if self.link.run.outputs else []
         if (
             summary.get("status") in ("solved", "finished")
             and path.exists()
-            and self.state.get("model") != about
+            and all(model.step != about["step"] for model in outputs)
+            and not any(part.endswith(path.name) for part in self._refused)
         ):
-            with contextlib.suppress(MlflowException):  # A server before MLflow 3. It has the file already.
-                log_policy(self.client, self._run, path, about)
-                self.state["model"] = about
-                write_json(self.folder.delivered, self.state)
+            # A server before MLflow 3 has no logged models. It has the file already.
+            with self._refusable("the logged model"), contextlib.suppress(MlflowException):
+                log_policy(self.client, self.link.run, path, about)
 
     def log_system(self, metrics: dict[str, float]) -> None:
         """Against the seconds since the run began."""
-        step = int(time.time() - self.request["start_time"])
-        self.client.log_batch(self.run_id, store.points(metrics, step), synchronous=True)
+        step = int(time.time() - self.link.request["start_time"])
+        with self._refusable("the system metrics"):
+            self.client.log_batch(self.run_id, store.points(metrics, step), synchronous=True)
 
-    def _find_run(self) -> "Run":
-        from mlflow.exceptions import MlflowException
-
-        if run_id := self.state.get("run_id"):
-            with contextlib.suppress(MlflowException):  # Another store; a dead one fails again below.
-                run = self.client.get_run(run_id)
-                if run.info.lifecycle_stage == "active":
-                    return run
-        experiment = store.experiment_id(self.client, self.request["experiment"])
-        # By tag, since a kill can come between creating the run and noting its id.
-        found = self.client.search_runs([experiment], f"tags.`{UID_TAG}` = '{self.request['uid']}'")
-        if found:
-            return found[0]
-        return self.client.create_run(
-            experiment,
-            start_time=int(self.request["start_time"] * 1000),
-            # The run's own `user_id` can only be set now.
-            tags={UID_TAG: self.request["uid"], USER_TAG: self.request["tags"].get(USER_TAG, "unknown")},
-            run_name=self.request["run_name"],
-        )
-
-    def push(self) -> None:
-        """Send the points and artifacts that are new."""
-        entries = read_entries(self.folder.metrics, self.state["offset"])
-        while chunk := list(itertools.islice(entries, ENTRIES_PER_WRITE)):
-            points = [x for e, _ in chunk for x in store.points(e["metrics"], e["step"], e["time"])]
-            self.client.log_batch(self.run_id, metrics=points, synchronous=True)
-            self.state["offset"] = chunk[-1][1]
-            write_json(self.folder.delivered, self.state)
+    def push(self, last: bool = False) -> None:
+        """Send the points and artifacts that are new. After the `last`, no more points will come."""
+        while not self._send_points(last):
+            self._prepare()
         self._upload(self.folder.config, self.folder.path)
         for path in sorted(self.folder.artifacts.rglob("[!.]*")):
             self._upload(path, self.folder.artifacts)
 
+    def _send_points(self, last: bool) -> bool:
+        """False if the folder has had to take another MLflow run, and so all must be sent again."""
+        from mlflow.entities import RunTag
+
+        link, held = self.link, self._held
+        entries = read_entries(self.folder.metrics, link.state["offset"])
+        while chunk := list(itertools.islice(entries, ENTRIES_PER_WRITE)):
+            check_attempt(self.folder, link.attempt)  # After reading, so the lines were this attempt's.
+            if link.branch_if_taken():
+                return False
+            logged = (store.points(e["metrics"], e["step"], e["time"], self._keys) for e, _ in chunk)
+            points = held.lacking(itertools.chain.from_iterable(logged))
+            if held.contradicted:
+                link.replace()
+                return False
+            end = chunk[-1][1]
+            tags = [RunTag(*tag) for tag in link.claim(end).items()]
+            with self._refusable(CURVES):
+                self.client.log_batch(self.run_id, metrics=points, tags=tags, synchronous=True)
+            if CURVES in self._refused:
+                self._recall()
+                return True
+            link.save(offset=end, checked=None if held.unconfirmed else link.attempt)
+        if last and held.unconfirmed:
+            link.replace()
+            return False
+        return True
+
     def _upload(self, path: Path, root: Path) -> None:
         if not path.is_file():
             return
-        name, stat = path.relative_to(root), path.stat()
-        stamp = [stat.st_mtime_ns, stat.st_size]
-        if self.state["files"].get(name.as_posix()) != stamp:
-            parent = name.parent.as_posix()
-            self.client.log_artifact(self.run_id, str(path), None if parent == "." else parent)
-            self.state["files"][name.as_posix()] = stamp
-            write_json(self.folder.delivered, self.state)
+        name, stat = path.relative_to(root).as_posix(), path.stat()
+        stamp, sent = [stat.st_mtime_ns, stat.st_size], self.link.state["files"]
+        if stamp not in (sent.get(name), self._tried.get(name)):
+            with self._refusable(name):
+                self.client.log_artifact(self.run_id, str(path), name.rpartition("/")[0] or None)
+                self.link.save(files=sent | {name: stamp})
+            self._tried[name] = stamp
 
     def finish(self) -> None:
         """Send the rest and close the run. With no summary, its process was killed."""
-        self.push()
-        summary = self.folder.read_summary()
-        if summary and summary["mlflow_run_id"] != self.run_id:
-            write_json(self.folder.summary, summary | {"mlflow_run_id": self.run_id})
+        summary = summary_of(self.folder)
+        self.push(last=bool(summary))
+        check_attempt(self.folder, self.link.attempt)
+        if summary and (summary := summary | {"mlflow_run_id": self.run_id}) != self.folder.read_summary():
+            write_json(self.folder.summary, summary)
         for path in (self.folder.summary, self.folder.best, self.folder.error):
             self._upload(path, self.folder.path)
-        self._describe(summary)
         self._log_policy(summary)
-        status = summary.get("status", "interrupted")
-        self.client.set_tag(self.run_id, "status", status)
+        self._describe(summary, status := summary.get("status", "interrupted"))
         self.client.set_terminated(self.run_id, MLFLOW_STATUS[status])
+        if self._refused:
+            (part, reason), *others = self._refused.items()
+            raise Incomplete(f"it refused {part}{f' and {len(others)} more' * bool(others)}: {reason}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def check_attempt(folder: RunFolder, attempt: str) -> None:
+    if read_record(folder.tracking).get("attempt", "") != attempt:
+        raise Superseded
 
 
 def delivery_lock(folder: RunFolder) -> FileLock:
@@ -160,50 +214,3 @@ def deliver(folder: RunFolder, uri: str) -> str:
         delivery = Delivery(folder, uri)
         delivery.finish()
     return delivery.run_id
-
-
-def follow(pipe: Connection, folder: RunFolder, uri: str, patience: float) -> None:
-    """Deliver until the trainer is done or dies; then finish."""
-    ended = threading.Event()
-
-    def watch() -> None:
-        await_parent(pipe)
-        ended.set()
-        threading.Event().wait(patience)
-        print(f"no answer within {patience:g} s", file=sys.stderr, flush=True)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-    delivery, pause, system = None, POLL_SECONDS, SystemMetrics()
-    with delivery_lock(folder), store.impatient():
-        while not ended.is_set():
-            try:
-                delivery = delivery or Delivery(folder, uri)
-                delivery.push()
-                if system.due:
-                    delivery.log_system(system.sample())
-                pause = POLL_SECONDS
-            except Exception:  # Whatever the fault, the points are kept; the last try below reports it.
-                delivery, pause = None, min(2 * pause, 60)
-            ended.wait(pause)
-        delivery = Delivery(folder, uri)  # Found anew, since the run may just have been deleted.
-        delivery.log_system(system.sample())
-        delivery.finish()
-
-
-def serve(pipe: Connection) -> None:
-    """The uploader's process. It imports MLflow while the trainer imports torch, then learns its job."""
-    if hasattr(os, "nice"):
-        os.nice(5)
-    with lasting_imports():
-        for module in ("mlflow", "mlflow.store.tracking.sqlalchemy_store"):
-            importlib.import_module(module)
-    try:
-        path, uri, patience = pipe.recv()
-    except (EOFError, OSError):  # The trainer died first.
-        os._exit(0)
-    try:
-        follow(pipe, RunFolder(path), uri, patience)
-    except Exception as error:
-        sys.exit(store.describe_error(error))
-    os._exit(0)  # The trainer is waiting, and MLflow's exit hooks take half a second.

@@ -11,7 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from lightning_rl.config.files import RUN_CONFIG
-from lightning_rl.errors import CheckpointError, ConfigError
+from lightning_rl.errors import CheckpointError, ConfigError, notice_once
 from lightning_rl.version import FORMAT_VERSION
 
 
@@ -56,6 +56,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    """For a file that can be rebuilt: a damaged one costs a notice, and counts as missing."""
+    try:
+        return read_json(path)
+    except CheckpointError:
+        notice_once(f"{path} is damaged, so the run's other files stand in for it.")
+        return {}
+
+
+def is_elsewhere(home: str, path: Path) -> bool:
+    """Whether there is a folder at `home`, and it is not `path` by another name."""
+    return os.path.isdir(home) and not os.path.samefile(home, path)
+
+
 def check_format(version: object, path: Path) -> None:
     if not isinstance(version, int):
         raise CheckpointError(f"{path} was not written by lightning_rl.")
@@ -92,6 +106,9 @@ class RunFolder:
         self.error = self.path / "error.txt"
         self.last = self.path / "checkpoints" / "last.ckpt"
         self.best = self.path / "checkpoints" / "best.ckpt"
+        #: The best as of `last.ckpt`, while `best.ckpt` is newer; and a best that a resume has taken back.
+        self.saved_best = self.path / "checkpoints" / ".best.saved.ckpt"
+        self.discarded_best = self.path / "checkpoints" / "discarded.ckpt"
         #: Everything in here is copied to MLflow.
         self.artifacts = self.path / "artifacts"
         self.policy = self.artifacts / "policy.ckpt"
@@ -101,15 +118,18 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         try:
-            return yaml.safe_load(self.config.read_bytes()) or {}
+            config = yaml.safe_load(self.config.read_bytes()) or {}
         except FileNotFoundError:
             return {}
         except yaml.YAMLError as error:
-            raise CheckpointError(f"{self.config} is damaged: {error}") from error
+            raise CheckpointError(f"{self.config} is damaged: {' '.join(str(error).split())}.") from error
+        if not isinstance(config, dict):
+            raise CheckpointError(f"{self.config} is damaged: it holds no options.")
+        return config
 
     def read_summary(self) -> dict[str, Any]:
-        """The summary; empty while the run is live, or if it was killed."""
-        summary = read_json(self.summary)
+        """The summary; empty while the run is live, if it was killed, or if the file is damaged."""
+        summary = read_record(self.summary)
         if summary:
             check_format(summary.get("format_version"), self.summary)
         return summary

@@ -1,10 +1,14 @@
 """`metrics.jsonl`: the run's own record of every logged point, from which MLflow is fed."""
 
 import json
+import os
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from lightning_rl.runs.folder import write_bytes
 
 
 def read_entries(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
@@ -24,7 +28,8 @@ def read_entries(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], 
                 entry = json.loads(line)
             except ValueError:
                 continue  # A power cut can garble a line; the others are still good.
-            yield entry, offset
+            if isinstance(entry, dict) and entry.keys() >= {"step", "metrics"}:
+                yield entry, offset
 
 
 def read_curve(path: Path, metric: str) -> list[tuple[int, float]]:
@@ -33,8 +38,20 @@ def read_curve(path: Path, metric: str) -> list[tuple[int, float]]:
     return [(entry["step"], entry["metrics"][metric]) for entry in entries]
 
 
+def rewind(path: Path, mark: Mapping[str, int] | None, step: int) -> None:
+    """Drop what was logged after a checkpoint: by its `mark` if the file has that, else by its step."""
+    content = path.read_bytes() if path.exists() else b""
+    if mark and zlib.crc32(content[: mark["size"]]) == mark["checksum"]:
+        kept = content[: mark["size"]]
+    else:
+        ends = (end for entry, end in read_entries(path) if entry["step"] <= step)
+        kept = b"".join(content[content.rfind(b"\n", 0, end - 1) + 1 : end] for end in ends)
+    if kept != content:
+        write_bytes(path, kept)
+
+
 class Journal:
-    """Appends points, each (metric, step) once: a killed run repeats the steps since its last checkpoint."""
+    """Appends points, each (metric, step) once."""
 
     def __init__(self, path: Path) -> None:
         self._logged_until: dict[str, int] = {}
@@ -43,6 +60,7 @@ class Journal:
             self._logged_until |= dict.fromkeys(entry["metrics"], entry["step"])
         self._file = path.open("ab", buffering=0)
         self._file.truncate(end)  # A kill can leave half a line.
+        self._size, self._checksum = end, zlib.crc32(path.read_bytes())
 
     def write(self, metrics: Mapping[str, float], step: int, seconds: float) -> None:
         new = {name: value for name, value in metrics.items() if step > self._logged_until.get(name, -1)}
@@ -50,8 +68,14 @@ class Journal:
             self._logged_until |= dict.fromkeys(new, step)
             entry = {"step": step, "time": time.time(), "seconds": round(seconds, 3), "metrics": new}
             line = json.dumps(entry).encode() + b"\n"
+            self._size, self._checksum = self._size + len(line), zlib.crc32(line, self._checksum)
             while line:  # A filling disk takes part of a line, and fails only on the rest.
                 line = line[self._file.write(line) :]
+
+    def mark(self) -> dict[str, int]:
+        """The present end, for a checkpoint to `rewind` to. All before it is on the disk."""
+        os.fsync(self._file.fileno())
+        return {"size": self._size, "checksum": self._checksum}
 
     def close(self) -> None:
         self._file.close()

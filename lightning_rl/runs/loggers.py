@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, W
 
 from lightning_rl.config.files import flatten
 from lightning_rl.config.registry import CALLBACKS
-from lightning_rl.runs.store import safe_key
+from lightning_rl.runs.keys import Keys
 
 SHOWING = (TensorBoardLogger, WandbLogger, MLFlowLogger)
 
@@ -26,7 +26,7 @@ def log_options(trainer: Trainer, config: Mapping[str, Any]) -> None:
     for logger in trainer.loggers:
         if isinstance(logger, MLFlowLogger):  # A resumed run's parameters cannot change.
             known = logger.experiment.get_run(logger.run_id).data.params
-            logger.log_hyperparams({safe_key(k): x for k, x in options.items() if safe_key(k) not in known})
+            logger.log_hyperparams({k: x for k, x in Keys().rename(options).items() if k not in known})
         else:
             logger.log_hyperparams(options | dict(trainer.lightning_module.hparams_initial))
 

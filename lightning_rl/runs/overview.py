@@ -23,8 +23,10 @@ def _text(value: object) -> str:
     return re.sub(r"[\\`*_\[\]|~!:@]", lambda found: f"&#{ord(found[0])};", escaped)
 
 
-def describe(request: Mapping[str, Any], summary: Mapping[str, Any], run_id: str) -> str:
-    """In Markdown. `summary` is empty while the run is live."""
+def describe(
+    request: Mapping[str, Any], summary: Mapping[str, Any], run_id: str, parent: str | None = None
+) -> str:
+    """In Markdown. `summary` is empty while the run is live; a copy has a `parent`."""
     options, lines = request.get("current", {}), []
     dataset = request.get("dataset") or {}
     subject = dataset["name"] if dataset.get("offline") else options.get("data.env")
@@ -42,6 +44,8 @@ def describe(request: Mapping[str, Any], summary: Mapping[str, Any], run_id: str
             if best:
                 lines[-1] += f" The logged model is from step {best['step']:,}, which evaluated best."
             lines.append(f"![{name}](get-artifact?path={CURVE}&run_uuid={run_id})")
+    if parent:
+        lines.append(f"It began as a copy of {_text(parent)}.")
     if command := request.get("command"):
         # Inline, since a block would not wrap. More backticks than it holds keep it whole.
         fence = "`" * (max(map(len, re.findall("`+", command[:2000])), default=0) + 1)

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import re
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +14,9 @@ from filelock import FileLock
 
 from lightning_rl.backend.processes import variables
 from lightning_rl.errors import ConfigError
+from lightning_rl.runs.credentials import check_uri, hide
+from lightning_rl.runs.credentials import public as public
+from lightning_rl.runs.keys import Keys
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -26,9 +28,10 @@ ROLE_TAG = "lightning_rl.role"
 MAX_TEXT_LENGTH = 6000
 SQLITE = "sqlite:///"
 DEFAULT_URI = f"{SQLITE}mlflow.db"
-# MLflow's defaults retry a dead server for minutes.
+# Half a minute of retries for a busy server, or as long as its Retry-After asks. MLflow's take minutes.
 CLIENT_ENVIRONMENT = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -41,14 +44,18 @@ def resolve_uri(uri: str | None = None, request: Mapping[str, Any] | None = None
     A file's is absolute, as MLflow caches by it.
     """
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or earlier_uri(request or {}) or DEFAULT_URI
-    if uri.startswith(SQLITE):
-        return SQLITE + str(Path(uri.removeprefix(SQLITE)).expanduser().resolve())
     if uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks")):
         raise ConfigError(
-            f"The tracking URI {uri} is a plain path, which MLflow does not accept. "
+            f"The tracking URI {public(uri)} is a plain path, which MLflow does not accept. "
             "Use sqlite:///path/to/mlflow.db or a server's address."
         )
-    return uri
+    check_uri(uri)
+    return _absolute(uri)
+
+
+def _absolute(uri: str) -> str:
+    database = database_path(uri)
+    return uri if database is None else SQLITE + str(database.expanduser().resolve())
 
 
 def database_path(uri: str) -> Path | None:
@@ -62,43 +69,43 @@ def earlier_uri(request: Mapping[str, Any]) -> str | None:
     return None if not uri or (database is not None and not database.exists()) else uri
 
 
-def public(uri: str) -> str:
-    """The URI without its password, for files and messages."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", uri)
+def registry_uri(uri: str) -> str:
+    """Where models are registered: `MLFLOW_REGISTRY_URI`, else the tracking store `uri`."""
+    return _absolute(os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
 
-def describe_error(error: Exception) -> str:
-    """One line, without the password that MLflow's messages repeat."""
-    return public(" ".join(str(error).split()))[:200]
+def describe_error(error: Exception, uri: str | None = None) -> str:
+    """One line, without the credentials that MLflow's messages repeat."""
+    if "too many 429 error responses" in str(error):  # urllib3's words, once its retries are spent.
+        return "the server kept answering 429, too many requests"
+    return " ".join(hide(str(error), uri).split())[:200]
 
 
 def impatient() -> AbstractContextManager[None]:
-    """Have MLflow give up on a dead server at once, unless the user has set its retries."""
+    """Have MLflow give up on a server soon, unless the user has set its retries."""
     return variables(**{name: value for name, value in CLIENT_ENVIRONMENT.items() if name not in os.environ})
 
 
-def safe_key(name: str) -> str:
-    """A metric, parameter or tag name that MLflow accepts."""
-    parts = re.sub(r"[^\w .:/-]", "_", name).split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:250]
-
-
-def points(metrics: Mapping[str, float], step: int, when: float | None = None) -> list["Metric"]:
-    """The finite metrics as MLflow's, at a Unix time or now."""
+def points(
+    metrics: Mapping[str, float], step: int, when: float | None = None, keys: Keys | None = None
+) -> list["Metric"]:
+    """The finite metrics as MLflow's, at a Unix time or now. `keys` knows the run's other metrics."""
     from mlflow.entities import Metric
 
-    stamp = int(1000 * (time.time() if when is None else when))
-    return [Metric(safe_key(name), x, stamp, step) for name, x in metrics.items() if math.isfinite(x)]
+    stamp, named = int(1000 * (time.time() if when is None else when)), (keys or Keys()).rename(metrics)
+    return [Metric(key, x, stamp, step) for key, x in named.items() if math.isfinite(x)]
+
+
+def texts(values: Mapping[str, Any]) -> dict[str, str]:
+    """Parameters or tags, as MLflow stores them."""
+    return {key: str(value)[:MAX_TEXT_LENGTH] for key, value in Keys().rename(values).items()}
 
 
 def annotate(client: "MlflowClient", run_id: str, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
     """MLflow's parameters cannot change, so those that the run already has are kept."""
     from mlflow.entities import Param, RunTag
 
-    def texts(values: Mapping[str, Any]) -> dict[str, str]:
-        return {safe_key(name): str(value)[:MAX_TEXT_LENGTH] for name, value in values.items()}
-
-    known = client.get_run(run_id).data.params
+    known = client.get_run(run_id).data.params if params else {}
     client.log_batch(
         run_id,
         params=[Param(key, text) for key, text in texts(params).items() if key not in known],
@@ -126,6 +133,15 @@ def _creation_lock(uri: str) -> AbstractContextManager[object]:
     return FileLock(f"{database}.lock")
 
 
+def _knock(uri: str) -> None:
+    """Raises at once if no server is there. Any answer shows one, which is then worth MLflow's retries."""
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    server = get_default_host_creds(uri)
+    http_request(server, "/health", "GET", max_retries=0, retry_codes=(), raise_on_status=False)
+
+
 def open_client(uri: str) -> "MlflowClient":
     """A client for a resolved URI. A new SQLite store is created here."""
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -133,10 +149,10 @@ def open_client(uri: str) -> "MlflowClient":
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    if uri.startswith("http"):
+        _knock(uri)
     with _creation_lock(uri):
-        client = MlflowClient(uri, registry_uri=uri)
-        client.get_experiment_by_name(DEFAULT_EXPERIMENT)
-    return client
+        return MlflowClient(uri, registry_uri=registry_uri(uri))
 
 
 def experiment_id(client: "MlflowClient", name: str) -> str:

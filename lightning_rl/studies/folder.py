@@ -1,13 +1,16 @@
 """The folder of a sweep or a search: its runs, and a manifest of what they are."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.errors import ConfigError
-from lightning_rl.runs.folder import check_format, claim, read_json, write_json
+from lightning_rl.errors import CheckpointError, ConfigError
+from lightning_rl.runs.folder import check_format, claim, is_elsewhere, read_json, write_json
+from lightning_rl.runs.link import COPY_TAG
 from lightning_rl.studies.configs import differences
+from lightning_rl.studies.tracking import StudyRun
 from lightning_rl.version import FORMAT_VERSION
 
 MANIFEST = "study.json"
@@ -49,6 +52,23 @@ class StudyFolder:
                 f"{self.path} holds runs with other options: {'; '.join(changes)}. "
                 f"Undo that, or choose another {self._option}."
             )
+
+    @contextlib.contextmanager
+    def tracked(self, settings: Mapping[str, Any]) -> Iterator[StudyRun]:
+        """The study's MLflow run. A copy of the folder gets one of its own."""
+        run_id, home, parent = self.manifest.get("mlflow_run_id"), self.manifest.get("home"), None
+        with contextlib.suppress(CheckpointError, OSError):
+            if (
+                home
+                and is_elsewhere(home, self.path)
+                and read_manifest(Path(home)).get("mlflow_run_id") == run_id
+            ):
+                run_id, parent = None, run_id
+        here = self.path.resolve()
+        with StudyRun(settings, self.kind, here.name, run_id) as run:
+            self.save(mlflow_run_id=run.id, home=run.id and str(here))
+            run.annotate({}, {f"{self.kind}_dir": str(here)} | ({COPY_TAG: parent} if parent else {}))
+            yield run
 
     def save(self, **entries: object) -> None:
         self.manifest |= {"format_version": FORMAT_VERSION, "kind": self.kind} | entries

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.errors import ConfigError, suggest
+from lightning_rl.errors import CheckpointError, ConfigError, notices, suggest
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import read_manifest
-from lightning_rl.studies.results import Run, read_folder, read_sweep
+from lightning_rl.studies.results import Run, read_or_skip, read_sweep
 
 Groups = dict[str, list[Run]]
 #: A label names at most this many of the options that set its group apart.
@@ -60,6 +60,8 @@ def read_groups(sources: Sequence[str], metric: str) -> Groups:
             groups.setdefault(f"{label or prefix} {variant or ''}".strip(), []).extend(runs)
     for label, runs in group_runs(loose).items():
         groups[_unused(label, groups)] = runs
+    if not groups:
+        raise ConfigError("None of the runs can be read.")
     return groups
 
 
@@ -81,7 +83,11 @@ def _parse(source: str) -> tuple[str, Path]:
 
 def _read(path: Path, metric: str) -> list[tuple[str | None, list[Run]]]:
     """The runs in a folder, by variant. The variant is None for runs that no sweep has grouped."""
-    manifest = read_manifest(path)
+    try:
+        manifest = read_manifest(path)
+    except CheckpointError as error:
+        notices.warning(f"The study {path} is left out. {error}")
+        return []
     if manifest.get("kind") == "tune":
         if "confirmation" not in manifest:
             raise ConfigError(
@@ -95,7 +101,7 @@ def _read(path: Path, metric: str) -> list[tuple[str | None, list[Run]]]:
             for label, runs in read_sweep(path, metric).items()
         ]
     for candidates in ([path], sorted(path.iterdir())):
-        folders = [folder for folder in map(RunFolder, candidates) if folder.metrics.is_file()]
-        if folders := [folder for folder in folders if folder.config.is_file()]:
-            return [(None, [read_folder(folder.path, metric) for folder in folders])]
+        if folders := [folder for folder in map(RunFolder, candidates) if folder.metrics.is_file()]:
+            runs = [run for folder in folders if (run := read_or_skip(folder.path, metric))]
+            return [(None, runs)] if runs else []
     raise ConfigError(f"{path} is not a sweep, a search, a run or a folder of runs.")

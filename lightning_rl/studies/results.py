@@ -1,5 +1,6 @@
 """Reading what runs achieved, from their folders or from MLflow."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,17 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_rl.config.files import flatten
-from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
+from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError, notices, suggest
 from lightning_rl.runs import store
-from lightning_rl.runs.delivery import UID_TAG
-from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.folder import RunFolder, read_json
 from lightning_rl.runs.journal import read_curve
+from lightning_rl.runs.keys import distinct_key, safe_key
+from lightning_rl.runs.link import UID_TAG
+from lightning_rl.runs.recovery import config_of, summary_of
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import read_manifest
 from lightning_rl.studies.launcher import COMPLETE
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
+    from mlflow import MlflowClient, entities
 
 METRIC = "eval/return"
 #: The metrics of which less is better begin with one of these.
@@ -72,10 +75,25 @@ def run_path(sweep: Path, label: str, seed: int) -> Path:
     return sweep / configs.folder_name(label) / f"seed_{seed}"
 
 
-def read_folder(path: Path, metric: str = METRIC) -> Run:
+def read_folder(path: Path, metric: str = METRIC, options: dict[str, Any] | None = None) -> Run:
+    """`options` stand in if the folder cannot tell its own."""
     folder = RunFolder(path)
     curve = [point for point in read_curve(folder.metrics, metric) if np.isfinite(point[1])]
-    return Run(str(path), flatten(folder.read_config()), folder.read_summary(), curve)
+    try:
+        options = flatten(config_of(folder))
+    except CheckpointError:
+        if options is None:
+            raise
+    return Run(str(path), options, summary_of(folder), curve)
+
+
+def read_or_skip(path: Path, metric: str, options: dict[str, Any] | None = None) -> Run | None:
+    """None, with a notice, for a run that is too damaged to read."""
+    try:
+        return read_folder(path, metric, options)
+    except (CheckpointError, OSError) as error:
+        notices.warning(f"The run {path} is left out. {error}")
+        return None
 
 
 def read_sweep(path: Path, metric: str = METRIC) -> dict[str, list[Run]]:
@@ -83,8 +101,13 @@ def read_sweep(path: Path, metric: str = METRIC) -> dict[str, list[Run]]:
     variants: dict[str, list[Run]] = {}
     for label, entry in read_manifest(path)["variants"].items():
         for seed in entry["seeds"]:
-            run = read_folder(run_path(path, label, seed), metric)
-            run.options = run.options or entry["options"] | {"seed": seed}
+            folder, options = (
+                RunFolder(run_path(path, label, seed)),
+                entry.get("options", {}) | {"seed": seed},
+            )
+            run = read_or_skip(folder.path, metric, options) or Run(
+                str(folder.path), options, {"status": "damaged"}
+            )
             variants.setdefault(label, []).append(run)
     return variants
 
@@ -97,18 +120,18 @@ def read_experiment(uri: str, name: str, metric: str = METRIC) -> list[Run]:
     try:
         with store.impatient():
             client = store.open_client(uri)
-            downloads = [_download(client, run_id, metric) for run_id in _training_runs(client, name)]
+            downloads = [_download(client, run, metric) for run in _training_runs(client, name)]
     except LightningRLError:
         raise
     except Exception as error:
-        reason = store.describe_error(error)
-        raise LightningRLError(f"Cannot read {name} from {store.public(uri)}: {reason}") from error
+        reason = store.describe_error(error, uri)
+        raise LightningRLError(f"Cannot read {name} from {store.public(uri)}: {reason}") from None
     if not any(downloads):
         raise ConfigError(f"The experiment {name} has no training runs whose artifacts can be read.")
     return [run for run in downloads if run]
 
 
-def _training_runs(client: "MlflowClient", name: str) -> Iterator[str]:
+def _training_runs(client: "MlflowClient", name: str) -> Iterator["entities.Run"]:
     experiment = client.get_experiment_by_name(name)
     if experiment is None or experiment.lifecycle_stage == "deleted":
         hint = suggest(name, (other.name for other in client.search_experiments()))
@@ -118,19 +141,29 @@ def _training_runs(client: "MlflowClient", name: str) -> Iterator[str]:
         page = client.search_runs([experiment.experiment_id], order_by=["start_time"], page_token=token)
         for run in page:
             if UID_TAG in run.data.tags and run.data.tags.get(store.ROLE_TAG) != "trial":
-                yield run.info.run_id
+                yield run
         if not (token := page.token):
             return
 
 
-def _download(client: "MlflowClient", run_id: str, metric: str) -> Run | None:
+def _download(client: "MlflowClient", run: "entities.Run", metric: str) -> Run | None:
+    run_id = run.info.run_id
     # The files rather than the parameters, which are text and keep a resumed run's first budget.
     with tempfile.TemporaryDirectory() as scratch:
-        folder, present = RunFolder(scratch), {file.path for file in client.list_artifacts(run_id)}
-        if folder.config.name not in present:
-            notices.warning(f"Run {run_id} is left out, since its artifacts hold no {folder.config.name}.")
+        folder = RunFolder(scratch)
+        try:
+            present = {file.path for file in client.list_artifacts(run_id)}
+            if folder.config.name not in present:
+                raise CheckpointError(f"its artifacts hold no {folder.config.name}.")
+            for name in present & {folder.config.name, folder.summary.name}:
+                client.download_artifacts(run_id, name, scratch)
+            read_json(folder.summary)  # Raises, since no checkpoint is here to stand in.
+            options, summary = flatten(config_of(folder)), folder.read_summary()
+        except Exception as error:
+            client.get_run(run_id)  # Raises if the trouble is the store's, and not this run's.
+            reason = store.describe_error(error, client.tracking_uri).replace(f"{scratch}{os.sep}", "its ")
+            notices.warning(f"Run {run_id} is left out, since {reason}")
             return None
-        for name in present & {folder.config.name, folder.summary.name}:
-            client.download_artifacts(run_id, name, scratch)
-        points = {point.step: point.value for point in client.get_metric_history(run_id, metric)}
-        return Run(run_id, flatten(folder.read_config()), folder.read_summary(), sorted(points.items()))
+    key = distinct_key(metric) if distinct_key(metric) in run.data.metrics else safe_key(metric)
+    points = {point.step: point.value for point in client.get_metric_history(run_id, key)}
+    return Run(run_id, options, summary, sorted(points.items()))

@@ -44,9 +44,7 @@ def sweep(launcher: Launcher, path: Path, variants: Sequence[Variant], seeds: Se
     settings = resolved[variants[0].label].config["mlflow"]
     with StudyFolder(path, "sweep") as study:
         _enrol(study, variants, resolved, seeds, settings["experiment"])
-        name = path.resolve().name
-        with StudyRun(settings, "sweep", name, study.manifest.get("mlflow_run_id")) as parent:
-            study.save(mlflow_run_id=parent.id)
+        with study.tracked(settings) as parent:
             _describe(parent, study)
             result = SweepResult(failures=_train(launcher, study, variants, seeds, parent))
             parent.failed = bool(result.failures)
@@ -93,7 +91,7 @@ def _describe(parent: StudyRun, study: StudyFolder) -> None:
     first, *others = (entry["options"] for entry in entries)
     shared = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
     seeds = sorted({seed for entry in entries for seed in entry["seeds"]})
-    parent.annotate(shared, {"sweep_dir": str(study.path.resolve()), "seeds": seeds})
+    parent.annotate(shared, {"seeds": seeds})
 
 
 def _train(

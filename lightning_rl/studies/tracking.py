@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_rl.errors import notices
 from lightning_rl.runs import store
+from lightning_rl.runs.keys import Keys
 from lightning_rl.studies.configs import show
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class StudyRun:
     """
 
     def __init__(self, settings: Mapping[str, Any], role: str, name: str, run_id: str | None = None) -> None:
-        self.id = run_id
+        self.id, self._keys, self._users_tags = run_id, Keys(), settings.get("tags") or {}
         self.failed = False
         self._client: MlflowClient | None = None
         if not settings.get("enabled", True):
@@ -36,7 +37,7 @@ class StudyRun:
             if not (self.id and self._client.search_runs([experiment], f"attributes.run_id = '{self.id}'")):
                 self.id = self._client.create_run(experiment, run_name=name).info.run_id
             self._client.update_run(self.id, status="RUNNING", name=name)
-        self.annotate({}, {**(settings.get("tags") or {}), store.ROLE_TAG: role})
+        self.annotate({}, {store.ROLE_TAG: role})
 
     def __enter__(self) -> "StudyRun":
         return self
@@ -58,15 +59,26 @@ class StudyRun:
 
     def annotate(self, params: Mapping[str, object], tags: Mapping[str, object]) -> None:
         def send(client: "MlflowClient", run: str) -> None:
-            store.annotate(client, run, params, {name: show(value) for name, value in tags.items()})
+            shown = {name: show(value) for name, value in {**tags, **self._users_tags}.items()}
+            store.annotate(client, run, params, shown)
 
         self._call(send)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
-        self._call(lambda client, run: client.log_batch(run, store.points(metrics, step), synchronous=True))
+        def send(client: "MlflowClient", run: str) -> None:
+            client.log_batch(run, store.points(metrics, step, keys=self._keys), synchronous=True)
+
+        self._call(send)
 
     def log_file(self, path: Path) -> None:
-        self._call(lambda client, run: client.log_artifact(run, str(path)))
+        def send(client: "MlflowClient", run: str) -> None:
+            try:
+                client.log_artifact(run, str(path))
+            except Exception as error:
+                store.open_client(self._uri).get_run(run)  # Raises if the trouble is not this file's.
+                notices.warning(f"MLflow refused {path}: {store.describe_error(error, self._uri)}")
+
+        self._call(send)
 
     def _call(self, action: Callable[["MlflowClient", str], object]) -> None:
         if self._client is not None and self.id:
@@ -80,5 +92,5 @@ class StudyRun:
                 yield
         except Exception as error:
             self._client = None
-            where, why = store.public(self._uri), store.describe_error(error)
+            where, why = store.public(self._uri), store.describe_error(error, self._uri)
             notices.warning(f"MLflow at {where} failed ({why}). The results are kept on disk.")

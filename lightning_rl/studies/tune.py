@@ -17,6 +17,7 @@ from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.errors import ConfigError, LightningRLError, TrainingError, suggest
 from lightning_rl.runs.folder import RunFolder, write_text
 from lightning_rl.runs.journal import read_curve
+from lightning_rl.runs.recovery import config_of
 from lightning_rl.runs.store import ROLE_TAG
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import StudyFolder
@@ -90,10 +91,8 @@ def tune(launcher: Launcher, path: Path, recipe: Recipe, space: Space, search: S
     with StudyFolder(path, "tune") as folder:
         folder.refuse_changes(folder.manifest.get("options", identity), identity, defaults)
         folder.save(options=identity)
-        name, run_id = path.resolve().name, folder.manifest.get("mlflow_run_id")
-        with StudyRun(config["mlflow"], "tune", name, run_id) as parent:
-            folder.save(mlflow_run_id=parent.id)
-            parent.annotate(identity, {"tune_dir": str(path.resolve())})
+        with folder.tracked(config["mlflow"]) as parent:
+            parent.annotate(identity, {})
             trials = _Trials(launcher, path, recipe, space, search, objective, parent)
             with contextlib.closing(trials):
                 trials.run()
@@ -250,7 +249,7 @@ class _Trials:
             )
         best = self.study.best_trial
         params, preset = best.user_attrs["options"], self.path / "best.yaml"
-        config = self.folder(best.number).read_config()
+        config = config_of(self.folder(best.number))
         config = {name: value for name, value in config.items() if name not in ("seed", "mlflow")}
         heading = " ".join(f"Trial {best.number}, the best of {len(trials)}: {_rounded(params)}".split())
         write_text(preset, f"# {heading}\n{dump_yaml(config)}")

@@ -13,8 +13,9 @@ from lightning_rl.cli.common.options import add_mlflow_options, mlflow_settings
 from lightning_rl.cli.common.parser import Parser
 from lightning_rl.errors import notices
 from lightning_rl.runs import store
-from lightning_rl.runs.delivery import deliver
-from lightning_rl.runs.folder import RunFolder, read_json, write_bytes
+from lightning_rl.runs.delivery import Incomplete, deliver
+from lightning_rl.runs.folder import RunFolder, read_record, write_bytes
+from lightning_rl.runs.link import own_run_id
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -53,7 +54,9 @@ class Results:
                 self._run_id = run
             elif path.is_dir():
                 self.folder = RunFolder(path)
-            elif (around := RunFolder(path.resolve().parent.parent)).config.is_file():
+            elif (
+                around := RunFolder(path.resolve().parent.parent)
+            ).config.is_file() or around.metrics.is_file():
                 self.folder = around
         self._tracked = self.folder is not None and self.folder.tracking.is_file()
         settings = mlflow_settings(options, self.folder)
@@ -79,18 +82,15 @@ class Results:
         return self._run_id
 
     def _training_run(self, client: "MlflowClient", folder: RunFolder) -> str:
-        from mlflow.exceptions import MlflowException
-
-        # Delivering closes the run, so it is only for one that this store lacks: ours may be training.
-        if run_id := read_json(folder.delivered).get("run_id"):
-            try:
-                return client.get_run(run_id).info.run_id
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
+        # Delivering closes the run, so it is only for a folder that has none here: ours may be training.
+        if run_id := own_run_id(client, folder):
+            return run_id
         lock = folder.lock()
         try:
             return deliver(folder, self.uri)
+        except Incomplete as error:
+            notices.warning(f"MLflow did not get all of {folder.path}: {error}")
+            return read_record(folder.delivered)["run_id"]
         finally:
             lock.release()
 
@@ -118,7 +118,7 @@ class Results:
                 store.annotate(client, run_id, params or {}, {})
                 _log_files(client, run_id, files)
         except Exception as error:
-            where, reason = store.public(self.uri), store.describe_error(error)
+            where, reason = store.public(self.uri), store.describe_error(error, self.uri)
             notices.warning(f"MLflow at {where} did not get the result ({reason}).{later}")
 
 
