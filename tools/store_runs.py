@@ -139,7 +139,7 @@ def _tidy(path: Path) -> None:
         unwanted.unlink()
     for request in (RunFolder(config.parent).tracking for config in path.rglob("config.yaml")):
         if request.exists():
-            write_json(request, read_json(request) | {"tags": {}})
+            write_json(request, read_json(request) | {"tags": {}, "home": None})
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from lightning_rl.errors import ConfigError, LightningRLError, notices, suggest
 from lightning_rl.imports import allow_local_imports
+from lightning_rl.runs.credentials import hide
 from lightning_rl.version import __version__
 
 COMMANDS = {
@@ -67,7 +68,7 @@ def main() -> None:
         with as_program():
             run(sys.argv[1:])
     except LightningRLError as error:
-        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        print(hide(f"Error: {error}"), *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
 
 

@@ -44,7 +44,7 @@ from lightning_rl.data.online import EnvDataModule
 from lightning_rl.data.pairing import collects_nothing
 from lightning_rl.errors import ConfigError, LightningRLError, suggest
 from lightning_rl.imports import import_object, path_of, plain
-from lightning_rl.runs import store
+from lightning_rl.runs.credentials import public_options
 
 # Inside a `dict[str, Any]` the parser would read text as YAML again, and turn "no" into false.
 UNTYPED = {
@@ -234,8 +234,7 @@ class FitCLI(UnseededCLI):
             key: value for key, value in config["trainer"].items() if value != self.defaults[f"trainer.{key}"]
         }
         config["model"]["class_path"] = self.request.config["model"]["class_path"]
-        if config["mlflow"]["tracking_uri"]:
-            config["mlflow"]["tracking_uri"] = store.public(config["mlflow"]["tracking_uri"])
+        config |= {key: public_options(config[key]) for key in ("mlflow", "trainer")}
         config["extensions"], keys = self.extensions, config["data"]["info_keys"]
         config["data"]["info_keys"] = _listed(keys)
         del config["run_dir"]

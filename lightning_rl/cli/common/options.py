@@ -8,7 +8,8 @@ from lightning_rl.cli.common.parser import Parser, boolean
 from lightning_rl.config.layers import flag_value
 from lightning_rl.errors import ConfigError
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import RunFolder, read_json
+from lightning_rl.runs.folder import RunFolder
+from lightning_rl.runs.request import load_request
 
 RUN_HELP = "a run folder, a checkpoint file or an MLflow run id"
 ENV_HELP = """\
@@ -73,7 +74,7 @@ def add_mlflow_options(parser: Parser) -> None:
 
 def mlflow_settings(options: argparse.Namespace, folder: RunFolder | None) -> dict[str, Any]:
     """Where a result about the run in `folder` is logged: as asked, else as the run was."""
-    request = read_json(folder.tracking) if folder else {}
+    request = load_request(folder) if folder else {}
     enabled, experiment = options.mlflow_enabled, options.mlflow_experiment
     if experiment is not None and not experiment.strip():
         raise ConfigError("--mlflow.experiment needs a name.")
