@@ -46,10 +46,10 @@ def _download(run_id: str, checkpoint: Which, uri: str) -> dict[str, Any]:
         try:
             path = store.open_client(uri).download_artifacts(run_id, name, scratch)
         except Exception as error:
-            reason = store.describe_error(error)
+            reason = store.describe_error(error, uri)
             raise CheckpointError(
                 f"Cannot get {name} of run {run_id} from {store.public(uri)}: {reason}"
-            ) from error
+            ) from None  # The cause may repeat a password.
         return read_checkpoint(Path(path))
 
 
