@@ -85,7 +85,8 @@ class Delivery:
             yield
         except Exception as error:
             # Any error counts, since a proxy may refuse a large body by hanging up. A dead store fails here.
-            store.open_client(self.uri).get_run(self.run_id)
+            if store.open_client(self.uri).get_run(self.run_id).info.lifecycle_stage != "active":
+                raise
             self._refused[part] = store.describe_error(error, self.uri)
         else:
             self._refused.pop(part, None)

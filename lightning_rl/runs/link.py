@@ -86,8 +86,8 @@ class Link:
         return taken
 
     def replace(self) -> None:
-        self.state = {"replaces": self.run_id, "keys": self.state["keys"]}
-        self.save()
+        self.state = self._lasting()
+        self.save(replaces=self.run_id)
         self._attach()
 
     def own_curves(self) -> dict[str, list["Metric"]]:
@@ -98,6 +98,10 @@ class Link:
             key: [x for x in self.client.get_metric_history(self.run_id, key) if x.step > after]
             for key in keys
         }
+
+    def _lasting(self) -> dict[str, Any]:
+        """The part of the state that holds for another run too."""
+        return {name: self.state[name] for name in ("replaces", "keys", "descriptions") if name in self.state}
 
     def _branch(self) -> None:
         self.request, self.state = branch(self.folder, self.request), {}
@@ -111,7 +115,7 @@ class Link:
             self._branch()
             return
         if self.state.get("run_id") != self.run_id:
-            self.state = {name: self.state[name] for name in ("replaces", "keys") if name in self.state}
+            self.state = self._lasting()
         self.state = {"offset": 0, "files": {}, "keys": {}, **self.state}
         self.save(run_id=self.run_id, experiment_id=self.run.info.experiment_id)
         if self.run.data.tags.get(UID_TAG) != self.request["uid"]:  # The request was rebuilt.

@@ -8,6 +8,7 @@ import gymnasium as gym
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from mlflow.exceptions import MlflowException
 
 from lightning_rl.data.collect.episodes import MAX_REASONS
 from lightning_rl.errors import ConfigError, notice_once
@@ -199,6 +200,13 @@ def test_a_killed_runs_uploader_sends_nothing_of_the_next_attempt(client):
     with pytest.raises(Superseded):
         late.finish()
     assert stored_points(client, late.run_id) == []
+
+
+def test_a_run_that_is_deleted_in_training_is_not_taken_for_a_refusal(client):
+    delivery = Delivery(fit(LINE), client.tracking_uri)
+    client.delete_run(delivery.run_id)
+    with pytest.raises(MlflowException, match="active"):  # On which the uploader makes a new one.
+        delivery.push()
 
 
 def test_the_best_checkpoint_goes_back_with_the_run():

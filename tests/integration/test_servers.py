@@ -208,6 +208,14 @@ def test_no_secret_reaches_a_folder_from_python_or_the_environment(monkeypatch):
     assert Path("checkpoints/last.ckpt").exists() and not leaks(".")
 
 
+@pytest.mark.parametrize("line", ["sync run", "compare --experiment e", f"evaluate {'0' * 32}"])
+def test_no_secret_is_in_the_traceback_from_a_dead_server(line, closed_port):
+    fit(LINE)
+    with pytest.raises(LightningRLError, match=f"127.0.0.1:{closed_port}") as failure:
+        command(f"{line} --mlflow.tracking_uri 'http://me:a {SECRET}@127.0.0.1:{closed_port}'")
+    assert SECRET not in "".join(traceback.format_exception(failure.value))
+
+
 def test_no_secret_is_in_the_message_about_a_slip():
     line = [sys.executable, "-m", "lightning_rl", "--steps", "1", next(iter(URIS))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

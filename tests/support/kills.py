@@ -12,17 +12,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning.pytorch.loops import _TrainingEpochLoop
+from mlflow import MlflowClient
 
 from lightning_rl import Checkpoints, EnvDataModule, RunRecord
 from lightning_rl.backend import processes as backend
 from lightning_rl.runs import uploader
 from lightning_rl.runs.delivery import Delivery
 from lightning_rl.runs.folder import RunFolder, read_json
+from lightning_rl.runs.link import Link
 from tests.support.processes import PATIENCE, _before_call
 
 FORK = multiprocessing.get_context("fork")
-#: Roughly, the calls and returns that open a folder, and the processor's seconds for a first delivery.
-OPENING_EVENTS, DELIVERY_SECONDS = 20_000, 0.6
+#: How many writes it takes to open a folder that resumes, and to make a first delivery from it.
+OPENING_WRITES, DELIVERY_WRITES = 12, 12
 
 
 class Kill(NamedTuple):
@@ -50,14 +52,11 @@ class Uploader(FORK.Process):
         os.dup2(self.child._errors.fileno(), 2)
         uploader.POLL_SECONDS = 0.02
         if self.doom and self.doom.moment == "delivery":
-            _before_call(uploader, "follow", 1, self.light_fuse)
+            _before_call(uploader, "follow", 1, lambda: until(Path(f"paused-{os.getppid()}").exists))
+            writes = [(MlflowClient, name) for name in ("log_batch", "log_artifact", "update_run")]
+            before_any([*writes, (Link, "save")], int(self.doom.share * DELIVERY_WRITES), die_alone)
             _before_call(Delivery, "push", 2, die_alone)
         backend.enter_program(self.handle)
-
-    def light_fuse(self):
-        until(Path(f"paused-{os.getppid()}").exists)
-        signal.signal(signal.SIGPROF, die_alone)
-        signal.setitimer(signal.ITIMER_PROF, 1e-3 + self.doom.share * DELIVERY_SECONDS)
 
 
 def say_where(who):
@@ -76,6 +75,22 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def before_any(functions, count, action):
+    """Act once `count` calls have been made to these functions together, before the next."""
+    calls = itertools.count()
+
+    def watch(original):
+        def watched(*args, **kwargs):
+            if next(calls) == count:
+                action()
+            return original(*args, **kwargs)
+
+        return watched
+
+    for owner, name in functions:
+        setattr(owner, name, watch(getattr(owner, name)))
 
 
 def after_events(count, action):
@@ -135,9 +150,8 @@ def arrange(kill, run_dir):
         case "save":
             inside(Checkpoints, "_save", 1, kill.share, die)
         case "opening":
-            _before_call(
-                RunRecord, "_discard", 1, lambda: after_events(int(kill.share * OPENING_EVENTS), die)
-            )
+            writes, count = [(os, "fsync"), (os, "replace"), (os, "unlink")], int(kill.share * OPENING_WRITES)
+            _before_call(RunRecord, "_discard", 1, lambda: before_any(writes, count, die))
             _before_call(EnvDataModule, "next_round", 1, die)
         case "delivery":
             _before_call(EnvDataModule, "next_round", kill.rounds + 1, die)
