@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_rl.cli import as_program, program
 from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.config.layers import Request, is_offline, model_name, read_request, split_flags
-from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError
+from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError, TrainingError, users_frames
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
 from lightning_rl.runs.credentials import hide
@@ -59,7 +59,8 @@ Train an agent. The same command with the same --run_dir resumes it.
   --continual.method NAME       train on them in order: finetune, ewc or dm
   --curriculum.teacher NAME     or choose among them: slope, uniform, hardest or ordered
   --schedule.start '{{g: 0.5}}'   scale attributes of the environment, and anneal them back
-  --data.dataset NAME           learn from a Minari id or folder, .npz or HDF5; --steps is then updates
+  --data.dataset NAME           learn from Minari, .npz, HDF5, CSV or Parquet; --steps is then updates
+  --data.columns.KEY NAMES      which of its arrays or columns hold the observations, actions and so on
   --data.prefill NAME           or replay one beside fresh steps; and --data.pretrain_updates
   --explore.bonus NAME          add curiosity: rnd, icm, episodic or landmarks; and --coverage.enabled true
   --goals.relabel future        learn from the goals that were reached (HER)
@@ -166,6 +167,10 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
             _conclude(cli, folder)
         if cli.trainer.received_sigterm and stop.code is None:  # Lightning's own, with no checkpoints.
             sys.exit(128 + signal.SIGTERM)
+        if not stop.code:
+            raise TrainingError(
+                f"sys.exit() was called before the run had ended.{users_frames(stop)}"
+            ) from stop
         raise
     except LightningRLError as error:
         if folder.error.exists() and not isinstance(error, ConfigError):

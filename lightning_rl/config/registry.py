@@ -27,6 +27,7 @@ BASE = Parts(
         "bc": "algorithms.bc:BC",
         "awac": "algorithms.awac:AWAC",
         "iql": "algorithms.iql:IQL",
+        "distillation": "algorithms.distillation:Distillation",
     },
     sections={
         "mlflow": Section("callbacks.tracking:MLflowTracking", Stage.RECORD, "enabled"),
@@ -51,6 +52,7 @@ ESSENTIAL_CALLBACKS = (
     "lightning_rl.callbacks.ratio:ReplayRatio",
     "lightning_rl.callbacks.metrics:TrainingMetrics",
     "lightning_rl.callbacks.threads:Threads",
+    "lightning_rl.callbacks.watchdog:Watchdog",
     "lightning_rl.callbacks.epochs:Epochs",
 )
 #: The algorithms that learn any task online.

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, ParamSpec, 
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_rl.backend.stopping import StopSignals
 from lightning_rl.core.batches import Episode, Rollout, Round
 from lightning_rl.core.clock import Cadence, Clock
+from lightning_rl.core.memory import Estimate
+from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import Task
 from lightning_rl.errors import ConfigError
@@ -34,6 +37,16 @@ class Event(Generic[P]):
             listener(*args, **kwargs)
 
 
+class Sharing(NamedTuple):
+    """The training copies, for evaluating where a second instance of the environment may be impossible."""
+
+    lend: Callable[[], AbstractContextManager[EnvBatch]]
+    #: Whether the user has said that it is.
+    required: bool
+    #: Whether training's episodes go on afterwards.
+    restores: bool
+
+
 class DataSource(Protocol):
     """What every datamodule offers. `data.online.collecting` gives the replay and the choice of tasks."""
 
@@ -54,6 +67,8 @@ class DataSource(Protocol):
     @property
     def source(self) -> EnvSource | None:
         """Where the policy is evaluated, if anywhere."""
+
+    def sharing(self) -> Sharing | None: ...
 
     def own_seed(self, *keys: int) -> int:
         """A stream of the run's seed that no other rank has."""
@@ -159,6 +174,8 @@ class Run:
     #: A callback or scheduler is about to read a metric of training.
     monitoring: Event[[]] = field(default_factory=Event)
     evaluated: Event[[EvaluationResult]] = field(default_factory=Event)
+    signals: StopSignals = field(default_factory=StopSignals)
+    memory: Estimate = field(default_factory=Estimate)
     evaluation: Evaluating | None = None
     criterion: Criterion | None = None
     latent_space: LatentSpace | None = None

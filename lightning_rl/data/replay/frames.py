@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.batches import Rollout
-from lightning_rl.data.replay.ring import Index, Ring
+from lightning_rl.data.replay.ring import Index, Ring, zeros
 from lightning_rl.functional.tensors import Observation, each, merge_steps
 from lightning_rl.spaces import MASK, Spaces
 
@@ -21,7 +21,7 @@ class FrameStore:
     """
 
     def __init__(self, spaces: Spaces, rows: int, num_envs: int, stack: int, device: torch.device) -> None:
-        self.num_envs, self.stack, self.device = num_envs, stack, device
+        self.num_envs, self.stack, self.device, self._fields = num_envs, stack, device, spaces.fields
         self.ring = Ring(spaces.fields, rows + stack, num_envs, device)
         self.stacked = [name for name in spaces.fields if not (spaces.masked and name == MASK)]
         self.finals = each(lambda frames: frames[:0].clone(), self.ring.columns)
@@ -33,6 +33,10 @@ class FrameStore:
         self.free: list[int] = []
         #: Steps written per environment.
         self.time = 0
+
+    @property
+    def final_count(self) -> int:
+        return len(next(iter(self.finals.values()))) - len(self.free)
 
     def ended(self, time: Index, env: np.ndarray) -> np.ndarray:
         """Whether these steps were their episodes' last."""
@@ -46,7 +50,7 @@ class FrameStore:
         return torch.from_numpy(cells.astype(np.int64, copy=False)).to(self.device)
 
     def extend(self, rollout: Rollout, span: slice) -> None:
-        done, first = rollout.done.numpy()[span], rollout.first.numpy()[span]
+        done, first = rollout.done.numpy(force=True)[span], rollout.first.numpy(force=True)[span]
         steps, envs = len(done), np.arange(self.num_envs)
         if not self.time:  # A store that is begun in mid-episode has no earlier frames.
             first = np.vstack([np.ones_like(first[:1]), first[1:]])
@@ -66,8 +70,9 @@ class FrameStore:
             for row, starts in zip(cells, first, strict=False):
                 self.age[row] = age = np.where(starts, 0, np.minimum(age + 1, self.stack - 1))
         if done.any():
-            ended = torch.from_numpy(done)
-            self._keep_finals(written[done.ravel()], {k: v[span][ended] for k, v in rollout.next_obs.items()})
+            ended = torch.from_numpy(np.flatnonzero(done)).to(rollout.reward.device)
+            finals = {name: part[span].flatten(0, 1)[ended] for name, part in rollout.next_obs.items()}
+            self._keep_finals(written[done.ravel()], finals)
         self.time += steps
 
     def cut(self, envs: np.ndarray) -> None:
@@ -79,9 +84,11 @@ class FrameStore:
             size = len(next(iter(self.finals.values())))
             extra = max(len(cells), size // 4)
             for name, old in self.finals.items():
-                self.finals[name] = torch.cat([old, old.new_zeros((extra, *old.shape[1:]))])
+                self.finals[name] = grown = zeros(size + extra, *self._fields[name], self.device)
+                grown[:size] = old
             self.free += range(size, size + extra)
-        self.slot[cells] = [self.free.pop() for _ in cells]
+        left = len(self.free) - len(cells)
+        self.slot[cells], self.free[left:] = self.free[left:][::-1], []
         for name, values in finals.items():
             self.finals[name].index_copy_(0, self._index(self.slot[cells]), values.to(self.device))
 

@@ -17,8 +17,8 @@ from lightning_rl.backend.torchrl_internals import (
     write_priorities,
 )
 from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout, Transitions
+from lightning_rl.core.memory import Estimate, Part
 from lightning_rl.data.replay.frames import FrameStore
-from lightning_rl.data.replay.memory import check_fits
 from lightning_rl.data.replay.ring import Index
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.returns import n_step_return
@@ -32,6 +32,12 @@ BYTES_PER_DRAW = 2**20
 # What observations may take when the user sets no capacity.
 DEFAULT_BYTES = 2 * 2**30
 MIN_PRIORITY = 1e-6
+# Ended episodes from which their rate is taken.
+FINALS_TO_JUDGE = 50
+
+
+def replay_part(steps: int, bytes_each: float, device: torch.device, also: str = "") -> Part:
+    return Part(steps * bytes_each, f"a replay of {steps:,} steps{also}", "--data.buffer_size", device)
 
 
 class Replay:
@@ -51,6 +57,7 @@ class Replay:
         seed: int = 0,
         device: torch.device | None = None,
         batch_device: torch.device | None = None,
+        memory: Estimate | None = None,
     ) -> None:
         self.needs, self.num_envs = needs, num_envs
         self.device = device or torch.device("cpu")
@@ -59,7 +66,9 @@ class Replay:
         capacity = capacity or min(needs.buffer_size, max(DEFAULT_BYTES // frame_bytes, 1))
         self.rows = math.ceil(capacity / num_envs)
         self.capacity = self.rows * num_envs
-        check_fits(self.capacity, frame_bytes + 4 * width + (72 if needs.priority else 8), self.device)
+        self._memory, self._frame_bytes = memory or Estimate(), frame_bytes
+        self._row_bytes = frame_bytes + 4 * width + (72 if needs.priority else 8)
+        self._memory.add("replay", replay_part(self.capacity, self._row_bytes, self.device))
         self.frames = FrameStore(spaces, self.rows, num_envs, stack, self.device)
         self.table = torch.empty(self.capacity, width, device=self.device)
         self.generator = torch.Generator().manual_seed(seed)
@@ -67,9 +76,10 @@ class Replay:
         self.storage = empty_storage(self.table)
         self.buffer = ReplayBuffer(storage=self.storage, sampler=self.sampler, generator=self.generator)
         # Each draw has a fixed cost, so uniform batches are drawn many at a time. Priorities change between.
-        at_once = BYTES_PER_DRAW // (2 * stack * frame_bytes * needs.batch_size)
+        at_once = BYTES_PER_DRAW // (max(2 * stack * frame_bytes, needs.n_step) * needs.batch_size)
         self._batches_per_draw = 1 if needs.priority else max(at_once, 1)
-        self._has_invalid = False
+        #: The rows that are never drawn. It repeats their column, so that no draw reads from the device.
+        self._has_invalid, self._invalid = False, np.zeros(self.capacity, bool)
 
     def _make_sampler(self) -> Any:
         if self.needs.priority is None:
@@ -86,15 +96,33 @@ class Replay:
         return len(self.storage)
 
     def extend(self, rollout: Rollout) -> None:
-        columns = torch.stack([rollout.reward, rollout.terminated, rollout.truncated, rollout.valid], -1)
-        rows = torch.cat([columns, rollout.action], -1).to(self.device)
-        self._has_invalid = self._has_invalid or not rollout.valid.numpy().all()
+        usable = rollout.valid
+        if (
+            rollout.unseen is not None
+        ):  # A time limit with no final observation has nothing to bootstrap from.
+            usable = usable & (rollout.terminated | ~rollout.unseen)
+        columns = torch.stack([rollout.reward, rollout.terminated, rollout.truncated, usable], -1)
+        rows, unusable = torch.cat([columns, rollout.action], -1).to(self.device), ~usable.numpy(force=True)
+        self._has_invalid = self._has_invalid or bool(unusable.any())
+        counted = self.frames.final_count
         for start in range(0, len(rows), self.rows):
             span = slice(start, start + self.rows)
             self.frames.extend(rollout, span)
             index = self.buffer.extend(rows[span].flatten(0, 1))
-            if self.needs.priority and (invalid := index.cpu()[~rollout.valid[span].flatten()]).numel():
-                self.sampler.update_priority(invalid, torch.zeros(len(invalid)))
+            if self._has_invalid:
+                times = np.arange(self.frames.time - len(unusable[span]), self.frames.time)
+                self._invalid.reshape(self.rows, -1)[times % self.rows] = unusable[span]
+                if self.needs.priority and (invalid := index.cpu()[unusable[span].ravel()]).numel():
+                    self.sampler.update_priority(invalid, torch.zeros(len(invalid)))
+        if self.frames.final_count > counted:
+            self._count_finals()
+
+    def _count_finals(self) -> None:
+        """How often episodes end shows only in playing. Finals count twice: their store is copied to grow."""
+        if (finals := self.frames.final_count) >= FINALS_TO_JUDGE and len(self) < self.capacity:
+            size = self._row_bytes + 2 * self._frame_bytes * finals / len(self)
+            also = f" and their final observations, one in {len(self) / finals:,.0f} steps so far"
+            self._memory.add("replay", replay_part(self.capacity, size, self.device, also))
 
     def cut(self, envs: np.ndarray) -> None:
         """Mark these environments' running episodes as truncated at their newest step."""
@@ -129,9 +157,12 @@ class Replay:
     def _valid_sample(self, count: int) -> tuple[Tensor, Tensor | None]:
         index, info = self._sample(count)
         index, weight = index.cpu(), info.get("priority_weight")
-        while self._has_invalid and (invalid := (self.table[index, VALID] == 0).cpu()).any():
-            if not self.table[: len(self), VALID].any():
-                raise ConfigError("--data.buffer_size is too small: the buffer holds only reset steps.")
+        while self._has_invalid and (invalid := torch.from_numpy(self._invalid[index.numpy()])).any():
+            if self._invalid[: len(self)].all():
+                raise ConfigError(
+                    "The replay holds only reset steps, or time limits with no final observation. Raise "
+                    "--data.buffer_size or --data.warmup_steps."
+                )
             again, info = self._sample(int(invalid.sum()))
             index[invalid] = again.cpu()
             if weight is not None:
@@ -148,6 +179,8 @@ class Replay:
         """The times that n-step sums span, as [n, batch], and the last of them that each sum reaches."""
         times = time + np.arange(self.needs.n_step)[:, None]
         stops = self.frames.ended(times, env) | (times >= self.frames.time - 1)
+        if self._has_invalid:
+            stops |= self._invalid[(times + 1) % self.rows * self.num_envs + env]
         stops[-1] = True
         return times, time + stops.argmax(0)
 
@@ -202,6 +235,7 @@ class Replay:
             return
         self.buffer.extend(table.to(self.device))
         set_cursor(self.buffer, self.frames.time % self.rows * self.num_envs)
-        self._has_invalid = bool((table[:, VALID] == 0).any())
+        self._invalid[: len(table)] = (table[:, VALID] == 0).numpy()
+        self._has_invalid = bool(self._invalid.any())
         if self.needs.priority:
             write_priorities(self.sampler, state["priorities"], state["max_priority"])
