@@ -10,6 +10,7 @@ import time
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from lightning.pytorch.loops import _TrainingEpochLoop
 from mlflow import MlflowClient
@@ -125,6 +126,10 @@ def arrange(kill, run_dir):
         uploaders[-1].start()
         return uploaders[-1]
 
+    def start_uploader(original=uploader._start):
+        with mock.patch.object(backend.Child, "_start_program", start):  # Other services start as ever.
+            return original()
+
     def caught_up():
         state, attempt = read_json(folder.delivered), read_json(folder.tracking)["attempt"]
         ours = str(state.get("claims", [""])[-1]).startswith(attempt)
@@ -143,7 +148,7 @@ def arrange(kill, run_dir):
         say_where("trainer")
         os.killpg(0, signal.SIGKILL)
 
-    backend.Child._start_program, backend._context = start, lambda role: FORK
+    uploader._start, backend._context = start_uploader, lambda role: FORK
     match kill and kill.moment:
         case "round":
             inside(_TrainingEpochLoop, "advance", kill.rounds, kill.share, die)
