@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,13 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from lightning_rl.backend.graph_passes import CPU_REWRITES, UndoWrites, lift_constants, lift_draws
+from lightning_rl.backend.graph_passes import (
+    CPU_REWRITES,
+    UndoWrites,
+    UnfusedCells,
+    lift_constants,
+    lift_draws,
+)
 from lightning_rl.backend.pulse import PULSE
 from lightning_rl.errors import notices
 
@@ -36,7 +43,7 @@ _library = torch.library.Library("lightning_rl", "FRAGMENT")
 _library.define("call_out(int index, Tensor[] inputs, int[] sides, int[] axes) -> Tensor[]")
 
 
-@torch.library.impl("lightning_rl::call_out", "CPU", lib=_library)
+@torch.library.impl("lightning_rl::call_out", "CompositeExplicitAutograd", lib=_library)
 def _run_callee(index: int, inputs: list[Tensor], sides: list[int], axes: list[int]) -> list[Tensor]:
     with torch.no_grad():
         return [part.contiguous() for part in _callees[-1][index][0](*inputs)]
@@ -63,13 +70,16 @@ def after_each_run(receive: Callable[[Any], None], value: object) -> None:
     _handovers[-1].append((receive, value))
 
 
-def can_call_out(like: Tensor) -> bool:
-    """Whether `Compiled` is tracing for the CPU. A CUDA graph could not return to Python."""
-    return bool(_callees) and tracing() and like.device.type == "cpu"
+def can_call_out() -> bool:
+    """Whether `Compiled` is tracing."""
+    return bool(_callees) and tracing()
 
 
 def call_out(function: Callee, inputs: list[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """Put a call to `function` in the trace, not its operations. It must only return new tensors."""
+    """Put a call to `function` in the trace, not its operations. It must only return new tensors.
+
+    A CUDA graph calls it once and replays the kernels that it launched, so it must always launch the same.
+    """
     _callees[-1].append((function, [(part.shape, part.dtype) for part in inputs]))
     sides, axes = [side for shape in shapes for side in shape], list(map(len, shapes))
     return torch.ops.lightning_rl.call_out(len(_callees[-1]) - 1, inputs, sides, axes)
@@ -89,10 +99,12 @@ class Compiled:
     Python values are fixed when traced: whatever changes between calls must be a tensor or an argument.
     `torch.compile` would guard against that, but its checks take three times as long as a small policy.
     If a graph cannot be built, say for want of a C++ compiler, the function runs eagerly.
+
+    On CUDA it is replayed as a CUDA graph, unless it is `nested` in another, whose capture takes it in.
     """
 
-    def __init__(self, function: Callable[..., Any], what: str, **options: Any) -> None:
-        self._function, self._what, self._options = function, what, OPTIONS | options
+    def __init__(self, function: Callable[..., Any], what: str, nested: bool = False, **options: Any) -> None:
+        self._function, self._what, self._nested, self._options = function, what, nested, OPTIONS | options
         self._graphs: dict[tuple[Any, ...], _Graph] | None = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -119,37 +131,36 @@ class Compiled:
 
     def _compile(self, args: Any, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any]:
         leaves, structure = tree_flatten(args)
-        returned, undo = [], UndoWrites()
+        returned, undo, device = [], UndoWrites(), tensors[0].device
+        on_cpu, cuda = device.type == "cpu", device.type == "cuda"
 
         def flat(*inputs: Tensor) -> list[Tensor]:
             given = iter(inputs)
             arguments = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            with undo:
+            with undo, nullcontext() if on_cpu else UnfusedCells():
                 result = self._function(*tree_unflatten(arguments, structure))
             returned.append(list(result) if isinstance(result, dict) else None)
             handed = [value.detach() for _, value in _handovers[-1] if isinstance(value, Tensor)]
             return [*(result.values() if isinstance(result, dict) else result), *handed]
 
-        cuda = tensors[0].is_cuda
         _callees.append([])
         _handovers.append([])
         try:
-            module = make_fx(flat, {} if cuda else CPU_REWRITES, "fake", _allow_non_fake_inputs=True)(
-                *tensors
-            )
+            rewrites = CPU_REWRITES if on_cpu else {}
+            module = make_fx(flat, rewrites, "fake", _allow_non_fake_inputs=True)(*tensors)
         finally:
             undo.restore()
             callees, handovers = _callees.pop(), _handovers.pop()
         draws = lift_draws(module)
         (module, held), names = lift_constants(module), returned[0]
-        with torch.random.fork_rng([tensors[0].device.index] if cuda else []):
+        with torch.random.fork_rng([device.index] if cuda else []):
             examples: list[Any] = [*held, *(draw() for draw in draws), *tensors]
             for callee, forms in callees:
                 # So that it compiles now. Once called from the graph, it could not trace a gradient.
                 with torch.no_grad():
-                    callee(*(torch.zeros(shape, dtype=dtype) for shape, dtype in forms))
+                    callee(*(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in forms))
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # It reports having no CUDA.
-        with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):  # Already traced.
+        with torch.no_grad(), torch.autocast("cuda" if cuda else "cpu", enabled=False):  # Already traced.
             # Unlike `torch._inductor.compile`, this finds a graph that an earlier run left in the cache.
             kernel: Any = torch._inductor.standalone_compile(
                 module,
@@ -169,10 +180,10 @@ class Compiled:
                 _callees.pop()
 
         run: Callable[..., Any] = launch_with_callees if callees else launch
-        if cuda:
+        if cuda and not self._nested:
             from tensordict.nn import CudaGraphModule
 
-            run = CudaGraphModule(run, warmup=3, device=tensors[0].device)
+            run = CudaGraphModule(run, warmup=3, device=device)
         if handovers:
             run = partial(_hand_over, run, handovers)
         if names is None:

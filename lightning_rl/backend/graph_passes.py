@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # A product with a side this short, or this few multiply-adds, is not worth a call into BLAS.
@@ -43,6 +45,28 @@ class UndoWrites(TorchDispatchMode):
     def restore(self) -> None:
         for tensor, original in reversed(self._originals):
             tensor.detach().copy_(original)
+
+
+class UnfusedCells(TorchFunctionMode):
+    """Writes a GRU cell out. CUDA's fused kernel has no rule for fake tensors, and nothing fuses into it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_gru_cell if func is torch.gru_cell else func)(*args, **(kwargs or {}))
+
+
+def _gru_cell(
+    input: Tensor,
+    hx: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Tensor:
+    """With the names of `torch.gru_cell`. The gates are the reset, the update and the candidate."""
+    seen, kept = F.linear(input, w_ih, b_ih).chunk(3, -1), F.linear(hx, w_hh, b_hh).chunk(3, -1)
+    reset, update = (seen[0] + kept[0]).sigmoid(), (seen[1] + kept[1]).sigmoid()
+    candidate = (seen[2] + reset * kept[2]).tanh()
+    return candidate + update * (hx - candidate)
 
 
 def lift_draws(module: GraphModule) -> list[Callable[[], Tensor]]:

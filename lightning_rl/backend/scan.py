@@ -19,7 +19,7 @@ def scan(step: Step, carry: Tensor, inputs: Sequence[Tensor], weights: Iterable[
     `weights` are the parameters that `step` reads. A compiled gradient runs each step again, so a step that
     is differentiated must take its random numbers as inputs.
     """
-    if not can_call_out(carry):
+    if not can_call_out():
         return _unroll(step, carry, inputs)
     return _Scan.apply(step, len(inputs), carry, *inputs, *weights)
 
@@ -37,7 +37,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, step: Step, count: int, carry: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-        inputs, compiled = rest[:count], Compiled(step, "a loop")
+        inputs, compiled = rest[:count], Compiled(step, "a loop", nested=True)
         with disable_proxy_modes_tracing():
             shapes = [(len(inputs[0]), *part.shape) for part in step(carry, *(part[0] for part in inputs))]
 
@@ -63,7 +63,7 @@ class _Scan(torch.autograd.Function):
                 found = torch.autograd.grad(outputs, [*given, *weights], wanted, materialize_grads=True)
             return [*found[: 1 + count], *map(torch.add, sums, found[1 + count :])]
 
-        compiled = Compiled(step_back, "a loop's gradient")
+        compiled = Compiled(step_back, "a loop's gradient", nested=True)
 
         def run(*tensors: Tensor) -> list[Tensor]:
             steps = list(zip(*tensors[: 1 + count + len(grads)], strict=True))
