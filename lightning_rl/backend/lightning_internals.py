@@ -6,10 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.core.optimizer import _configure_optimizers, _MockOptimizer
-from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
@@ -149,6 +152,14 @@ def drop_signal_handlers(trainer: Trainer) -> None:
 def starts_programs(strategy: Strategy) -> bool:
     """Whether it is `ddp`, and not one of its forms that spawn or fork."""
     return isinstance(strategy, DDPStrategy) and strategy._start_method == "popen"
+
+
+def move_to_cpu(trainer: Trainer) -> None:
+    """For a trainer of one device, before it has moved a module there."""
+    strategy = cast(SingleDeviceStrategy, trainer.strategy)
+    strategy.accelerator, strategy._root_device = CPUAccelerator(), torch.device("cpu")
+    if isinstance(precision := strategy.precision_plugin, MixedPrecision):
+        precision.device = "cpu"
 
 
 def has_trainer(module: LightningModule) -> bool:

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_rl.backend.lightning_internals import starts_programs, validation_seconds
+from lightning_rl.backend.lightning_internals import move_to_cpu, starts_programs, validation_seconds
 from lightning_rl.config.registry import CALLBACKS, ESSENTIAL_CALLBACKS
 from lightning_rl.config.schema import MAX_PROCESSES, between, check_option
 from lightning_rl.core.callback import RunCallback
@@ -50,6 +50,16 @@ def refuse(option: str) -> ConfigError:
 
 def trial_rounds(trainer: Trainer) -> int:
     return int(cast(Any, trainer).fast_dev_run)
+
+
+def leave_mps(trainer: Trainer) -> None:
+    """A stock Trainer takes Apple's GPU unasked, and does not remember whether it was asked."""
+    if isinstance(trainer.strategy, SingleDeviceStrategy) and trainer.strategy.root_device.type == "mps":
+        move_to_cpu(trainer)
+        notice_once(
+            "Apple's GPU (MPS) has no float64, which the statistics need, so this Trainer now uses the CPU. "
+            'Give it accelerator="cpu" to say so yourself.'
+        )
 
 
 def check_trainer(trainer: Trainer) -> None:
