@@ -18,7 +18,7 @@ from lightning_rl.core.clock import Clock
 from lightning_rl.core.memory import Estimate
 from lightning_rl.core.randomness import restore_globals
 from lightning_rl.core.run import DataSource, Run, Sharing
-from lightning_rl.core.trainer import check_ranks, check_trainer, equip, trial_rounds
+from lightning_rl.core.trainer import check_ranks, check_trainer, equip, leave_mps, trial_rounds
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.data.datasets.table import Table
 from lightning_rl.envs.seeding import derive_seed, seed_globals
@@ -92,6 +92,7 @@ class RoundDataModule(LightningDataModule):
         if stage == "predict":
             raise ConfigError("Trainer.predict does not apply here. Use the algorithm's policy.predict.")
         notice_once.cache_clear()
+        leave_mps(trainer)
         check_trainer(trainer)
         check_ranks(trainer)
         equip(trainer)
