@@ -94,7 +94,7 @@ class ResidentTracker:
 
     def follow(
         self, rollout: Rollout, reward: Tensor, steps: Sequence[Step[Tensor]], with_tasks: bool
-    ) -> tuple[list[Episode], None, None]:
+    ) -> tuple[list[Episode], None, None, None]:
         valid, done, nan = rollout.valid, rollout.done, torch.full_like(self.last, torch.nan)
         given = dict.fromkeys(name for step in steps for name in step.logs)
         logs = {name: torch.stack([step.logs.get(name, nan) for step in steps]) for name in given}
@@ -116,7 +116,7 @@ class ResidentTracker:
         about = torch.stack([env, rollout.terminated[time, env], success[time, env].nan_to_num()], 1)
         table = torch.cat([about, sums[time, :, env], tops[time, :, env]], 1).tolist()
         reasons = ("time_limit", "terminated")
-        return [self._episode(int(x[0]), reasons[int(x[1])], x[2], x[3:]) for x in table], None, None
+        return [self._episode(int(x[0]), reasons[int(x[1])], x[2], x[3:]) for x in table], None, None, None
 
     @staticmethod
     def _scores(reward: Tensor, logs: dict[str, Tensor]) -> Tensor:

@@ -26,7 +26,7 @@ from lightning_rl.errors import ConfigError, notice_once
 from lightning_rl.spaces import MASK, Spaces
 
 OPTIONS: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
-MAX_SINGLE_COPIES = 16_384
+MAX_SINGLE_COPIES, PILOT_COPIES = 16_384, 4
 #: Python with NumPy and Gymnasium imported.
 BYTES_PER_PROCESS = 30 * 2**20
 #: Less growth than this says more about the allocator than about a copy.
@@ -38,7 +38,19 @@ Opener = Callable[[EnvSource, int], AbstractContextManager[EnvBatch]]
 
 def open_batch(source: EnvSource, num_envs: int, weigh: Weigh | None = None) -> EnvBatch:
     """A batch of environments. One that the user built as a batch keeps its own size."""
+    if weigh and source.vectorization in ("native", "envpool") and num_envs > 4 * PILOT_COPIES:
+        _weigh_pilot(source, weigh)
     return as_batch(source, source.make(num_envs), num_envs, weigh)
+
+
+def _weigh_pilot(source: EnvSource, weigh: Weigh) -> None:
+    """Such a batch is made at once, and a MuJoCo copy in EnvPool can take 80 MiB."""
+    with closing(source.make(1)):  # It pays for the imports.
+        before = resident_memory()
+        with closing(source.make(PILOT_COPIES)):
+            grown = resident_memory() - before
+    if grown > MEASURABLE_BYTES:
+        weigh(grown / PILOT_COPIES)
 
 
 def is_single(env: Any) -> bool:
