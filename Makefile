@@ -1,7 +1,11 @@
+# The GPU targets take a PYTHON that is given as it is, and install nothing.
+GPU_PYTHON := $(or $(PYTHON),.venv/bin/python)
+GPU_INSTALL := $(if $(PYTHON),,.venv/.dev)
+DEVICE := cuda
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-unit test-heavy test-slow lint docs bench
+.PHONY: run install test test-unit test-heavy test-slow test-gpu lint docs bench bench-gpu
 
 run: install
 	$(BIN)/python run.py $(ARGS)
@@ -20,6 +24,9 @@ test-heavy: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
+test-gpu: $(GPU_INSTALL)
+	LIGHTNING_RL_TEST_DEVICE=$(DEVICE) $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 6 --dist worksteal -m gpu tests/gpu $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,6 +38,9 @@ docs: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-gpu: $(GPU_INSTALL)
+	$(GPU_PYTHON) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -46,7 +46,7 @@ def trained(name, accelerator="cpu", data=None, **more):
         48,
         num_envs=2,
         rollout_steps=8,
-        trainer={"accelerator": accelerator},
+        trainer={"accelerator": accelerator, "devices": 1},
         **replay,
         **(data or {}),
     )
@@ -114,22 +114,3 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(caplog):
         results = [step(torch.zeros(3))[0].item() for _ in range(2)]
     assert results == pytest.approx([3.7035, 7.407])
     assert caplog.text.count("Could not compile the update, so it runs eagerly") == 1
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("name", CASES)
-def test_on_a_gpu_with_cuda_graphs_and_replay_on_the_device(name, caplog):
-    data = {"buffer_device": "model"} if CASES[name][3] else {}
-    assert_compiles_to_the_eager_result(name, caplog, accelerator="gpu", data=data)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize(
-    "preset", ["ppo/cartpole", "dqn/cartpole", "sac/pendulum", "td3/pendulum", "pg/cartpole"]
-)
-def test_on_a_gpu_the_presets_solve_their_task(preset, precision):
-    run = fit(
-        f"--config {preset} --trainer.accelerator gpu --trainer.precision {precision} --eval.video never"
-    )
-    assert run.read_summary()["status"] == "solved"
