@@ -4,7 +4,6 @@ import argparse
 import statistics
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -17,7 +16,7 @@ from benchmarks.workloads import first_seeds
 COPIES, MANY_COPIES, ROLLOUT_STEPS = 4096, 16_384, 24
 TIMED_ROUNDS, LEARNING_ROUNDS, SCORE_EVERY = 15, 60, 5
 #: Our flags, or rsl_rl's. Each of ours runs next to a peer's.
-CONTENDERS = {
+CONTENDERS: dict[str, list[object]] = {
     "lightning_rl, eager": ["--model.compile", "false"],
     "rsl_rl": [],
     "lightning_rl": [],
@@ -87,12 +86,12 @@ def round_shares(threads: int) -> dict[str, float]:
     from lightning_rl.backend.compilation import Compiled
     from lightning_rl.envs.builtin.servos import Servos
 
-    seconds, marks = Counter[str](), list[Counter[str]]()
+    seconds, marks = {"simulator": 0.0, "networks": 0.0}, list[dict[str, float]]()
 
     def timed(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             start, result = time.perf_counter(), method(*args)
-            seconds[name] += time.perf_counter() - start  # type: ignore[assignment]
+            seconds[name] += time.perf_counter() - start
             return result
 
         return call
@@ -101,10 +100,8 @@ def round_shares(threads: int) -> dict[str, float]:
         mock.patch.object(Servos, "step", timed("simulator", Servos.step)),
         mock.patch.object(Compiled, "__call__", timed("networks", Compiled.__call__)),
     ):
-        train_here(
-            1, TIMED_ROUNDS, threads, lambda _: marks.append(seconds + Counter(all=time.perf_counter()))
-        )
-    spent = marks[-1] - marks[3]
+        train_here(1, TIMED_ROUNDS, threads, lambda _: marks.append(seconds | {"all": time.perf_counter()}))
+    spent = {name: marks[-1][name] - marks[3][name] for name in marks[3]}
     shares = {name: spent[name] / spent["all"] for name in seconds}
     return shares | {"all else": 1 - sum(shares.values())}
 

@@ -1,5 +1,5 @@
 # A quadruped follows a joystick, with a privileged critic, on a CPU. Needs the envpool extra.
-steps: 5_000_000
+steps: 8_000_000
 model:
   class_path: PPO
   init_args:
@@ -11,7 +11,7 @@ model:
     epochs: 4
     minibatches: 8
     value_coef: 1.0
-    entropy_coef: 0.001
+    entropy_coef: 0.01  # With a tenth of this, the noise dies away while it only stands.
     log_std_init: -1.6  # More noise topples it, and the task pays nothing below 0.
     advantages_over: rollout
     max_grad_norm: 1.0
@@ -24,5 +24,5 @@ data:
   num_envs: 32  # Each takes 80 MiB.
   rollout_steps: 192
 eval:
-  every: 250_000
+  every: 500_000
   episodes: 20

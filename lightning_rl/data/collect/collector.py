@@ -46,7 +46,8 @@ class Collector:
         self.state = policy.initial_state(envs.num_envs)
         # For a small network, dispatching each operation costs far more than computing it, so compiling pays.
         # Waking other threads for one step's elementwise work would only slow it.
-        self._usual = Compiled(self._forward, "acting", **{"cpp.threads": 1}) if compiled else self._forward
+        alone: dict[str, Any] = {"cpp.threads": 1}
+        self._usual = Compiled(self._forward, "acting", **alone) if compiled else self._forward
 
     def begin(self, seed: int) -> None:
         """Start new episodes."""
