@@ -11,6 +11,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from benchmarks import workloads
 from benchmarks.workloads import Task, Training, Workload
@@ -88,8 +89,10 @@ def play(model: Any, env: Any, episodes: int) -> list[float]:
 
 def build(library: str, training: Training, seed: int) -> Any:
     algorithm = getattr(importlib.import_module(MODULES[library]), training.algorithm)
-    env = make_vec_env(training.env, training.num_envs, seed=seed)
-    return algorithm("MlpPolicy", env, seed=seed, device="cpu", **training.settings)
+    env = make_vec_env(training.make_env if training.is_atari else training.env, training.num_envs, seed=seed)
+    env = VecFrameStack(env, 4) if training.is_atari else VecNormalize(env) if training.normalized else env
+    policy = "CnnPolicy" if training.is_atari else "MlpPolicy"
+    return algorithm(policy, env, seed=seed, device="cpu", **training.settings)
 
 
 def speed(library: str, workload: Workload, seed: int, steps: int) -> dict[str, Any]:

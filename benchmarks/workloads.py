@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium as gym
+
 FIRST_SEED = 101  # Presets are tuned on lower seeds.
 SCORE_EPISODES = 100
 SOLVED_EPISODES = 20
@@ -29,6 +31,18 @@ class Training:
     steps: int
     num_envs: int = 1
     settings: dict[str, Any] = field(default_factory=dict)
+    #: Whether the peer normalises observations and rewards, as our preset does.
+    normalized: bool = False
+
+    @property
+    def is_atari(self) -> bool:
+        return self.env.startswith("ALE/")
+
+    def make_env(self) -> gym.Env:
+        if not self.is_atari:
+            return gym.make(self.env)
+        game = gym.make(f"ale_py:{self.env}", frameskip=1)
+        return gym.wrappers.AtariPreprocessing(game, grayscale_newaxis=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +126,28 @@ SPEED = {
             "policy_kwargs": {"net_arch": [256, 256]},
         },
         threads={"sb3": 2, "sbx": 2},
+    ),
+    "mujoco": Workload(
+        algorithm="PPO",
+        env="HalfCheetah-v4",
+        steps=32_768,
+        num_envs=16,
+        settings={
+            "n_steps": 128,
+            "n_epochs": 10,
+            "batch_size": 256,
+            "policy_kwargs": {"net_arch": {"pi": [64, 64], "vf": [64, 64]}},
+        },
+        normalized=True,
+        threads={"sb3": 1},
+    ),
+    "atari": Workload(
+        algorithm="PPO",
+        env="ALE/Pong-v5",
+        steps=6_144,
+        num_envs=8,
+        settings={"n_steps": 128, "n_epochs": 4, "batch_size": 256, "clip_range": 0.1, "ent_coef": 0.01},
+        threads={"sb3": 2},
     ),
 }
 

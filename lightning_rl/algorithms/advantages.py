@@ -57,8 +57,11 @@ def estimate_advantages(
     seen = policy.encode_rollout(rollout)
     features, next_features = seen.features, seen.next_features
     if critic_input is not None:
-        features = with_memory(critic_input.encode_steps(seen.obs), policy, features)
-        next_features = with_memory(critic_input.encode_steps(seen.next_obs), policy, next_features)
+        own, following = critic_input.encode_both(seen.obs, seen.next_obs, rollout)
+        features, next_features = (
+            with_memory(own, policy, features),
+            with_memory(following, policy, next_features),
+        )
     value, next_value = critic(features).squeeze(-1), critic(next_features).squeeze(-1)
     distribution = policy.distribution(seen.features, seen.obs)
     log_prob = distribution.log_prob(rollout.action)

@@ -1,6 +1,7 @@
 """Distillation on the student's own states, as in DAgger (Ross et al., arXiv 1011.0686)."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -149,6 +150,9 @@ class Distillation(Algorithm):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._saved_teacher = checkpoint.get("teacher")
+
+    def _updates_per_rollout(self, steps: int) -> tuple[int, int]:
+        return self.epochs * math.ceil(steps / self.batch_size), min(self.batch_size, steps)
 
     def update(self, batch: Rollout) -> None:
         assert self.teacher is not None

@@ -73,6 +73,9 @@ class PolicyGradient(ActorCritic):
         self.value_optimizer = Adam([*self.critic.parameters(), *own], self.value_lr)
         return [self.policy_optimizer, self.value_optimizer]
 
+    def _updates_per_rollout(self, steps: int) -> tuple[int, int]:
+        return 1 + self.value_steps, steps
+
     def update(self, batch: Rollout) -> None:
         # With λ = 1 the advantage is return − V, the return being completed by V where an episode was cut.
         scaler, ranks = self.reward_scaler, self.clock.ranks

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -194,11 +195,14 @@ class PPO(ActorCritic):
             self.kl_weight.fill_(losses.adapt_kl_penalty(self.kl_weight.item(), last_epoch, self.kl_target))
             self.meter.add({"train/kl_weight": self.kl_weight.item()})
 
+    def _updates_per_rollout(self, steps: int) -> tuple[int, int]:
+        rows = (
+            math.ceil(steps / self.minibatch_count) if self.minibatch_count else min(self.batch_size, steps)
+        )
+        return self.epochs * math.ceil(steps / rows), rows
+
     def _updates(self, data: Batch) -> Iterator[Metrics]:
-        steps = data["weight"].numel()
-        if self._in_blocks(
-            steps // self.minibatch_count if self.minibatch_count else min(self.batch_size, steps)
-        ):
+        if self._in_blocks(self._updates_per_rollout(data["weight"].numel())[1]):
             return self._updates_in_blocks(data)
         return (self.learn(self.step, minibatch) for minibatch in self.minibatches(data))
 

@@ -12,6 +12,7 @@ from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
+from lightning_rl.core.compiling import Payoff
 from lightning_rl.functional.distributions import squashed_gaussian
 from lightning_rl.functional.losses import td_target
 from lightning_rl.networks.mlp import Activation, Critics, follow, frozen_copy
@@ -42,6 +43,7 @@ class SAC(ActorCritic):
     """
 
     fixed_options = ActorCritic.fixed_options | {"temperature", "auto_temperature", "noise_correlation"}
+    compiling_pays = Payoff(cost=50, per_update=3e-3)
     policy: SquashedGaussianPolicy
     reward_magnitude: Tensor
 

@@ -10,6 +10,7 @@ from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
+from lightning_rl.core.compiling import Payoff
 from lightning_rl.functional.losses import td_target
 from lightning_rl.networks.mlp import Activation, Critics, follow, frozen_copy
 from lightning_rl.policies.deterministic import DeterministicPolicy
@@ -36,6 +37,7 @@ class TD3(ActorCritic):
     """
 
     fixed_options = ActorCritic.fixed_options | {"noise_correlation"}
+    compiling_pays = Payoff(cost=50, per_update=2e-3)
     policy: DeterministicPolicy
 
     def __init__(

@@ -1,6 +1,9 @@
 """Running a function of tensors as one compiled graph."""
 
 import logging
+import os
+import shutil
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -30,6 +33,9 @@ OPTIONS = {
 #: The most graphs of one function. More means that a Python value changes with every call.
 MAX_GRAPHS = 16
 
+#: Each is told what is about to be compiled, since that can take a minute.
+watchers: list[Callable[[str], None]] = []
+
 Guard = Callable[[], Hashable]
 #: For each graph being traced, innermost last.
 _guards: list[list[Guard]] = []
@@ -53,6 +59,12 @@ def _run_callee(index: int, inputs: list[Tensor], sides: list[int], axes: list[i
 def _callee_outputs(index: int, inputs: list[Tensor], sides: list[int], axes: list[int]) -> list[Tensor]:
     remaining = iter(sides)
     return [inputs[0].new_empty([next(remaining) for _ in range(count)]) for count in axes]
+
+
+def has_compiler() -> bool:
+    """The one that Inductor would look for. Asking it would mean importing it, which takes seconds."""
+    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    return shutil.which((os.environ.get("CXX") or usual).split()[0]) is not None
 
 
 def tracing() -> bool:
@@ -119,6 +131,8 @@ class Compiled:
             try:
                 if graph is None and len(self._graphs) >= MAX_GRAPHS:
                     raise ValueError(f"its arguments took over {MAX_GRAPHS} shapes or Python values")
+                for watcher in () if self._nested else watchers:
+                    watcher(self._what)
                 with PULSE.excused():
                     run = self._compile(args, tensors)
                 graph = self._graphs[key] = _Graph(run, guards, [guard() for guard in guards])

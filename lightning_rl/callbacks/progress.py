@@ -12,6 +12,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
+from lightning_rl.backend import compilation
 from lightning_rl.callbacks.epochs import STEP
 from lightning_rl.callbacks.evaluation import HELD_OUT_LOSS
 from lightning_rl.core.batches import Round
@@ -48,6 +49,16 @@ class Progress(ProgressBar):
             self._bar = progress.Progress(*columns, console=Console(), auto_refresh=False, expand=True)
             self._task = self._bar.add_task("", total=clock.budget, completed=clock.step)
             self._bar.start()
+        self._compiled: set[str] = set()
+        compilation.watchers.append(self._show_compiling)
+
+    def _show_compiling(self, what: str) -> None:
+        text = f"Compiling {what}, which can take a minute the first time..."
+        if self._bar is not None:
+            self._bar.update(self._task, description=text, refresh=True)
+        elif self._enabled and what not in self._compiled:
+            print(text, flush=True)
+        self._compiled.add(what)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Round, *args: object
@@ -91,6 +102,8 @@ class Progress(ProgressBar):
         self._stop()
 
     def _stop(self) -> None:
+        if self._show_compiling in compilation.watchers:
+            compilation.watchers.remove(self._show_compiling)
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.stop()

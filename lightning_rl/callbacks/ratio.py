@@ -47,6 +47,7 @@ class ReplayRatio(RunCallback):
                 ratio = self.replayed_per_step / (replay.batch_size * (replay.length or 1))
             # As a fraction, since ten times the float 0.1 is less than one update.
             self._ratio = Fraction(ratio).limit_denominator(10**7)
+            run.updates_per_step = ratio
         elif self.updates_per_step or self.replayed_per_step:
             raise ConfigError(
                 f"--ratio.{option} needs replay, and {type(run.algorithm).__name__} learns from fresh "

@@ -54,20 +54,20 @@ class SolvedAt(RunCallback):
         #: The evaluations that ended in this round.
         self._results: list[EvaluationResult] = []
         run.evaluated.subscribe(self._results.append)
-        self._has_goal = self.at is not None or any(task.solved_at is not None for task in self._tasks)
-        if not self._has_goal:
+        self.has_goal = self.at is not None or any(task.solved_at is not None for task in self._tasks)
+        if not self.has_goal:
             note_unused(SolvedAt, "solved", "without a --solved.at", window=self.window)
-        if self._has_goal and run.data.source is None:
+        if self.has_goal and run.data.source is None:
             raise ConfigError(
                 "--solved.at is a return, so it needs a policy that is evaluated in a --data.env."
             )
-        if self.retain is not None and not (self._tasks and self._has_goal):
+        if self.retain is not None and not (self._tasks and self.has_goal):
             raise ConfigError("--solved.retain needs --data.tasks, and --solved.at or a task's solved_at.")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = run_of(trainer)
         self._measure = self.metric or (run.evaluation.ranked_by if run.evaluation else "return")
-        if not self._has_goal:
+        if not self.has_goal:
             return
         if self._measure == "success_rate":
             run.needs_success = True

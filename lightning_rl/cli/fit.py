@@ -18,9 +18,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_rl.backend.lightning_import import import_lightning
 from lightning_rl.cli import as_program, program
 from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.config.layers import Request, is_offline, model_name, read_request, split_flags
+from lightning_rl.config.typos import refuse_typos
 from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError, TrainingError, users_frames
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
@@ -49,7 +51,7 @@ Train an agent. The same command with the same --run_dir resumes it.
   --init_from RUN               start from another run's weights; --init_weights picks some by pattern
 
   --model.lr X                  and the algorithm's other options: --model.help PPO
-  --model.compile true          compile the update: starts slower, runs faster
+  --model.compile WHEN          true, false, or auto: if the budget repays the wait
   --data.num_envs N             copies of the environment
   --data.env_kwargs.KEY VALUE   an argument of the environment
   --data.wrappers '[PATH]'      wrappers, innermost first
@@ -114,6 +116,7 @@ def main(args: list[str]) -> None:
     if run_dir := flags.get("run_dir") or flags.get("trainer.default_root_dir"):
         restore_config(RunFolder(Path(run_dir).expanduser()))
     request = read_request([arg for arg in args if arg != "--print_config"])
+    refuse_typos(request.config)
     if "print_config" in flags:
         print(dump_yaml(parse(request).resolved()), end="")
         return
@@ -129,6 +132,7 @@ def uploader_for(request: Request) -> AbstractContextManager[None]:
 
 def parse(request: Request) -> "FitCLI":
     with lasting_imports():
+        import_lightning()
         from lightning_rl.cli.common.lightning_cli import FitCLI
 
     # Hardware banners and tips; the CPU is our deliberate choice for small networks.

@@ -12,6 +12,10 @@ from lightning_rl.backend.kernels import fused_adam
 from lightning_rl.core.optimizer import TraceableOptimizer
 from lightning_rl.errors import CheckpointError
 
+#: Steps between calls of `flush`, in which a moment of `NEGLIGIBLE` cannot decay to a subnormal number.
+FLUSH_EVERY = 128
+NEGLIGIBLE = 1e-25
+
 
 class _Bank(NamedTuple):
     """The state of the parameters that one group last stepped, as the kernel and a graph take it."""
@@ -115,6 +119,15 @@ class Adam(TraceableOptimizer):
         for param, moved in zip(params, in_order, strict=True):
             if moved is not param:
                 param.copy_(moved)
+
+    def flush(self) -> None:
+        """Zero the moments that have all but vanished, as a dead unit's do.
+
+        Rounding would keep them subnormal for good, and many CPUs take a hundred times as long over those.
+        """
+        for bank in self._banks.values():
+            for moment in (*bank.first, *bank.second):
+                moment.masked_fill_(moment.abs() < NEGLIGIBLE, 0)
 
     def state_dict(self) -> dict[str, Any]:
         """torch's, and the same tensors under format 1's names."""

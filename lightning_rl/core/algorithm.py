@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from lightning_rl.backend.compilation import before_each_run, tracing
 from lightning_rl.backend.lightning_internals import call_hook, count_rounds, set_logging_step
 from lightning_rl.config.schema import Count, Positive, Requires, check_options
+from lightning_rl.core.adam import FLUSH_EVERY, Adam
 from lightning_rl.core.batches import Episode, Needs, Rollout, Round, Transitions
+from lightning_rl.core.compiling import Payoff, Work, choose
 from lightning_rl.core.gradients import OWN_CLIPPING, Clipping, apply_gradients, apply_with_hooks
 from lightning_rl.core.groups import Groups, Keys, read_keys
 from lightning_rl.core.lifecycle import Lifecycle
 from lightning_rl.core.modes import as_when_acting
 from lightning_rl.core.optimizer import TraceableOptimizer, trainable
 from lightning_rl.core.rates import follow_schedule, settle_rates
+from lightning_rl.core.run import run_of
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.functional.schedules import Schedule
 from lightning_rl.imports import plain
@@ -36,7 +39,8 @@ class Algorithm(Lifecycle):
         frame_stack: Show the networks this many latest observations.
         encoder: The class path of an `nn.Module` to use instead of the encoder chosen from the space.
         encoder_kwargs: Arguments of the encoder.
-        compile: Compile acting and the whole update. The run starts slower and goes faster.
+        compile: Compile acting and the whole update, so that the run starts slower and goes faster. `auto`
+            does so if the budget will repay it.
         images: Whether pictures have their channels `first` or `last`, or `none` to read no array as a
             picture; or such a value for each of some leaves. Default: guessed from the shape and bounds.
         keep_shapes: Give your own `encoder` the arrays that are not pictures in their own shape, not flat.
@@ -54,6 +58,8 @@ class Algorithm(Lifecycle):
     #: A batch norm's statistics then follow each rollout, after the update.
     learns_as_it_acts: ClassVar[bool] = False
 
+    compiling_pays: ClassVar[Payoff] = Payoff()
+
     needs: Needs
 
     def __init__(
@@ -64,7 +70,7 @@ class Algorithm(Lifecycle):
         frame_stack: Count = 1,
         encoder: str | None = None,
         encoder_kwargs: dict[str, Any] | None = None,
-        compile: bool = False,
+        compile: bool | Literal["auto"] = "auto",
         images: Channels | dict[str, Channels] | None = None,
         keep_shapes: Annotated[bool, Requires("encoder")] = False,
         actor_obs: Keys | None = None,
@@ -76,7 +82,7 @@ class Algorithm(Lifecycle):
         self.lr_schedule = lr_schedule
         self.max_grad_norm = max_grad_norm
         self.frame_stack, self.images_option = frame_stack, images
-        self.compile_update = compile
+        self.compile_option, self.compile_update = compile, compile is True
         self.policy_options = {
             "normalize_observations": normalize_observations,
             "frame_stack": frame_stack,
@@ -109,6 +115,10 @@ class Algorithm(Lifecycle):
         """For a meta-learner: what its policy is shown of each task that it is about to be evaluated on."""
         return []
 
+    def _updates_per_rollout(self, steps: int) -> tuple[int, int] | None:
+        """With no replay: the updates that so many steps get, and the rows of each. None if unknown."""
+        return None
+
     def anneal(self, progress: float) -> None:
         """Set scheduled values before a round's updates; `progress` is the budget's share spent before it."""
         for optimizer in self._every_optimizer():
@@ -128,6 +138,10 @@ class Algorithm(Lifecycle):
         results = self._compiled(step)(*args)
         self.meter.add({name: value for name, value in results.items() if "/" in name})
         self.clock.updates += 1
+        if self.clock.updates % FLUSH_EVERY == 0:
+            for optimizer in self._every_optimizer():
+                if isinstance(optimizer, Adam):
+                    optimizer.flush()
         return results
 
     def minimize(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
@@ -181,6 +195,26 @@ class Algorithm(Lifecycle):
                 optimizer.state.pop(param, None)
 
     # The round.
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self.compile_option == "auto":
+            choice = choose(run_of(self.trainer), self._work(), self.compiling_pays, self._gradient_hooks)
+            self.compile_update, bar = choice.compiles, self.trainer.progress_bar_callback
+            if (choice.compiles or bar is not None) and self.trainer.is_global_zero:
+                print(choice.reason, flush=True)
+
+    def _work(self) -> Work | None:
+        run, clock = run_of(self.trainer), self.clock
+        acts = 0 if clock.offline else clock.budget / (run.data.num_envs * clock.ranks.size)
+        if replay := self.needs.replay:
+            updates = clock.budget * (1 if clock.offline else run.updates_per_step) + clock.pretrain_updates
+            return Work(updates, replay.batch_size * (replay.length or 1), acts)
+        if not (steps := run.data.rollout_steps) or not (
+            each := self._updates_per_rollout(steps * run.data.num_envs)
+        ):
+            return None
+        return Work(each[0] * acts / steps, each[1], acts)
 
     def on_train_start(self) -> None:
         self._modes.take_over(self)

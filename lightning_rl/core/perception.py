@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.config.registry import PREPROCESSORS
+from lightning_rl.core.batches import Rollout
 from lightning_rl.core.modes import evaluating
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.tensors import Observation, merge_steps, split_rows
@@ -57,13 +58,29 @@ class Perception(nn.Module):
                 f"such batches to [batch, features], but: {error}"
             ) from error
         self._in_chunks = self.has_own_encoder or spaces.has_images or bool(vae)
+        self._reuses_features = spaces.has_images
 
     def encode(self, obs: Observation) -> Tensor:
         """Features of a batch of stacked observations."""
         return self.encoder(self.preprocess(obs))
 
     def encode_steps(self, obs: Observation) -> Tensor:
-        """Of [time, environment, ...]. Only what passes through layers needs small batches."""
-        shape, steps = next(iter(obs.values())).shape[:2], merge_steps(obs)
+        """Of [time, environment, ...]."""
+        return self._encode_many(merge_steps(obs)).unflatten(0, next(iter(obs.values())).shape[:2])
+
+    def encode_both(self, obs: Observation, next_obs: Observation, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """Of a rollout's stacked observations, and of their successors."""
+        features = self.encode_steps(obs)
+        if not self._reuses_features:
+            return features, self.encode_steps(next_obs)
+        # Within an episode, a successor is the next step's observation.
+        following, unknown = features.roll(-1, 0), rollout.done | rollout.first.roll(-1, 0)
+        unknown[-1] = True
+        where = unknown.nonzero().unbind(1)
+        following[where] = self._encode_many({name: part[where] for name, part in next_obs.items()})
+        return features, following
+
+    def _encode_many(self, steps: Observation) -> Tensor:
+        """Only what passes through layers needs small batches."""
         chunks = split_rows(steps, ENCODED_AT_ONCE) if self._in_chunks else [steps]
-        return torch.cat(list(map(self.encode, chunks))).unflatten(0, shape)
+        return torch.cat(list(map(self.encode, chunks)))

@@ -57,6 +57,8 @@ class DataSource(Protocol):
     #: Whether the seed was given, and not drawn.
     seeded: bool
     num_envs: int
+    #: Steps of each copy in a round; 0 if that varies, or nothing is collected.
+    rollout_steps: int
     #: The fewest steps of a round, over all ranks.
     round_steps: int
     #: The options that a resumed run may change.
@@ -133,6 +135,9 @@ class Criterion(Protocol):
     @property
     def metric(self) -> Score | None: ...
 
+    @property
+    def has_goal(self) -> bool: ...
+
     def follow(self, task: int) -> None:
         """Judge this task of a sequence, and leave it to the caller of `passes` to act on that."""
 
@@ -194,6 +199,8 @@ class Run:
     logged: bool = True
     #: The step and score of `best.ckpt`.
     best: dict[str, Any] | None = None
+    #: Replay updates that each environment step earns.
+    updates_per_step: float = 0.0
     #: Whether something goes by a success rate.
     needs_success: bool = False
     #: Whether the algorithm is set up for it.

@@ -194,7 +194,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             default_steps = max(
                 default_steps, SIMULATOR_STEPS if needs.replay is None else SIMULATOR_REPLAY_STEPS
             )
-        self.rollout_steps: int = options["rollout_steps"] or default_steps
+        self.rollout_steps = options["rollout_steps"] or default_steps
         regular = envs.always_valid and not self.runners.count
         self.round_steps = regular * self.rollout_steps * self.num_envs * self.clock.ranks.size or 1
         self._count_rollouts()

@@ -9,14 +9,13 @@ from typing import Annotated, Any, cast
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from torchrl.checkpoint import GlobalRNGState
 
 from lightning_rl.backend.ranks import Ranks
 from lightning_rl.config.schema import between, check_options, options_of, whole_numbers
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.memory import Estimate
-from lightning_rl.core.randomness import restore_globals
+from lightning_rl.core.randomness import global_state, restore_globals
 from lightning_rl.core.run import DataSource, Run, Sharing
 from lightning_rl.core.trainer import check_ranks, check_trainer, equip, leave_mps, trial_rounds
 from lightning_rl.data.collect.runners import Runners
@@ -43,6 +42,7 @@ class RoundDataModule(LightningDataModule):
     spaces: Spaces
     current_run: Run
     round_steps: int = ROUND_UPDATES
+    rollout_steps: int = 0
     #: The data set, if there is one.
     table: Table | None = None
 
@@ -183,7 +183,7 @@ class RoundDataModule(LightningDataModule):
             self._saved_rng = None
 
     def _randomness(self) -> dict[str, Any]:
-        return self._saved_rng or GlobalRNGState().state_dict()
+        return self._saved_rng or global_state()
 
     @contextmanager
     def left_out(self) -> Iterator[None]:

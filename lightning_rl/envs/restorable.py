@@ -5,12 +5,13 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 
 from lightning_rl.backend.pulse import PULSE
+from lightning_rl.envs.atari import Emulator
 from lightning_rl.envs.infos import Patterns, keep_reports
 from lightning_rl.envs.making import first_use, release, returned_twice
 from lightning_rl.envs.positions import COLUMNS, POSITION, minigrid_of
@@ -70,6 +71,8 @@ class RestorableEnv(gym.Env):
             gym.spaces.Box(0, 1, shape, dtype.type) for shape, dtype in spaces.fields.values()
         )
         self._inspect()
+        #: For Atari: the emulator, and its state before this episode, unless a seed alone began that.
+        self._emulator, self._start = Emulator.of(env), cast(np.ndarray | None, None)
         self._seed, self._episode, self._limit, self._frames, self._return = 0, -1, np.inf, 0, 0.0
         self._actions: list[Any] | None = []
         self._arrays: tuple[np.ndarray, ...] = ()
@@ -95,6 +98,8 @@ class RestorableEnv(gym.Env):
         if seed is not None:
             seed_spaces(self._own, seed)
         self._seed, self._episode = (self._seed, self._episode + 1) if seed is None else (seed, 0)
+        runs_on = self._episode and not (self._mix or self._task)
+        self._start = self._emulator.state() if self._emulator and runs_on else None
         return self._begin(self._mix.draw(derive_seed(self._seed, self._episode, 0)) if self._mix else None)
 
     def assign(self, mix: TaskMix) -> None:
@@ -130,7 +135,7 @@ class RestorableEnv(gym.Env):
             self._limit = max(1, round(self.time_limit * (1 + self.jitter * draw)))
         self._frames, self._return, self._actions = 0, 0.0, []
         try:
-            result = self.env.reset(seed=env_seed)
+            result = self._reset_env(env_seed)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise EnvironmentFault("reset() must return (observation, info)")
             if self._keeper is not None:
@@ -138,6 +143,13 @@ class RestorableEnv(gym.Env):
             return self._read(*result), {}
         except FAULTS as error:
             raise fault_from(error) from error
+
+    def _reset_env(self, seed: int) -> Any:
+        if self._emulator is None or self._start is None:
+            return self.env.reset(seed=seed)
+        self._emulator.restore(self._start)
+        with self._emulator.kept_loaded():
+            return self.env.reset(seed=seed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._has_scalar_box:  # Batching turned it into a numpy scalar, and a Box holds arrays.
@@ -205,12 +217,13 @@ class RestorableEnv(gym.Env):
             "observation": list(self._arrays),
             "return": self._return,
             "task": self._describe_task(),
+            "emulator": self._start,
         }
 
     def restore(self) -> tuple[bool, tuple[np.ndarray, ...]]:
         """Replay the saved episode. If that ends anywhere else, begin the next one and say so."""
         saved, self.saved = self.saved, {}
-        self._seed, self._episode = saved["seed"], saved["episode"]
+        self._seed, self._episode, self._start = saved["seed"], saved["episode"], saved.get("emulator")
         seed_spaces(self._own, derive_seed(self._seed, self._episode))
         self._begin(self._read_task(saved["task"]))
         exact = saved["actions"] is not None and self._replay(saved["actions"])

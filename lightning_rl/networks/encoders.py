@@ -40,6 +40,10 @@ class ImageEncoder(nn.Sequential):
                 nn.init.orthogonal_(layer.weight, 2**0.5)
                 nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
+    def forward(self, images: Tensor) -> Tensor:
+        # With channels last in memory, an update takes half the time on a CPU.
+        return super().forward(images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2))
+
 
 class DefaultEncoder(nn.Module):
     """A convolutional network per image, joined to the vectors as they are.

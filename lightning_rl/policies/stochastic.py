@@ -116,7 +116,7 @@ class StochasticPolicy(Policy):
     def encode_rollout(self, rollout: Rollout) -> Encoded:
         """Recompute what acting saw. Doing so in one batch is cheaper than storing it step by step."""
         obs, next_obs = self.stack_rollout(rollout)
-        features, next_features = self.encode_steps(obs), self.encode_steps(next_obs)
+        features, next_features = self.encode_both(obs, next_obs, rollout)
         if not self.memory_size:
             return Encoded(obs, features, next_features, None, next_obs)
         after = self.unroll(features, rollout.state["memory"], rollout.first)

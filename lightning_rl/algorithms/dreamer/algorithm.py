@@ -28,6 +28,7 @@ from lightning_rl.config.schema import (
 )
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, ReplayNeeds
+from lightning_rl.core.compiling import Payoff
 from lightning_rl.data.replay.sequences import Sequences
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.moments import percentiles
@@ -83,6 +84,7 @@ class DreamerV3(Algorithm):
     """
 
     fixed_options = Algorithm.fixed_options | {"size", "bins", "length", *POLICY_SIZES}
+    compiling_pays = Payoff(cost=120, per_update=0.07)
     policy: LatentPolicy
     bins: Tensor
     return_range: Tensor

@@ -37,6 +37,7 @@ from lightning_rl.config.registry import ALGORITHMS, CALLBACKS
 from lightning_rl.config.scalars import TEXT
 from lightning_rl.config.schema import members, options_of
 from lightning_rl.config.settling import settle, with_defaults
+from lightning_rl.config.typos import no_such_option
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.extension import Extension
 from lightning_rl.core.trainer import REFUSED_OPTIONS, check_trainer, refuse
@@ -226,15 +227,7 @@ class FitCLI(UnseededCLI):
         elif not any(
             name.startswith(f"{known}.") for known in hints if known != "model" and has_parts(hints[known])
         ):
-            last = name.rpartition(".")[2]
-            moved = [f"--{known}" for known in hints if known.rpartition(".")[2] == last]
-            moved = [flag for flag in moved if not flag.startswith("--trainer.")]
-            if f"--model.{last}" in moved and section not in CALLBACKS:  # Not also an add-on's of that name.
-                moved = [flag for flag in moved if flag[2:].partition(".")[0] not in CALLBACKS]
-            close = suggest(f"--{name}", (f"--{known}" for known in hints))
-            hint = f" Did you mean {' or '.join(moved)}?" if moved else close
-            owner = self.algorithm.__name__ if section == "model" else "fit"
-            raise ConfigError(f"{owner} has no option --{name}.{hint}")
+            raise no_such_option(name, hints, self.algorithm.__name__)
 
     def instantiate_classes(self) -> None:
         """Put off until `build`."""
