@@ -2,4 +2,4 @@ __version__ = "0.1.0"
 
 
 #: Of run folders, checkpoints and sweeps.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2

@@ -15,9 +15,12 @@ from lightning_rl.config.schema import Positive, Whole
 from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.run import EvaluationResult, Run, run_of
+from lightning_rl.data.online import EnvDataModule
 from lightning_rl.errors import CheckpointError, ConfigError
+from lightning_rl.runs import segments
 from lightning_rl.runs.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.runs.folder import RunFolder, write_bytes
+from lightning_rl.runs.pending_save import PendingSave
 
 DEFAULT_SECONDS = 120.0
 #: Ahead of an evaluation: the least work that is worth a save, and the share of its time that this may take.
@@ -36,6 +39,7 @@ class Checkpoints(RunCallback, Checkpoint):
 
     `last.ckpt` is also saved at the start, at the end, and at the end of the round in which SIGTERM,
     SIGUSR1, SIGHUP or Ctrl-C arrives. This callback runs after all others, so it sees their final state.
+    Of a large replay, only what has changed is written, beside `last.ckpt` and while training goes on.
 
     Args:
         every: Steps between saves. 0 turns periodic saves off.
@@ -47,6 +51,7 @@ class Checkpoints(RunCallback, Checkpoint):
         unset = every is None and every_seconds is None
         self.cadence = Cadence(every, DEFAULT_SECONDS if unset else every_seconds)
         self._signals, self._active = StopSignals(), False
+        self._pending: PendingSave | None = None
 
     @property
     def best_model_path(self) -> str:
@@ -112,6 +117,7 @@ class Checkpoints(RunCallback, Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: object) -> None:
         run = run_of(trainer)
+        self._settle(trainer, wait=False)
         self._keep_best(trainer)
         if not run.epoch_over:  # Else other callbacks have yet to see the epoch's end.
             self._save_if_due(trainer, run)
@@ -145,6 +151,7 @@ class Checkpoints(RunCallback, Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
+        self._settle(trainer)
 
     def _keep_best(self, trainer: Trainer) -> None:
         """At the round's end, since only then is it known whether an evaluation solved the task."""
@@ -163,6 +170,7 @@ class Checkpoints(RunCallback, Checkpoint):
                     entries["env_steps"] = result.step
                 if result.state is not None:
                     entries["state_dict"] = result.state
+                self._settle(trainer)  # So that a resume has only one earlier best to go back to.
                 with clock.timing("save"), run.data.left_out():
                     self._set_best_aside(trainer)
                     trainer.save_checkpoint(self.folder.best, weights_only=True, storage_options=entries)
@@ -177,17 +185,42 @@ class Checkpoints(RunCallback, Checkpoint):
     def _save(self, trainer: Trainer) -> None:
         if not self._active:
             return
+        self._settle(trainer)
         began = time.monotonic()
         with (run := run_of(trainer)).clock.timing("save"), PULSE.excused():
             # A copy for MLflow, without the replay. It goes first: a run is over once `last.ckpt` says so.
             with run.data.left_out():
                 trainer.save_checkpoint(self.folder.policy, weights_only=True)
-            trainer.save_checkpoint(self.folder.last, weights_only=False)
+            self._save_last(trainer, run)
+        self._save_seconds = time.monotonic() - began
+        self.cadence.done(run.clock.step)
+
+    def _save_last(self, trainer: Trainer, run: Run) -> None:
+        folder, data = self.folder, run.data
+        shelving = data.shelving if isinstance(data, EnvDataModule) else lambda _: contextlib.nullcontext()
+        with shelving(folder.segments) as shelf:
+            trainer.save_checkpoint(folder.staged if shelf else folder.last, weights_only=False)
+        if shelf:
+            self._pending = PendingSave(folder, run.clock.ranks, shelf.names, shelf.unwritten)
+            return
+        self._note_saved(trainer)
+        if trainer.is_global_zero:  # The replay may have been large, before it was emptied.
+            folder.staged.unlink(missing_ok=True)
+            segments.prune(folder.segments, keep=())
+
+    def _settle(self, trainer: Trainer, wait: bool = True) -> None:
+        """Take in the outcome of the save that is being written, if there is one."""
+        if self._pending is None:
+            return
+        with run_of(trainer).clock.timing("save"), PULSE.excused():
+            if self._pending.finished(wait):
+                self._pending = None
+                self._note_saved(trainer)
+
+    def _note_saved(self, trainer: Trainer) -> None:
         self._best_is_saved = True
         if trainer.is_global_zero:
             self.folder.saved_best.unlink(missing_ok=True)
-        self._save_seconds = time.monotonic() - began
-        self.cadence.done(run.clock.step)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -199,6 +232,9 @@ class Checkpoints(RunCallback, Checkpoint):
         self._signals.release(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.give_up()
         self._signals.release(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

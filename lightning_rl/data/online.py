@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
 import numpy as np
@@ -22,6 +23,7 @@ from lightning_rl.data.collect.runners import RunnerPool, Runners
 from lightning_rl.data.datasets.prefill import Prefilled, open_prefill
 from lightning_rl.data.datasets.sampling import Sampler
 from lightning_rl.data.pairing import check_online, collects_nothing, refuse_extensions
+from lightning_rl.data.replay import shelf
 from lightning_rl.data.replay.sequences import SequenceReplay
 from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.data.rounds import RoundDataModule, Rounds, Seed, round_sizes
@@ -32,7 +34,8 @@ from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import DATASET, GLOBALS, REPLAY, TRAINING, seed_globals
 from lightning_rl.envs.source import Autoreset, Vectorization
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.errors import ConfigError, RunnerLost, TrainingError, notice_once, notices
+from lightning_rl.errors import CheckpointError, ConfigError, RunnerLost, TrainingError, notice_once, notices
+from lightning_rl.runs.folder import SEGMENTS, RunFolder
 from lightning_rl.spaces import Spaces
 
 #: The fewest steps of a simulator's round, by default: enough for advantages, or to share its read-backs.
@@ -136,6 +139,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self._probed: EnvBatch | None = None
         self._prefill_name = prefill
         self._saved: dict[str, Any] | None = None
+        #: Within `shelving`: what stands for the replay in a checkpoint.
+        self._shelved: dict[str, Any] | None = None
 
     def probe_spaces(self) -> Spaces:
         return open_spaces(self.source)
@@ -391,12 +396,37 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         size = len(self.replay)
         return super().metrics() | {"replay/size": size, "replay/fill": size / self.replay.capacity}
 
+    @contextmanager
+    def shelving(self, folder: Path) -> Iterator[shelf.Shelf | None]:
+        """Within this, a checkpoint only names a large replay's segments, and the caller must write them."""
+        replay, ranks = self.replay, self.clock.ranks
+        if replay is None or sum(ranks.gather(replay.filled_bytes)) < shelf.INLINE_BYTES:
+            yield None
+            return
+        self._shelved = replay.state_dict(planned := shelf.Shelf(folder)) | {"shelved": True}
+        try:
+            yield planned
+        finally:
+            self._shelved = None
+
+    def _unshelve(self, replay: Replay | SequenceReplay, state: dict[str, Any]) -> None:
+        """From beside the checkpoint that is being resumed. If any rank fails, all raise its error."""
+        assert self.trainer is not None and self.trainer.ckpt_path is not None
+        folder, problem = Path(self.trainer.ckpt_path).resolve().with_name(SEGMENTS), None
+        borrowed = folder.resolve() != RunFolder(self.current_run.path).segments.resolve()
+        try:
+            replay.load_state_dict(state, shelf.Shelf(folder, borrowed))
+        except CheckpointError as error:
+            problem = error
+        if problem := next(filter(None, self.clock.ranks.gather(problem)), None):
+            raise problem
+
     def state_dict(self) -> dict[str, Any]:
         if self._weights_only:
             return {}
         own = {
             "collector": self._saved if self.collector is None else self.collector.snapshot(),
-            "replay": None if self.replay is None else self.replay.state_dict(),
+            "replay": None if self.replay is None else self._shelved or self.replay.state_dict(),
             "prefill": None if self.prefill is None else self.prefill.state_dict(),
             "rng": self._randomness(),
         }
@@ -421,7 +451,9 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self._emptied_at = state_dict["emptied_at"]
         self._saved, self._saved_rng = own["collector"], own["rng"]
         self.task_mix = state_dict["tasks"] and TaskMix.from_description(state_dict["tasks"])
-        if self.replay is not None:
+        if self.replay is not None and "shelved" in own["replay"]:
+            self._unshelve(self.replay, own["replay"])
+        elif self.replay is not None:
             self.replay.load_state_dict(own["replay"])
         if self.prefill is not None:
             self.prefill.load_state_dict(own["prefill"])

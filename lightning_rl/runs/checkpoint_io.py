@@ -4,6 +4,8 @@ import errno
 import os
 import pickle
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,18 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
+@contextmanager
+def failing_clearly(path: Path) -> Iterator[None]:
+    """Around the writing of a checkpoint, or of a part of one."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch replaces a failed write's error with one of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        reason = os.strerror(cause.errno or errno.EIO) if isinstance(cause, OSError) else error
+        raise CheckpointError(f"Cannot write {path}: {reason}. The previous checkpoint is whole.") from error
+
+
 class AtomicCheckpointIO(CheckpointIO):
     """Lightning's own stages a save in the temp folder, so its move is not atomic, and hides some errors."""
 
@@ -42,16 +56,8 @@ class AtomicCheckpointIO(CheckpointIO):
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: dict[str, Any] | None = None
     ) -> None:
         """`storage_options` are further entries: callbacks get no say in a weights-only checkpoint."""
-        try:
-            with replacing(Path(path)) as file:
-                torch.save(checkpoint | (storage_options or {}), file)
-        except (OSError, RuntimeError) as error:
-            # torch replaces a failed write's error with one of its own.
-            cause = error if isinstance(error, OSError) else error.__context__
-            reason = os.strerror(cause.errno or errno.EIO) if isinstance(cause, OSError) else error
-            raise CheckpointError(
-                f"Cannot write {path}: {reason}. The previous checkpoint is whole."
-            ) from error
+        with failing_clearly(Path(path)), replacing(Path(path)) as file:
+            torch.save(checkpoint | (storage_options or {}), file)
 
     def load_checkpoint(
         self, path: str | Path, map_location: object = None, weights_only: bool | None = None

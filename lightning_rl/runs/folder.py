@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +14,9 @@ from lightning_rl.config.files import RUN_CONFIG
 from lightning_rl.config.scalars import unescape
 from lightning_rl.errors import CheckpointError, ConfigError, notice_once
 from lightning_rl.version import FORMAT_VERSION
+
+#: The folder beside a checkpoint that holds its segments.
+SEGMENTS = "replay"
 
 
 @contextmanager
@@ -29,6 +32,16 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the renames in a folder outlast a power cut, where its file system can be asked to."""
+    with suppress(OSError):
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -106,6 +119,9 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.error = self.path / "error.txt"
         self.last = self.path / "checkpoints" / "last.ckpt"
+        #: A large replay's files, and the next `last.ckpt` while they are being written.
+        self.segments = self.path / "checkpoints" / SEGMENTS
+        self.staged = self.path / "checkpoints" / ".next.ckpt"
         self.best = self.path / "checkpoints" / "best.ckpt"
         #: The best as of `last.ckpt`, while `best.ckpt` is newer; and a best that a resume has taken back.
         self.saved_best = self.path / "checkpoints" / ".best.saved.ckpt"

@@ -29,8 +29,8 @@ CASES = [
     )
     for run in RUNS
 ]
-#: Lightning's own counters, options that are added with time, and the clock on the wall.
-MOVING = {"loops", "epoch", "global_step", "pytorch-lightning_version", "config", "seconds"}
+#: Lightning's own counters, options that are added with time, the clock on the wall, and the format's number.
+MOVING = {"loops", "epoch", "global_step", "pytorch-lightning_version", "config", "seconds", "format_version"}
 
 
 def copied(run):
@@ -60,7 +60,7 @@ def test_the_present_format_has_a_run_of_every_algorithm_and_section():
     assert unused == {"locomotion"}  # The algorithm of that name holds the same extension.
 
 
-@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parents[1].name}/{run.name}")
 def test_a_stored_policy_acts_as_it_did(run):
     expected = json.loads((run / "expected.json").read_text())
     np.testing.assert_allclose(answers(run, expected["observation"]), expected["answer"], atol=1e-5)
@@ -83,7 +83,10 @@ def test_a_stored_run_opens_whole_and_resumes_and_its_config_writes_the_same_nam
     again = [] if solved or "ranks" in run.name else [LambdaCallback(on_train_start=save_again)]
     summary = fit_command.fit(read_request(shlex.split(line)), again)
     if again:
-        assert differences(read_checkpoint(stored.last), read_checkpoint(Path("again.ckpt"))) == []
+        saved = read_checkpoint(stored.last)
+        if stored.segments.exists():
+            saved["EnvDataModule"]["ranks"][0]["replay"] = torch.load(run / "replay.pt", weights_only=True)
+        assert differences(saved, read_checkpoint(Path("again.ckpt"))) == []
     if solved:
         assert summary["status"] == "solved" and set(points(folder)) == before
     else:

@@ -173,13 +173,13 @@ def test_a_run_begun_in_python_resumes_from_the_command_line():
 def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone():
     stop_at(32, SHORT)
     whole, content = RUN.last.read_bytes(), torch.load(RUN.last, weights_only=True)
-    assert content["format_version"] == json.loads(RUN.summary.read_text())["format_version"] == 1
+    assert content["format_version"] == json.loads(RUN.summary.read_text())["format_version"] == 2
     at = whole.index(max(content["state_dict"].values(), key=torch.numel).numpy().tobytes())
-    torch.save(content | {"format_version": 2}, "newer.ckpt")
+    torch.save(content | {"format_version": 3}, "newer.ckpt")
     for data, message in (
         (whole[: len(whole) // 2], "is damaged"),
         (whole[:at] + b"flip" + whole[at + 4 :], "checksum"),
-        (Path("newer.ckpt").read_bytes(), "has format 2"),
+        (Path("newer.ckpt").read_bytes(), "has format 3"),
         (RUN.best.read_bytes(), "holds only weights"),
     ):
         RUN.last.write_bytes(data)
@@ -187,8 +187,8 @@ def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone():
         with pytest.raises(CheckpointError, match=message):
             fit(SHORT)
         assert files() == before
-    RUN.summary.write_text('{"format_version": 2}')
-    with pytest.raises(CheckpointError, match="has format 2"):
+    RUN.summary.write_text('{"format_version": 3}')
+    with pytest.raises(CheckpointError, match="has format 3"):
         RUN.read_summary()
 
 

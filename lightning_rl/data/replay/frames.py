@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.batches import Rollout
+from lightning_rl.data.replay.ledger import Ledger
 from lightning_rl.data.replay.ring import Index, Ring, zeros
+from lightning_rl.data.replay.shelf import Shelf
 from lightning_rl.functional.tensors import Observation, each, merge_steps
 from lightning_rl.spaces import MASK, Spaces
 
@@ -33,6 +35,8 @@ class FrameStore:
         self.free: list[int] = []
         #: Steps written per environment.
         self.time = 0
+        #: Of the cells, with their ages and slots; and of the final observations.
+        self._ledger, self._finals_ledger = Ledger(cells), Ledger(0)
 
     @property
     def final_count(self) -> int:
@@ -52,6 +56,7 @@ class FrameStore:
     def extend(self, rollout: Rollout, span: slice) -> None:
         done, first = rollout.done.numpy(force=True)[span], rollout.first.numpy(force=True)[span]
         steps, envs = len(done), np.arange(self.num_envs)
+        self._ledger.note_span(self.time * self.num_envs, (steps + 1) * self.num_envs)
         if not self.time:  # A store that is begun in mid-episode has no earlier frames.
             first = np.vstack([np.ones_like(first[:1]), first[1:]])
         times = np.arange(self.time, self.time + steps + 1)[:, None]
@@ -87,7 +92,10 @@ class FrameStore:
                 self.finals[name] = grown = zeros(size + extra, *self._fields[name], self.device)
                 grown[:size] = old
             self.free += range(size, size + extra)
+            self._finals_ledger.grow(extra)
         left = len(self.free) - len(cells)
+        self._ledger.note(cells)
+        self._finals_ledger.note(np.array(self.free[left:], np.int64))
         self.slot[cells], self.free[left:] = self.free[left:][::-1], []
         for name, values in finals.items():
             self.finals[name].index_copy_(0, self._index(self.slot[cells]), values.to(self.device))
@@ -111,21 +119,38 @@ class FrameStore:
             obs[name] = torch.cat([earlier, obs[name].unsqueeze(1)], 1)
         return obs
 
-    def state_dict(self) -> dict[str, Any]:
+    def _cell_columns(self) -> dict[str, Tensor]:
+        frames = {f"frames/{name}": column for name, column in self.ring.columns.items()}
+        return frames | {"age": torch.from_numpy(self.age), "slot": torch.from_numpy(self.slot)}
+
+    def state_dict(self, shelf: Shelf | None = None) -> dict[str, Any]:
+        state = {"time": self.time, "free": torch.tensor(self.free, dtype=torch.int64)}
+        if shelf:
+            return state | {
+                "cells": shelf.put(self._cell_columns(), self._ledger),
+                "finals": shelf.put(self.finals, self._finals_ledger),
+                "slots": self.final_count + len(self.free),
+            }
         rows = min(self.time + 1, self.ring.rows) if self.time else 0
         filled = rows * self.num_envs
-        return {
-            "time": self.time,
+        return state | {
             "frames": merge_steps(self.ring.first_rows(rows)),
             "finals": dict(self.finals),
             "age": torch.from_numpy(self.age[:filled]),
             "slot": torch.from_numpy(self.slot[:filled]),
-            "free": torch.tensor(self.free, dtype=torch.int64),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        filled = len(state["slot"])
+    def load_state_dict(self, state: dict[str, Any], shelf: Shelf | None = None) -> None:
         self.time, self.free = state["time"], state["free"].tolist()
+        slots = state["slots"] if shelf else len(next(iter(state["finals"].values())))
+        self._finals_ledger = Ledger(slots)
+        if shelf:
+            self.finals = {name: zeros(slots, *self._fields[name], self.device) for name in self.finals}
+            shelf.get(state["cells"], self._cell_columns(), self._ledger)
+            shelf.get(state["finals"], self.finals, self._finals_ledger)
+            return
+        self._ledger.note(slice(filled := len(state["slot"])))
+        self._finals_ledger.note(slice(slots))
         self.age[:filled], self.slot[:filled] = state["age"].numpy(), state["slot"].numpy()
         self.ring.load(state["frames"])
         self.finals = {name: state["finals"][name].to(self.device, copy=True) for name in self.finals}

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout
 from lightning_rl.core.memory import Estimate
+from lightning_rl.data.replay.ledger import Ledger
 from lightning_rl.data.replay.ring import Columns, Ring
+from lightning_rl.data.replay.shelf import Shelf
 from lightning_rl.data.replay.transitions import DEFAULT_BYTES, replay_part
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.tensors import Observation, each, move
@@ -79,6 +81,8 @@ class SequenceReplay:
         self.obs = Ring(spaces.fields, self.rows, num_envs, self.device)
         columns: Columns = {"table": ((width,), np.float32), "latent": ((needs.latent_size,), LATENT_DTYPE)}
         self.steps = Ring(columns, self.rows, num_envs, self.device)
+        self._step_bytes = step_bytes
+        self._ledgers = {ring: Ledger(self.capacity) for ring in (self.obs, self.steps)}
         #: Steps written to each stream.
         self.time = np.zeros(num_envs, np.int64)
         #: Where each stream's next fresh slice begins.
@@ -99,11 +103,15 @@ class SequenceReplay:
         """Whether there is a sequence to draw."""
         return bool(self.time.max() > self.length)
 
+    def _store(self, ring: Ring, time: np.ndarray, env: np.ndarray, values: dict[str, Tensor]) -> None:
+        self._ledgers[ring].note(ring.cell(time, env))
+        ring.write(time, env, values)
+
     def _write(self, ring: Ring, time: np.ndarray, where: np.ndarray, values: dict[str, Tensor]) -> None:
         """Write [step, environment] values at their times, if the ring still holds those."""
         step, env = np.nonzero(where & (time >= self.oldest))
         if len(step):
-            ring.write(time[step, env], env, each(lambda part: part[step, env], values))
+            self._store(ring, time[step, env], env, each(lambda part: part[step, env], values))
 
     def extend(self, rollout: Rollout) -> None:
         if rollout.unseen is not None and rollout.unseen.any():
@@ -181,19 +189,34 @@ class SequenceReplay:
         # Slices can overlap, and which of two writes to a cell lasts would be left to chance.
         _, once = np.unique(time * self.num_envs + env, return_index=True)
         once = once[time[once] >= self.oldest[env[once]]]
-        self.steps.write(time[once], env[once], {"latent": latent.flatten(0, 1)[once]})
+        self._store(self.steps, time[once], env[once], {"latent": latent.flatten(0, 1)[once]})
 
-    def state_dict(self) -> dict[str, Any]:
-        filled = int(self.time.max())
-        return self.steps.first_rows(filled) | {
+    @property
+    def filled_bytes(self) -> int:
+        return len(self) * self._step_bytes
+
+    def state_dict(self, shelf: Shelf | None = None) -> dict[str, Any]:
+        stored: dict[str, Any]
+        if shelf:
+            obs, steps = (shelf.put(ring.columns, self._ledgers[ring]) for ring in (self.obs, self.steps))
+            stored = {"obs": obs, "steps": steps}
+        else:
+            filled = int(self.time.max())
+            stored = {"obs": self.obs.first_rows(filled), **self.steps.first_rows(filled)}
+        return stored | {
             "rows": self.rows,
-            "obs": self.obs.first_rows(filled),
             "streams": [part.tolist() for part in (self.time, self.fresh, self.running)],
             "generator": self.generator.get_state(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps.load(state)
-        self.obs.load(state["obs"])
+    def load_state_dict(self, state: dict[str, Any], shelf: Shelf | None = None) -> None:
         self.time, self.fresh, self.running = map(np.array, state["streams"])
         self.generator.set_state(state["generator"])
+        if shelf:
+            for name, ring in (("obs", self.obs), ("steps", self.steps)):
+                shelf.get(state[name], ring.columns, self._ledgers[ring])
+            return
+        self.steps.load(state)
+        self.obs.load(state["obs"])
+        for ledger in self._ledgers.values():
+            ledger.note(slice(self.time.max() * self.num_envs))

@@ -19,7 +19,9 @@ from lightning_rl.backend.torchrl_internals import (
 from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout, Transitions
 from lightning_rl.core.memory import Estimate, Part
 from lightning_rl.data.replay.frames import FrameStore
+from lightning_rl.data.replay.ledger import Ledger
 from lightning_rl.data.replay.ring import Index
+from lightning_rl.data.replay.shelf import Shelf
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.returns import n_step_return
 from lightning_rl.functional.schedules import anneal
@@ -71,6 +73,7 @@ class Replay:
         self._memory.add("replay", replay_part(self.capacity, self._row_bytes, self.device))
         self.frames = FrameStore(spaces, self.rows, num_envs, stack, self.device)
         self.table = torch.empty(self.capacity, width, device=self.device)
+        self._ledger = Ledger(self.capacity)
         self.generator = torch.Generator().manual_seed(seed)
         self.sampler = self._make_sampler()
         self.storage = empty_storage(self.table)
@@ -105,6 +108,7 @@ class Replay:
         rows, unusable = torch.cat([columns, rollout.action], -1).to(self.device), ~usable.numpy(force=True)
         self._has_invalid = self._has_invalid or bool(unusable.any())
         counted = self.frames.final_count
+        self._ledger.note_span(self.frames.time * self.num_envs, len(rows) * self.num_envs)
         for start in range(0, len(rows), self.rows):
             span = slice(start, start + self.rows)
             self.frames.extend(rollout, span)
@@ -128,6 +132,7 @@ class Replay:
         """Mark these environments' running episodes as truncated at their newest step."""
         if self.frames.time:
             running = envs[~self.frames.ended(self.frames.time - 1, envs)]
+            self._ledger.note((self.frames.time - 1) % self.rows * self.num_envs + running)
             self.table[self._row(self.frames.time - 1, running), TRUNCATED] = 1
             self.frames.cut(running)
 
@@ -216,26 +221,38 @@ class Replay:
         # A NaN would wreck the tree before the loss check can name it.
         self.sampler.update_priority(torch.from_numpy(rows), priorities.cpu().nan_to_num(1.0, 1.0))
 
-    def state_dict(self) -> dict[str, Any]:
+    @property
+    def filled_bytes(self) -> int:
+        return len(self) * self._row_bytes + self.frames.final_count * self._frame_bytes
+
+    def state_dict(self, shelf: Shelf | None = None) -> dict[str, Any]:
         """The filled rows only; TorchRL's own would write the whole capacity."""
-        state = {
-            "table": head(self.table, len(self)),
-            "frames": self.frames.state_dict(),
+        state: dict[str, Any] = {
+            "table": shelf.put({"table": self.table}, self._ledger) if shelf else head(self.table, len(self)),
+            "frames": self.frames.state_dict(shelf),
             "generator": self.generator.get_state(),
         }
         if self.needs.priority and len(self):
-            state["priorities"] = read_priorities(self.sampler, len(self))
+            priorities = read_priorities(self.sampler, len(self))
+            state["priorities"] = shelf.put_whole(priorities) if shelf else priorities
             state["max_priority"] = float(self.sampler.default_priority)
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.frames.load_state_dict(state["frames"])
+    def load_state_dict(self, state: dict[str, Any], shelf: Shelf | None = None) -> None:
+        self.frames.load_state_dict(state["frames"], shelf)
         self.generator.set_state(state["generator"])
-        if not len(table := state["table"]):
+        if not (filled := min(self.frames.time * self.num_envs, self.capacity)):
             return
+        table, priorities = state["table"], state.get("priorities", ())
+        if shelf:
+            table = torch.empty(filled, self.table.shape[1])
+            shelf.get(state["table"], {"table": table}, self._ledger)
+            priorities = priorities and shelf.get_whole(priorities, torch.empty(filled, dtype=torch.float32))
+        else:
+            self._ledger.note(slice(filled))
         self.buffer.extend(table.to(self.device))
         set_cursor(self.buffer, self.frames.time % self.rows * self.num_envs)
         self._invalid[: len(table)] = (table[:, VALID] == 0).numpy()
         self._has_invalid = bool(self._invalid.any())
         if self.needs.priority:
-            write_priorities(self.sampler, state["priorities"], state["max_priority"])
+            write_priorities(self.sampler, priorities, state["max_priority"])
