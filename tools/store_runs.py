@@ -8,14 +8,17 @@ import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import lightning
+import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_rl
 from lightning_rl import cli
 from lightning_rl.cli.fit import fit
 from lightning_rl.config.layers import read_request
+from lightning_rl.data.replay import shelf
 from lightning_rl.imports import plain
 from lightning_rl.policies.random import RandomPolicy
 from lightning_rl.runs import store
@@ -75,6 +78,8 @@ RUNS = {
     f"--data.env LightningRL/Point-v0 {GOALS} {PLAYED} --meta.every 20 --meta.draws 1 "
     "--meta.episodes 1 --data.holdout 0.6",
 }
+#: These keep even their tiny replays in segments.
+SHELVED = {"dqn-segments": RUNS["dqn-goals"], "dreamer-segments": RUNS["dreamer"]}
 SPACE = "model.lr: {low: 1e-4, high: 1e-2}\n"
 SWEEP = f"sweep {RUNS['ppo']} {BRIEF} --sweep_dir sweep"
 SEARCH = f"tune {RUNS['ppo']} {BRIEF} --tune_dir search --space space.yaml --confirm_seeds 1"
@@ -82,6 +87,17 @@ SEARCH = f"tune {RUNS['ppo']} {BRIEF} --tune_dir search --space space.yaml --con
 
 def _halt(trainer: lightning.Trainer, algorithm: Any, *args: Any) -> None:
     trainer.should_stop |= algorithm.clock.progress >= 0.5
+
+
+def _with_segments(path: Path) -> None:
+    """`replay.pt` has what the segments hold, in the form of a self-contained checkpoint."""
+
+    def keep(trainer: Any, algorithm: Any) -> None:
+        torch.save(trainer.datamodule.replay.state_dict(), path / "replay.pt")
+
+    line = f"{BRIEF} {SHELVED[path.name]} --checkpoint.every 16 --run_dir {path}"
+    with mock.patch.object(shelf, "INLINE_BYTES", 1):
+        fit(read_request(shlex.split(line)), [LambdaCallback(on_train_batch_end=_halt, on_train_end=keep)])
 
 
 def _from_python(path: Path) -> None:
@@ -128,8 +144,9 @@ def reported() -> set[str]:
         names |= {f"{line.split()[0]} --json {key}" for key in json.loads(printed.getvalue())}
     client = store.open_client(uri)
     for run in client.search_runs([experiment.experiment_id for experiment in client.search_experiments()]):
-        # Which ways of stepping were tried depends on the machine.
-        names |= {name for name in run.data.metrics if not name.startswith("check/steps_per_second/")}
+        # Which ways of stepping were tried depends on the machine, as does lasting until it is sampled.
+        by_chance = ("check/steps_per_second/", "system/")
+        names |= {name for name in run.data.metrics if not name.startswith(by_chance)}
     for table in (*Path("report").glob("*.csv"), *Path("search").glob("*.csv")):
         columns = table.read_text(encoding="utf-8-sig").splitlines()[0].split(",")
         names |= {f"{table.as_posix()} {column}" for column in columns}
@@ -151,13 +168,15 @@ def main() -> None:
         for name, options in DATA.items():
             if not Path("data", name).exists():
                 cli.run(shlex.split(f"record random --output data/{name} {options}"))
-        for name in [*RUNS, "python"]:
+        for name in [*RUNS, *SHELVED, "python"]:
             if (path := Path("runs", name)).exists():
                 continue
             if name == "distillation":  # Beside the data sets, which go wherever a run is copied.
                 shutil.copy(RunFolder("runs/ppo-recurrent-rnd").best, "data/teacher.ckpt")
             if name == "python":
                 _from_python(path)
+            elif name in SHELVED:
+                _with_segments(path)
             else:
                 request = read_request(shlex.split(f"{BRIEF} {RUNS[name]} --run_dir {path}"))
                 fit(request, [LambdaCallback(on_train_batch_end=_halt)])

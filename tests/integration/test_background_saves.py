@@ -1,6 +1,7 @@
 """Runs whose replay is saved in segments, while they go on."""
 
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -158,12 +159,11 @@ def test_a_new_best_waits_for_the_save_before_it(monkeypatch):
 
 def test_a_full_disk_fails_the_run_and_leaves_the_previous_checkpoint_with_nothing_else(reference):
     stop_at(80, DQN)
-    before, sync, calls = segments.names_in(RUN.segments), os.fsync, []
+    before, sync, calls = segments.names_in(RUN.segments), os.fsync, itertools.count()
 
     def fill(handle):
-        if threading.current_thread().name == "checkpoint" and len(calls) == 2:
+        if threading.current_thread().name == "checkpoint" and next(calls) == 2:
             raise OSError(errno.ENOSPC, "full")
-        calls.extend([handle] * (threading.current_thread().name == "checkpoint"))
         sync(handle)
 
     with mock.patch("os.fsync", fill), pytest.raises(CheckpointError, match=r"No space left.* is whole"):
@@ -192,6 +192,7 @@ def small_dqn(folder, *callbacks, ckpt_path=None, trainer=None):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
 def test_a_run_resumes_from_another_folder_or_from_a_users_own_file_and_then_needs_neither():
     def save(trainer, model, *_):
         if model.clock.step == 90:
