@@ -12,14 +12,14 @@ NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$")
 SHORT_COUNT = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?([kKmM])")
 #: Options whose flag is never read as YAML.
 VERBATIM = re.compile(
-    r"""run_dir | init_weights | model | data\.env | eval\.task | runners\.ray_address | (\w+\.)?\w+_from
+    r"""run_dir | init_weights | model(\.teacher)? | data\.env | eval\.task | runners\.ray_address | (\w+\.)?\w+_from
     | trainer\.default_root_dir | mlflow\.(experiment | run_name | tags\..+)""",
     re.VERBOSE | re.DOTALL,
 )
 #: Options that hold text, or lists of it. Their annotations say so too, but reading those imports torch.
 TEXT = re.compile(
     VERBATIM.pattern
-    + r"""| mlflow\.tracking_uri | model\.(encoder | keys) | explore\.bonus | vae\.keys
+    + r"""| mlflow\.tracking_uri | model\.((critic_)?encoder | keys) | explore\.bonus | vae\.keys
     | data\.(info_keys | wrappers | tasks(\.env | \.name)? | (dataset | prefill)(\.policies(\.policy)?)?)
     | trainer\.(logger | callbacks | profiler)\.(name | project | version | experiment_name | run_name
         | tags(\..+)? | save_dir | dirpath | filename | monitor)""",
@@ -30,7 +30,9 @@ NUMBERED = ("eval.task", "data.tasks.name", "trainer.logger.version")
 #: Counts inside options that have no annotation.
 COUNTS = re.compile(r"data\.(tasks\.steps|(dataset|prefill)\.(episodes|max_steps))")
 #: Arguments of the user's code. Their types are unknown, so nothing would refuse the wrong one.
-ARGUMENTS = re.compile(r"(data\.(env_kwargs|wrappers|tasks\.(kwargs|wrappers|set))|model\.encoder_kwargs)\.")
+ARGUMENTS = re.compile(
+    r"(data\.(env_kwargs|wrappers|tasks\.(kwargs|wrappers|set))|model\.(critic_)?encoder_kwargs)\."
+)
 #: Spellings that look like another value but are text in YAML, and what to write for that value.
 LOOKALIKES = {
     r"None": "null for no value",

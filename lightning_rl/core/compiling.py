@@ -60,9 +60,7 @@ def choose(run: "Run", work: Work | None, payoff: Payoff, hooks: list[str]) -> C
         return _eager("that is not chosen unasked on a GPU")
     if not has_compiler():
         return Choice(False, "Not compiling, since there is no C++ compiler. With one, this run is faster.")
-    return Choice(
-        True, f"Compiling, which {work.updates:,.0f} updates repay; --model.compile false does not."
-    )
+    return Choice(True, f"Compiling, since a run of {work.updates:,.0f} updates will repay it.")
 
 
 def _eager(reason: str) -> Choice:

@@ -116,6 +116,7 @@ def test_help_lists_the_options_that_exist(capsys):
         "--OPTION",
         "--help",
         "--data.env_kwargs.KEY",
+        "--data.columns.KEY",
         "--extensions.help",
     }:
         assert flag in own + everything

@@ -208,6 +208,7 @@ def test_every_image_is_shown_and_the_readme_links_every_page():
 
 #: git's, MLflow's and Ray's, and one that only shows how flags are written.
 OTHER_PROGRAMS_FLAGS = {
+    "--ntasks-per-node",
     "--always",
     "--dirty",
     "--abbrev",
@@ -294,5 +295,5 @@ def test_the_commands_files_and_import_paths_named_exist(name):
         if re.fullmatch(r"(tests|examples|benchmarks|lightning_rl)/[\w/.*]+", code):
             assert list(ROOT.glob(code)), code
         for path in re.findall(r"(?<![\w/])lightning_rl(?:\.\w+)+", code):
-            if path != "lightning_rl.role":  # An MLflow tag.
+            if path not in ("lightning_rl.role", "lightning_rl.status"):  # MLflow tags.
                 pkgutil.resolve_name(path)

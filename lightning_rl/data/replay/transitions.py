@@ -1,21 +1,14 @@
-"""Transition replay on a TorchRL buffer."""
+"""A replay of transitions."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import PrioritizedSampler, RandomSampler, ReplayBuffer
 
-from lightning_rl.backend.torchrl_internals import (
-    empty_storage,
-    read_priorities,
-    set_cursor,
-    write_priorities,
-)
 from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout, Transitions
 from lightning_rl.core.memory import Estimate, Part
 from lightning_rl.data.replay.frames import FrameStore
@@ -24,16 +17,17 @@ from lightning_rl.data.replay.ring import Index
 from lightning_rl.data.replay.shelf import Shelf
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.returns import n_step_return
-from lightning_rl.functional.schedules import anneal
 from lightning_rl.functional.tensors import head, move, split_rows
 from lightning_rl.spaces import Spaces
+
+if TYPE_CHECKING:
+    from lightning_rl.data.replay.priorities import Priorities
 
 # Columns of a stored row; the flat action follows. One tensor is several times cheaper than a TensorDict.
 REWARD, TERMINATED, TRUNCATED, VALID, ACTION = range(5)
 BYTES_PER_DRAW = 2**20
 # What observations may take when the user sets no capacity.
 DEFAULT_BYTES = 2 * 2**30
-MIN_PRIORITY = 1e-6
 # Ended episodes from which their rate is taken.
 FINALS_TO_JUDGE = 50
 
@@ -45,8 +39,7 @@ def replay_part(steps: int, bytes_each: float, device: torch.device, also: str =
 class Replay:
     """The latest `capacity` steps of `num_envs` streams, sampled uniformly or by priority.
 
-    TorchRL's buffer holds the rows and draws them. Observations are in a `FrameStore`, since a row that
-    held its own would keep each frame 2 × `stack` times.
+    Observations are in a `FrameStore`, since a row that held its own would keep each frame 2 × `stack` times.
     """
 
     def __init__(
@@ -75,34 +68,24 @@ class Replay:
         self.table = torch.empty(self.capacity, width, device=self.device)
         self._ledger = Ledger(self.capacity)
         self.generator = torch.Generator().manual_seed(seed)
-        self.sampler = self._make_sampler()
-        self.storage = empty_storage(self.table)
-        self.buffer = ReplayBuffer(storage=self.storage, sampler=self.sampler, generator=self.generator)
+        self.priorities: Priorities | None = None
+        if needs.priority:
+            from lightning_rl.data.replay import priorities
+
+            self.priorities = priorities.Priorities(self.capacity, *needs.priority, self.generator)
         # Each draw has a fixed cost, so uniform batches are drawn many at a time. Priorities change between.
         at_once = BYTES_PER_DRAW // (max(2 * stack * frame_bytes, needs.n_step) * needs.batch_size)
         self._batches_per_draw = 1 if needs.priority else max(at_once, 1)
         #: The rows that are never drawn. It repeats their column, so that no draw reads from the device.
         self._has_invalid, self._invalid = False, np.zeros(self.capacity, bool)
 
-    def _make_sampler(self) -> Any:
-        if self.needs.priority is None:
-            return RandomSampler()
-        try:
-            return PrioritizedSampler(self.capacity, *self.needs.priority, MIN_PRIORITY, device="cpu")
-        except RuntimeError as error:
-            raise ConfigError(
-                f"Prioritised replay needs TorchRL's C++ extension, which did not load with torch "
-                f"{torch.__version__}. Install the versions in constraints.txt."
-            ) from error
-
     def __len__(self) -> int:
-        return len(self.storage)
+        return min(self.frames.time * self.num_envs, self.capacity)
 
     def extend(self, rollout: Rollout) -> None:
         usable = rollout.valid
-        if (
-            rollout.unseen is not None
-        ):  # A time limit with no final observation has nothing to bootstrap from.
+        if rollout.unseen is not None:
+            # A time limit with no final observation has nothing to bootstrap from.
             usable = usable & (rollout.terminated | ~rollout.unseen)
         columns = torch.stack([rollout.reward, rollout.terminated, rollout.truncated, usable], -1)
         rows, unusable = torch.cat([columns, rollout.action], -1).to(self.device), ~usable.numpy(force=True)
@@ -111,15 +94,20 @@ class Replay:
         self._ledger.note_span(self.frames.time * self.num_envs, len(rows) * self.num_envs)
         for start in range(0, len(rows), self.rows):
             span = slice(start, start + self.rows)
+            self._write(rows[span], unusable[span])
             self.frames.extend(rollout, span)
-            index = self.buffer.extend(rows[span].flatten(0, 1))
-            if self._has_invalid:
-                times = np.arange(self.frames.time - len(unusable[span]), self.frames.time)
-                self._invalid.reshape(self.rows, -1)[times % self.rows] = unusable[span]
-                if self.needs.priority and (invalid := index.cpu()[unusable[span].ravel()]).numel():
-                    self.sampler.update_priority(invalid, torch.zeros(len(invalid)))
         if self.frames.final_count > counted:
             self._count_finals()
+
+    def _write(self, rows: Tensor, unusable: np.ndarray) -> None:
+        """The next steps, as [time, environment, ...]."""
+        places = (self.frames.time * self.num_envs + np.arange(unusable.size)) % self.capacity
+        self.table.index_copy_(0, torch.from_numpy(places).to(self.device), rows.flatten(0, 1))
+        self._invalid[places] = unusable.ravel()
+        if self.priorities is not None:
+            self.priorities.add(len(places))
+            if len(invalid := torch.from_numpy(places[unusable.ravel()])):
+                self.priorities.update(invalid, torch.zeros(len(invalid)))
 
     def _count_finals(self) -> None:
         """How often episodes end shows only in playing. Finals count twice: their store is copied to grow."""
@@ -141,8 +129,8 @@ class Replay:
 
     def draw(self, count: int, progress: float) -> Iterator[Drawn]:
         size = self.needs.batch_size
-        if self.needs.priority:
-            self.sampler.beta = anneal("linear", progress, self.needs.priority[1], 1.0)
+        if self.priorities is not None:
+            self.priorities.anneal(progress)
         for done in range(0, count, self._batches_per_draw):
             wanted = min(self._batches_per_draw, count - done)
             index, weight = self._valid_sample(wanted * size)
@@ -153,25 +141,22 @@ class Replay:
             parts = [batch] if wanted == 1 else split_rows(batch, size)
             yield from map(Drawn, parts, itertools.repeat(self), rows.reshape(wanted, size))
 
-    def _sample(self, count: int) -> tuple[Tensor, dict[str, Tensor]]:
-        if self.needs.priority or self.device.type == "cpu":
-            return self.sampler.sample(self.storage, count)
-        # The uniform sampler draws on the storage's device, and the index arithmetic is in numpy.
-        return torch.randint(len(self), (count,), generator=self.generator), {}
+    def _sample(self, count: int) -> tuple[Tensor, Tensor | None]:
+        if self.priorities is not None:
+            return self.priorities.sample(count)
+        return torch.randint(len(self), (count,), generator=self.generator), None
 
     def _valid_sample(self, count: int) -> tuple[Tensor, Tensor | None]:
-        index, info = self._sample(count)
-        index, weight = index.cpu(), info.get("priority_weight")
+        index, weight = self._sample(count)
         while self._has_invalid and (invalid := torch.from_numpy(self._invalid[index.numpy()])).any():
             if self._invalid[: len(self)].all():
                 raise ConfigError(
                     "The replay holds only reset steps, or time limits with no final observation. Raise "
                     "--data.buffer_size or --data.warmup_steps."
                 )
-            again, info = self._sample(int(invalid.sum()))
-            index[invalid] = again.cpu()
-            if weight is not None:
-                weight[invalid] = info["priority_weight"]
+            index[invalid], again = self._sample(int(invalid.sum()))
+            if weight is not None and again is not None:
+                weight[invalid] = again
         # Relative to the batch's largest: the buffer's rarest row would shrink every step.
         return index, None if weight is None else (weight / weight.max()).float()
 
@@ -218,30 +203,29 @@ class Replay:
         return Transitions(obs, rows[:, ACTION:].contiguous(), reward, discount, next_obs)
 
     def write_back(self, rows: np.ndarray, priorities: Tensor) -> None:
-        # A NaN would wreck the tree before the loss check can name it.
-        self.sampler.update_priority(torch.from_numpy(rows), priorities.cpu().nan_to_num(1.0, 1.0))
+        assert self.priorities is not None
+        self.priorities.update(torch.from_numpy(rows), priorities)
 
     @property
     def filled_bytes(self) -> int:
         return len(self) * self._row_bytes + self.frames.final_count * self._frame_bytes
 
     def state_dict(self, shelf: Shelf | None = None) -> dict[str, Any]:
-        """The filled rows only; TorchRL's own would write the whole capacity."""
+        """The filled rows only."""
         state: dict[str, Any] = {
             "table": shelf.put({"table": self.table}, self._ledger) if shelf else head(self.table, len(self)),
             "frames": self.frames.state_dict(shelf),
             "generator": self.generator.get_state(),
         }
-        if self.needs.priority and len(self):
-            priorities = read_priorities(self.sampler, len(self))
+        if self.priorities is not None and len(self):
+            priorities, state["max_priority"] = self.priorities.read()
             state["priorities"] = shelf.put_whole(priorities) if shelf else priorities
-            state["max_priority"] = float(self.sampler.default_priority)
         return state
 
     def load_state_dict(self, state: dict[str, Any], shelf: Shelf | None = None) -> None:
         self.frames.load_state_dict(state["frames"], shelf)
         self.generator.set_state(state["generator"])
-        if not (filled := min(self.frames.time * self.num_envs, self.capacity)):
+        if not (filled := len(self)):
             return
         table, priorities = state["table"], state.get("priorities", ())
         if shelf:
@@ -250,9 +234,10 @@ class Replay:
             priorities = priorities and shelf.get_whole(priorities, torch.empty(filled, dtype=torch.float32))
         else:
             self._ledger.note(slice(filled))
-        self.buffer.extend(table.to(self.device))
-        set_cursor(self.buffer, self.frames.time % self.rows * self.num_envs)
+        self.table[:filled] = table.to(self.device)
         self._invalid[: len(table)] = (table[:, VALID] == 0).numpy()
         self._has_invalid = bool(self._invalid.any())
-        if self.needs.priority:
-            write_priorities(self.sampler, priorities, state["max_priority"])
+        if self.priorities is not None:
+            self.priorities.restore(
+                priorities, state["max_priority"], self.frames.time % self.rows * self.num_envs
+            )

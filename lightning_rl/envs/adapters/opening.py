@@ -63,6 +63,8 @@ def _follows_rsl_rl(env: Any) -> bool:
 
 
 def _looks_like_vector(env: Any) -> bool:
+    if hasattr(type(env), "specs"):  # TorchRL's, where asking for an attribute that is missing can recurse.
+        return False
     layers = env, getattr(env, "unwrapped", env)
     return any(hasattr(x, "num_envs") and hasattr(x, "single_action_space") for x in layers)
 
@@ -82,11 +84,7 @@ def as_batch(source: EnvSource, env: Any, num_envs: int, weigh: Weigh | None = N
         raise _not_single(source, "tasks" if source.tasks else "lifelong")
     if type(env) in (SyncVectorEnv, AsyncVectorEnv):
         return _users_copies(source, env)
-    if (
-        isinstance(env, VectorEnv)
-        or _follows_rsl_rl(env)
-        or (_looks_like_vector(env) and not hasattr(env, "specs"))
-    ):
+    if isinstance(env, VectorEnv) or _follows_rsl_rl(env) or _looks_like_vector(env):
         _refuse_frame_options(source)
         return _whole_vector(source, env)
     # Not at the top: worker processes import this module, and need no torch.
