@@ -1,6 +1,7 @@
 """Running a function of tensors as one compiled graph."""
 
 import logging
+import operator
 import os
 import shutil
 import sys
@@ -22,10 +23,12 @@ from lightning_rl.backend.graph_passes import (
     lift_draws,
 )
 from lightning_rl.backend.pulse import PULSE
+from lightning_rl.backend.shortcut import Shortcut
 from lightning_rl.errors import notices
 
 OPTIONS = {
     "fallback_random": True,  # torch's own generator, so a seed means the same compiled and eager.
+    "pattern_matcher": False,  # It would undo `_biased_product`, and takes a tenth of the compiling.
     "alignment_asserts": False,
     "size_asserts": False,  # A graph is looked up by its inputs' shapes.
 }
@@ -36,6 +39,7 @@ MAX_GRAPHS = 16
 #: Each is told what is about to be compiled, since that can take a minute.
 watchers: list[Callable[[str], None]] = []
 
+_CONTAINERS = (dict, tuple, list)
 Guard = Callable[[], Hashable]
 #: For each graph being traced, innermost last.
 _guards: list[list[Guard]] = []
@@ -126,7 +130,7 @@ class Compiled:
         signature: list[Any] = []
         _collect(args, tensors, signature)
         graph = self._graphs.get(key := tuple(signature))
-        if graph is None or [guard() for guard in graph.guards] != graph.expected:
+        if graph is None or list(map(operator.call, graph.guards)) != graph.expected:
             _guards.append(guards := list[Guard]())
             try:
                 if graph is None and len(self._graphs) >= MAX_GRAPHS:
@@ -183,8 +187,10 @@ class Compiled:
                 options={"config_patches": self._options},
             )
 
+        call = Shortcut(kernel) if on_cpu else lambda inputs: kernel(*inputs)
+
         def launch(*inputs: Tensor) -> Any:
-            return kernel(*held, *[draw() for draw in draws], *inputs)
+            return call([*held, *map(operator.call, draws), *inputs])
 
         def launch_with_callees(*inputs: Tensor) -> Any:
             _callees.append(callees)
@@ -222,12 +228,13 @@ def say_eager(what: str, reason: str) -> None:
 
 def _collect(value: Any, tensors: list[Tensor], signature: list[Any]) -> None:
     """`tree_flatten`'s order, at a fifth of its cost."""
-    signature.append(tuple(value) if isinstance(value, dict) else len(value))
-    for part in value.values() if isinstance(value, dict) else value:
+    named = isinstance(value, dict)
+    signature.append(tuple(value) if named else len(value))
+    for part in value.values() if named else value:
         if isinstance(part, Tensor):
             tensors.append(part.contiguous())
-            signature.append((part.shape, part.dtype))
-        elif isinstance(part, dict | tuple | list):
+            signature += part.shape, part.dtype
+        elif isinstance(part, _CONTAINERS):
             _collect(part, tensors, signature)
         else:
-            signature.append((type(part), part))  # 1 equals True and 1.0, but may trace otherwise.
+            signature += type(part), part  # 1 equals True and 1.0, but may trace otherwise.

@@ -19,8 +19,16 @@ class CompiledSteps:
     def __init__(self) -> None:
         #: By body, then by identity; None once a body runs eagerly. The list keeps ids from being reused.
         self._bodies: dict[Hashable, dict[Hashable, tuple[Compiled, list[Any]]] | None] = {}
+        self._methods: dict[Step, Step] = {}
 
     def __call__(self, step: Step) -> Step:
+        if type(step) is not MethodType:
+            return self._find(step)
+        if step not in self._methods:
+            self._methods[step] = self._find(step)
+        return self._methods[step]
+
+    def _find(self, step: Step) -> Step:
         body, held = _body(step), list[Any]()
         if (versions := self._bodies.setdefault(body, {})) is None:
             return step

@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 # A product with a side this short, or this few multiply-adds, is not worth a call into BLAS.
 THIN, SMALL = 4, 2**16
+#: A loop is slow unless this many numbers lie side by side.
+LANES = 16
 aten = torch.ops.aten
 DRAWS: dict[Any, Callable[..., Tensor]] = {
     aten.rand.default: torch.rand,
@@ -103,6 +105,8 @@ def _product(a: Tensor, b: Tensor) -> Any:
     """A thin or small matrix product as a loop, which fuses with its neighbours where a BLAS call cannot."""
     (rows, inner), columns = a.shape[-2:], b.shape[-1]
     if a.dtype != torch.float32 or (min(rows, inner, columns) > THIN and rows * inner * columns > SMALL):
+        return NotImplemented
+    if columns < LANES <= min(rows, inner) and a.stride(-1) != 1:  # A first layer's gradient.
         return NotImplemented
     return (a.unsqueeze(-2) * b.mT.unsqueeze(-3)).sum(-1)
 

@@ -12,8 +12,8 @@ NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$")
 SHORT_COUNT = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?([kKmM])")
 #: Options whose flag is never read as YAML.
 VERBATIM = re.compile(
-    r"""run_dir | init_weights | model(\.teacher)? | data\.env | eval\.task | runners\.ray_address | (\w+\.)?\w+_from
-    | trainer\.default_root_dir | mlflow\.(experiment | run_name | tags\..+)""",
+    r"""run_dir | init_weights | model(\.teacher)? | data\.env | eval\.task | runners\.ray_address
+    | (\w+\.)?\w+_from | trainer\.default_root_dir | mlflow\.(experiment | run_name | tags\..+)""",
     re.VERBOSE | re.DOTALL,
 )
 #: Options that hold text, or lists of it. Their annotations say so too, but reading those imports torch.

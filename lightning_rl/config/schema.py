@@ -131,6 +131,8 @@ def broken_rule(hint: object, value: object) -> str | None:
     """As the end of a sentence about the option."""
     if value is None and get_origin(members(hint)[0]) is Literal and NoneType not in members(hint):
         return f"must be {next(rules(hint))}, but is None"
+    if bool in members(hint) and not isinstance(value, str):
+        return None
     for rule, part in itertools.product(rules(hint), _values(value)):
         with contextlib.suppress(TypeError):  # Such as text for a number.
             if not isinstance(rule, Rule) or rule.holds(part):

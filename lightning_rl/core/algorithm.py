@@ -82,7 +82,7 @@ class Algorithm(Lifecycle):
         self.lr_schedule = lr_schedule
         self.max_grad_norm = max_grad_norm
         self.frame_stack, self.images_option = frame_stack, images
-        self.compile_option, self.compile_update = compile, compile is True
+        self.compile_option, self.compile_update = compile, compile != "auto" and bool(compile)
         self.policy_options = {
             "normalize_observations": normalize_observations,
             "frame_stack": frame_stack,

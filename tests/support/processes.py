@@ -71,6 +71,7 @@ def _session(process):
 def _main(line, log, prepare, args):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A sweep's server ignores it.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # So does `nohup pytest`.
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
