@@ -1,6 +1,7 @@
 """Running one contender in its own process, and measuring it from outside."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,8 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "benchmarks" / "work"
+#: The peers were installed with their bytecode, so ours may be kept too.
+ENVIRONMENT = dict(os.environ) | {"PYTHONDONTWRITEBYTECODE": ""}
 POLL_SECONDS = 0.25  # Rare enough to take no noticeable share of a core.
 
 
@@ -67,7 +70,7 @@ def measure(command: Sequence[object], limit: float | None = None) -> Finished:
     # Files, not pipes: a pipe stays open until the last descendant exits.
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started_at, start = time.time(), time.perf_counter()
-        process = subprocess.Popen(arguments, cwd=ROOT, stdout=stdout, stderr=stderr)
+        process = subprocess.Popen(arguments, cwd=ROOT, stdout=stdout, stderr=stderr, env=ENVIRONMENT)
         watch = MemoryWatch(process.pid)
         watch.start()
         try:

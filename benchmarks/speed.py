@@ -5,21 +5,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import batched, launch, report
+from benchmarks import batched, launch, report, waits
 from benchmarks.workloads import SPEED, first_seeds
 
 # Our rows: the flags added to the preset.
 VARIANTS = {
     "ours": [],
     "eager": ["--model.compile", "false"],
+    "bf16": ["--trainer.precision", "bf16-mixed"],
     "native": ["--data.vectorization", "native"],
     "envpool": ["--data.vectorization", "envpool"],
 }
-WORKLOADS = [*SPEED, "batched"]
-PPO_ONLY = {"native", "envpool"}
+WORKLOADS = [*SPEED, "batched", "commands", "late"]
+#: The workloads of the variants that do not run on all.
+ONLY = {"eager": ("ppo", "dqn", "sac"), "bf16": ("sac", "atari"), "native": ("ppo",), "envpool": ("ppo",)}
 PEERS = ["sb3", "sbx"]
 # The headline row runs between the peers, so both of its ratios compare neighbours.
-ORDER = ["sb3", "ours", "sbx", "eager", "native", "envpool"]
+ORDER = ["sb3", "ours", "sbx", "eager", "bf16", "native", "envpool"]
 REQUIRES = {"sb3": "stable_baselines3", "sbx": "sbx", "envpool": "envpool"}
 
 Run = dict[str, Any]
@@ -43,6 +45,16 @@ def time_peer(name: str, peer: str, seed: int, steps: int, python: str, threads:
     finished, result = launch.run_peer(python, arguments, seed)
     startup = result.pop("first_step_at") - finished.started_at
     return result | {"startup_seconds": startup, "seconds": finished.seconds, "peak_mib": finished.peak_mib}
+
+
+def serves(contender: str, name: str) -> bool:
+    return contender in SPEED[name].threads if contender in PEERS else name in ONLY.get(contender, SPEED)
+
+
+def floor_row(name: str, seconds: dict[str, float]) -> dict[str, str]:
+    parts = " + ".join(f"{1e6 * value:,.0f} µs of {what}" for what, value in seconds.items())
+    rate = 1 / sum(seconds.values())
+    return {"Workload": f"`speed/{name}`", "Contender": f"floor: {parts}", "Steps/s": f"{rate:,.0f}"}
 
 
 def rows(name: str, runs: dict[str, list[Run]]) -> list[dict[str, str]]:
@@ -73,7 +85,7 @@ def rows(name: str, runs: dict[str, list[Run]]) -> list[dict[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--contenders", nargs="+", choices=ORDER, default=ORDER)
+    parser.add_argument("--contenders", nargs="+", choices=ORDER, default=ORDER[:5])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--length", type=int, default=1, help="multiplies every workload's steps")
     parser.add_argument("--peer-python", default=sys.executable)
@@ -94,12 +106,15 @@ def main() -> None:
 
     runs: dict[str, dict[str, list[Run]]] = {name: {} for name in args.workloads if name in SPEED}
     with launch.scratch() as (folder, store):
+        for name in runs:  # Untimed, so that the compiler's cache is as a user's second run finds it.
+            for variant in (x for x in contenders if x in VARIANTS and x != "eager" and serves(x, name)):
+                time_ours(name, variant, 0, SPEED[name].steps // 3, folder, store)
         for repeat, seed in enumerate(first_seeds(args.repeats)):
             for name in runs:
                 steps = SPEED[name].steps * args.length
                 # Alternating the order keeps a steady drift from favouring one side.
                 for contender in reversed(contenders) if repeat % 2 else contenders:
-                    if contender in PPO_ONLY and name != "ppo":
+                    if not serves(contender, name):
                         continue
                     if contender in PEERS:
                         run = time_peer(name, contender, seed, steps, args.peer_python, args.peer_threads)
@@ -108,9 +123,16 @@ def main() -> None:
                     runs[name].setdefault(contender, []).append({"seed": seed, **run})
                     report.progress(f"{name} {contender} seed {seed}: {run['steps_per_second']:,.0f} steps/s")
     if runs:
-        report.publish("speed", [row for name in runs for row in rows(name, runs[name])], runs, notes)
-    if "batched" in args.workloads:  # It has a peer and a table of its own.
+        floors = launch.measure([sys.executable, "-m", "benchmarks.floors", *runs]).last_json_line()
+        table = [row for name in runs for row in (*rows(name, runs[name]), floor_row(name, floors[name]))]
+        report.publish("speed", table, runs | {"floors": floors}, notes)
+    # These have tables of their own.
+    if "batched" in args.workloads:
         batched.speed(args.repeats, args.peer_threads or 2)
+    if "commands" in args.workloads:
+        waits.commands(args.repeats)
+    if "late" in args.workloads:
+        waits.late_updates()
 
 
 if __name__ == "__main__":

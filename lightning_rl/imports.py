@@ -34,6 +34,18 @@ def lasting_imports() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def without_modules(*names: str) -> Iterator[None]:
+    """For a while, those that are not imported yet seem not to be installed."""
+    hidden = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 def import_module(name: str) -> ModuleType:
     """Import `package.module`, or a path that ends in `.py`."""
     allow_local_imports()

@@ -164,3 +164,13 @@ def move_to_cpu(trainer: Trainer) -> None:
 
 def has_trainer(module: LightningModule) -> bool:
     return module._trainer is not None
+
+
+class QuickHooks(LightningModule):
+    """Lightning notes the hook under way some twenty times a round, through `nn.Module`'s slow assignment."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)

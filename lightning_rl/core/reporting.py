@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any, SupportsFloat
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_rl.backend.compilation import after_each_run, tracing
-from lightning_rl.backend.lightning_internals import has_trainer
+from lightning_rl.backend.lightning_internals import QuickHooks, has_trainer
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.run import run_of
 
@@ -19,7 +18,7 @@ from lightning_rl.core.run import run_of
 HEADLINES = ("train/return", "eval/return", "holdout/loss")
 
 
-class Reporting(LightningModule):
+class Reporting(QuickHooks):
     """The part of `Algorithm` that logs, always against the clock's steps."""
 
     clock: Clock

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from lightning_rl.backend.processes import Child, await_parent
-from lightning_rl.imports import lasting_imports
+from lightning_rl.imports import lasting_imports, without_modules
 from lightning_rl.runs import store
 from lightning_rl.runs.delivery import Delivery, Superseded, check_attempt, delivery_lock
 from lightning_rl.runs.folder import RunFolder
@@ -17,6 +17,8 @@ from lightning_rl.runs.system_metrics import SystemMetrics
 
 POLL_SECONDS = 2.0
 ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "OPENBLAS_NUM_THREADS": "1"}
+#: MLflow tracks without these, as `mlflow-skinny` does. Importing them would add 90 MiB.
+FOR_MODELS = ("numpy", "pandas", "pyarrow", "scipy")
 _spare: list[Child] = []
 
 
@@ -87,7 +89,7 @@ def serve(pipe: Connection) -> None:
     """The uploader's process. It imports MLflow while the trainer imports torch, then learns its job."""
     if hasattr(os, "nice"):
         os.nice(5)
-    with lasting_imports():
+    with lasting_imports(), without_modules(*FOR_MODELS):
         for module in ("mlflow", "mlflow.store.tracking.sqlalchemy_store"):
             importlib.import_module(module)
     try:

@@ -3,13 +3,12 @@
 from collections import defaultdict
 from functools import partial
 from statistics import fmean
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_rl.algorithms.dreamer.algorithm import DreamerV3
 from lightning_rl.algorithms.dreamer.predictions import draw_predictions
 from lightning_rl.config.schema import Count, Positive, Whole, at_least, check_option
 from lightning_rl.core.batches import Rollout
@@ -23,6 +22,9 @@ from lightning_rl.envs.seeding import REPORTING, derive_seed
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.tensors import each
 from lightning_rl.runs.pictures import drawing
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.dreamer.algorithm import DreamerV3
 
 DEFAULT_BUFFER_SIZE = 4096
 DEFAULT_BATCHES = 4
@@ -57,7 +59,7 @@ class Report(RunCallback):
 
     def join(self, run: Run) -> None:
         data, needs, self.replay = run.data, run.algorithm.needs.replay, None
-        if not isinstance(run.algorithm, DreamerV3) or needs is None or needs.length is None:
+        if needs is None or needs.length is None or not _is_dreamer(run.algorithm):
             if self._given:
                 name = type(run.algorithm).__name__
                 raise ConfigError(f"--report.{self._given[0]} needs a world model, and {name} has none.")
@@ -93,10 +95,10 @@ class Report(RunCallback):
                 }.items():
                     if replay.ready:
                         batches = [replay.peek(torch.default_generator) for _ in range(self.batches)]
-                        self._report(cast(DreamerV3, run.algorithm), name, batches)
+                        self._report(cast("DreamerV3", run.algorithm), name, batches)
         self.cadence.done(clock.env_steps)
 
-    def _report(self, algorithm: DreamerV3, source: str, batches: list[Sequences]) -> None:
+    def _report(self, algorithm: "DreamerV3", source: str, batches: list[Sequences]) -> None:
         values, seen = defaultdict(list), len(batches[0].first) // 2
         for batch in batches:
             outcome = algorithm.assess(batch)
@@ -135,3 +137,10 @@ def _keep(replay: SequenceReplay, result: EvaluationResult) -> None:
         replay.extend(
             Rollout(state={}, **each(lambda x: x.transpose(0, 1).flatten(0, 1).unsqueeze(1), steps))
         )
+
+
+def _is_dreamer(algorithm: object) -> bool:
+    # Not at the top, since every run has this callback, and few need TorchRL's modules.
+    from lightning_rl.algorithms.dreamer.algorithm import DreamerV3
+
+    return isinstance(algorithm, DreamerV3)
