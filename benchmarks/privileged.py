@@ -2,52 +2,48 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
-import torch
+import gymnasium as gym
+from gymnasium.wrappers import TransformObservation
 
-import lightning_rl
 from benchmarks import launch, report, trials
-from benchmarks.servos import score
 
-STEPS, TEACHERS_SHARE = 600_000, 0.8
-COMMON = ["--data.num_envs", 256, "--model.hidden", "[64,64]", "--eval.every", 0]
-PPO = ["--config", "ppo/batched", *COMMON]
-STUDENT = ["--model", "Distillation", "--data.env", "lightning_rl.envs.builtin.servos:Servos", *COMMON]
-MEMORY = ["--model.recurrent", "true"]
-
-
-def scored(run_dir: Path, seed: int) -> trials.Result:
-    policy = lightning_rl.load_policy(run_dir, "last")
-    state: dict[str, torch.Tensor] = {}
-
-    def act(obs: dict[str, torch.Tensor]) -> torch.Tensor:
-        nonlocal state
-        count = len(obs["policy"])
-        first = torch.full((count,), not state)  # Only each copy's first episode counts.
-        action, state = policy(dict(obs.items()), state or policy.initial_state(count), first)
-        return action[0]
-
-    return {"returns": [score(act, seed)]}  # type: ignore[arg-type]
+STEPS, TEACHERS_SHARE = 80_000, 0.75
+ENV = "benchmarks.privileged:hidden_speed"
+COMMON = ["--data.env", ENV, "--eval.every", 0]
+PPO = ["--config", "ppo/pendulum", "--solved.at", "null", *COMMON]
+#: Whatever does not see the speed sees the last two angles, from which it can be told.
+PARTLY = ["--model.actor_obs", "[angle]", "--model.frame_stack", 2]
+STUDENT = "--model.lr 0.01 --model.lr_schedule linear --model.epochs 40 --model.batch_size 256 "
+STUDENT += "--data.num_envs 16 --data.rollout_steps 128"
 
 
-def ppo(flags: list[object], seed: int, run_dir: Path) -> trials.Result:
-    trials.train([*PPO, *flags, "--steps", STEPS], seed, run_dir)
-    return scored(run_dir, seed)
+def hidden_speed() -> gym.Env:
+    """Gymnasium's Pendulum, with its angle and its speed under keys of their own."""
+    parts = {"angle": gym.spaces.Box(-1, 1, (2,)), "speed": gym.spaces.Box(-8, 8, (1,))}
+    return TransformObservation(
+        gym.make("Pendulum-v1"), lambda x: {"angle": x[:2], "speed": x[2:]}, gym.spaces.Dict(parts)
+    )
 
 
-def distilled(flags: list[object], seed: int, run_dir: Path) -> trials.Result:
+def ppo(critic_obs: str, seed: int, run_dir: Path) -> trials.Result:
+    flags = [*PPO, *PARTLY, "--model.critic_obs", critic_obs, "--steps", STEPS]
+    return trials.train_and_score(flags, ENV, seed, run_dir)
+
+
+def distilled(seed: int, run_dir: Path) -> trials.Result:
     """The teacher's steps count against the budget."""
-    teacher, steps = run_dir / "teacher", int(TEACHERS_SHARE * STEPS)
-    taught = trials.train([*PPO, "--model.actor_obs", "[critic]", "--steps", steps], seed, teacher)["step"]
-    flags = [*STUDENT, *flags, "--model.teacher", teacher, "--steps", STEPS - taught]
-    trials.train(flags, seed, run_dir / "student")
-    return scored(run_dir / "student", seed)
+    teacher = run_dir / "teacher"
+    taught = trials.train([*PPO, "--steps", int(TEACHERS_SHARE * STEPS)], seed, teacher)["step"]
+    student = ["--model", "Distillation", "--model.teacher", teacher, *STUDENT.split(), *COMMON, *PARTLY]
+    return trials.train_and_score([*student, "--steps", STEPS - taught], ENV, seed, run_dir / "student")
 
 
-VARIANTS = {
-    "plain PPO": (ppo, ["--model.critic_obs", "[policy]"]),
-    "a privileged critic": (ppo, []),
-    "a distilled student": (distilled, MEMORY),
+VARIANTS: dict[str, tuple[Any, ...]] = {
+    "plain PPO": (ppo, "[angle]"),
+    "a privileged critic": (ppo, "[angle,speed]"),
+    "a distilled student": (distilled,),
 }
 
 

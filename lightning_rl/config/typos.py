@@ -57,17 +57,21 @@ def _options(section: str, path: str) -> list[str]:
 
 @functools.cache
 def arguments(path: str) -> tuple[str, ...]:
-    """Of one of our classes, read from its source; with those that it hands on to its base."""
+    """Of one of our classes, read from its source; with those of the class that gets its `**kwargs`."""
     module, _, name = path.partition(":")
     body = ast.parse(Path(PACKAGE.parent, *module.split(".")).with_suffix(".py").read_bytes()).body
     homes = {x.name: node.module for node in body if isinstance(node, ast.ImportFrom) for x in node.names}
     (kind,) = (node for node in body if isinstance(node, ast.ClassDef) and node.name == name)
-    init = next((x.args for x in kind.body if isinstance(x, ast.FunctionDef) and x.name == "__init__"), None)
-    if init is None:  # A dataclass.
+    init = next((x for x in kind.body if isinstance(x, ast.FunctionDef) and x.name == "__init__"), None)
+    heirs = list(map(ast.unparse, kind.bases))
+    if init is None:  # A dataclass has its arguments as fields.
         own = [ast.unparse(node.target) for node in kind.body if isinstance(node, ast.AnnAssign)]
     else:
-        own = [argument.arg for argument in (*init.args[1:], *init.kwonlyargs)]
-    for base in map(ast.unparse, kind.bases if init is None or init.kwarg else ()):
-        if (home := homes.get(base) or module).startswith(f"{PACKAGE.name}."):
-            own += arguments(f"{home}:{base}")
+        own = [argument.arg for argument in (*init.args.args[1:], *init.args.kwonlyargs)]
+        calls = [x for x in ast.walk(init) if isinstance(x, ast.Call) and any(not k.arg for k in x.keywords)]
+        named = [call.func.id for call in calls if isinstance(call.func, ast.Name)]
+        heirs = (named or heirs) if init.args.kwarg else []
+    for heir in heirs:
+        if (home := homes.get(heir) or module).startswith(f"{PACKAGE.name}."):
+            own += arguments(f"{home}:{heir}")
     return tuple(own)
