@@ -23,6 +23,10 @@ class ConfigError(LightningRLError, ValueError):
     """An option, a file or a pairing of parts that cannot work."""
 
 
+class TooLarge(ConfigError):
+    """A run that would not fit in memory."""
+
+
 class CheckpointError(LightningRLError):
     """A checkpoint or run folder that cannot be read or written."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.algorithms.minibatches import Batch, shuffled, unroll
-from lightning_rl.config.schema import Count, Positive, UsedWith, between, check_options
+from lightning_rl.config.schema import Count, Positive, Repeats, UsedWith, between, check_options
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Algorithm, Metrics
 from lightning_rl.core.batches import Needs, Rollout
@@ -39,7 +39,8 @@ class Teacher:
             raise ConfigError("It acts at random or needs a task's context, so it has no action to teach.")
         if policy.spaces.describe()["action"] != spaces.describe()["action"]:
             raise ConfigError(
-                f"It acts in {policy.spaces.action.space}, but the environment in {spaces.action.space}."
+                f"It acts in {policy.spaces.action.space}, but the environment in {spaces.action.space}. "
+                "Give the student the teacher's --data.action_bounds, if it had any."
             )
         seen = spaces.like(policy.spaces).only(policy.needed_spaces.keys or None)
         self.policy = policy.copy_for(seen, "the environment")
@@ -90,7 +91,7 @@ class Distillation(Algorithm):
         teacher: str | None = None,
         trust_code: bool = False,
         lr: Positive = 1e-3,
-        epochs: Count = 4,
+        epochs: Repeats = 4,
         batch_size: Count = 128,
         hidden: Sequence[Count] = (64, 64),
         activation: Activation = "elu",

@@ -71,6 +71,14 @@ def has_compiler() -> bool:
     return shutil.which((os.environ.get("CXX") or usual).split()[0]) is not None
 
 
+def has_hooks(model: torch.nn.Module) -> bool:
+    """Whether a module or a weight calls a function, which a graph would call only while it is traced."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    everywhere = (getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds)
+    own = (getattr(part, f"_{kind}") for part in model.modules() for kind in kinds)
+    return any([*everywhere, *own, *(weight._backward_hooks for weight in model.parameters())])
+
+
 def tracing() -> bool:
     return get_proxy_mode() is not None
 

@@ -14,7 +14,7 @@ class _Deferred(ModuleType):
     hamming = None
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") and name != "__path__":  # Tools that look at every module ask for these.
             raise AttributeError(name)
         if sys.modules.get(SIGNAL) is self:
             del sys.modules[SIGNAL]

@@ -1,6 +1,7 @@
 """Calling Inductor's code without the eight layers around it, which take as long as a small policy."""
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,10 +25,11 @@ class Shortcut:
             return self.direct(inputs)
 
     def _watch(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        from torch._inductor.output_code import CompiledFxGraph
-
-        kind: Any = CompiledFxGraph
-        usual, runs, self._watched = kind.__call__, [], True
+        self._watched = True
+        kind: Any = getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
+        if kind is None:
+            return self._kernel(*inputs)
+        usual, runs = kind.__call__, []
 
         def watched(graph: Any, given: list[Tensor]) -> Any:
             unchanged = _same(given, inputs)  # Now, since it empties the list.
@@ -41,7 +43,7 @@ class Shortcut:
         finally:
             kind.__call__ = usual
         if runs and runs[-1][1] and _same(runs[-1][2], outputs):  # Graphs that it calls end before it.
-            self.direct = runs[-1][0].current_callable
+            self.direct = getattr(runs[-1][0], "current_callable", None)
         return outputs
 
 

@@ -99,6 +99,10 @@ class Evaluation(RunCallback):
         self._latest: EvaluationResult | None = None
         run.ready.subscribe(partial(self._choose_metric, run))
 
+    @property
+    def cuts_episodes(self) -> bool:
+        return self.cadence.enabled and self._evaluator is not None and self._evaluator.cuts_episodes
+
     def _choose_metric(self, run: Run) -> None:
         self.ranked_by = self.metric or (run.criterion and run.criterion.metric) or "return"
         run.needs_success |= self.ranked_by == "success_rate"

@@ -123,7 +123,7 @@ class SolvedAt(RunCallback):
             score = result.metrics[f"eval/{self._measure}"] if task is None else scores[task]
             return score >= threshold and self._retains(scores)
 
-        if self._by_evaluation:
+        if self._by_evaluation or evaluation.cuts_episodes:
             evaluation.poll(run)
             if not any(map(good, self._results)):
                 return False

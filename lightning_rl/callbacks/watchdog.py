@@ -1,12 +1,12 @@
 """Reporting a run that has stalled, and ending one that cannot reach the end of its round in time."""
 
-import faulthandler
 import signal
 import threading
 import time
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_rl.backend import sentinel
 from lightning_rl.backend.pulse import PULSE, stack_of
 from lightning_rl.backend.signals import signal_main_thread
 from lightning_rl.backend.stopping import say
@@ -35,9 +35,12 @@ class Watchdog(RunCallback):
 
     def _watch(self, run: Run, watched: threading.Thread) -> None:
         assert watched.ident is not None
-        seen, since, longest, reported = (0, 0), time.monotonic(), 0.0, False
+        seen, longest, reported = (0, 0), 0.0, False
+        since = now = time.monotonic()
         while not self._rest(max(STALL_SECONDS, SLACK * longest)):
-            now, progress, signals = time.monotonic(), (PULSE.beats, run.clock.updates), run.signals
+            before, now = now, time.monotonic()
+            since += max(now - before - 2 * TICK_SECONDS, 0)  # The process was suspended, as by Ctrl-Z.
+            progress, signals = (PULSE.beats, run.clock.updates), run.signals
             if progress != seen or PULSE.excuses:
                 seen, since, longest, reported = progress, now, max(longest, now - since), False
             late, pause = out_of_time(run.algorithm.trainer), now - since
@@ -52,11 +55,11 @@ class Watchdog(RunCallback):
                 say("The evaluation is given up. A resumed run plays it again.")
                 signal_main_thread(signal.SIGTERM)
                 break
-        faulthandler.cancel_dump_traceback_later()
+        sentinel.expect_word(None)
 
     def _rest(self, stall: float) -> bool:
-        """Native code that keeps the interpreter's lock silences this thread too, but not that timer."""
-        faulthandler.dump_traceback_later(stall + 2 * TICK_SECONDS, file=2)
+        """Native code that keeps the interpreter's lock silences this thread too, but not the sentinel."""
+        sentinel.expect_word(None if PULSE.excuses else stall + 2 * TICK_SECONDS)
         return self._done.wait(TICK_SECONDS)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -23,7 +23,7 @@ def has_parts(hint: Any) -> bool:
 def _describe(hint: Any) -> str:
     origin = get_origin(hint) or hint
     if origin is Literal:
-        return "one of " + ", ".join(map(str, get_args(hint)))
+        return "one of " * (len(get_args(hint)) > 1) + ", ".join(map(str, get_args(hint)))
     if origin in (list, tuple, Sequence):
         return (
             "a list (as in '[64, 64]')"

@@ -131,7 +131,7 @@ class Algorithm(Lifecycle):
         return [param for name, param in self.named_parameters() if not name.startswith("extensions.")]
 
     def learn(self, step: Callable[..., Metrics], *args: Any) -> Metrics:
-        """Run one update, compiled if asked. Its results named `group/name` are averaged and logged.
+        """Run one update, compiled if the run is. Its results named `group/name` are logged as means.
 
         For compiling, whatever `step` reads that changes between calls must be a tensor or an argument.
         """

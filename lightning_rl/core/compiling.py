@@ -1,10 +1,11 @@
 """Whether compiling will repay its wait. Only options decide, so a seed repeats and a resume is exact."""
 
+import inspect
 from typing import TYPE_CHECKING, NamedTuple
 
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_rl.backend.compilation import has_compiler
+from lightning_rl.backend.compilation import has_compiler, has_hooks
 from lightning_rl.core.trainer import callbacks_of
 
 if TYPE_CHECKING:
@@ -68,8 +69,9 @@ def _eager(reason: str) -> Choice:
 
 
 def _users_code(run: "Run") -> str | None:
-    parts = [*run.algorithm.modules(), *callbacks_of(run.algorithm.trainer)]
-    for kind in map(type, parts):
+    algorithm = run.algorithm
+    for kind in map(type, [*algorithm.modules(), run.data, *callbacks_of(algorithm.trainer)]):
         if kind is LambdaCallback or kind.__module__.partition(".")[0] not in KNOWN_PACKAGES:
             return kind.__name__
-    return None
+    replaced = (name for name, value in vars(algorithm).items() if inspect.isroutine(value))
+    return "a hook" if has_hooks(algorithm) else next(replaced, None)

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lightning_rl.backend.limits import free_memory
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import TooLarge
 
 CPU = torch.device("cpu")
 #: A weight, its gradient and Adam's two moments.
@@ -45,7 +45,7 @@ class Estimate:
         if (total := sum(other.size for other in beside)) > self._free[kind]:
             largest, where = max(beside), " on the GPU" * (kind == "cuda")
             each = " for each rank" * (self._ranks > 1 and not where)
-            raise ConfigError(
+            raise TooLarge(
                 f"This run needs at least {_amount(total)} of memory{where}, of which "
                 f"{_amount(largest.size)} is for {largest.what}, and {_amount(self._free[kind])} is "
                 f"free{each}. Lower {largest.options}."

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_rl.config.registry import PREPROCESSORS
 from lightning_rl.core.batches import Rollout
 from lightning_rl.core.modes import evaluating
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, TooLarge
 from lightning_rl.functional.tensors import Observation, merge_steps, split_rows
 from lightning_rl.imports import import_object, path_of
 from lightning_rl.networks.encoders import ENCODED_AT_ONCE, DefaultEncoder
@@ -52,6 +52,8 @@ class Perception(nn.Module):
             with torch.no_grad(), evaluating(self.encoder):
                 sample = self.encoder({name: torch.zeros(2, *shape) for name, shape in shapes.items()})
             _, self.features = sample.shape
+        except TooLarge:
+            raise
         except Exception as error:
             raise ConfigError(
                 f"The encoder {path_of(encoder_class)} must take the input shapes {shapes} and map a dict of "

@@ -122,6 +122,10 @@ class Evaluating(Protocol):
     #: What ranks evaluations.
     ranked_by: Score
 
+    @property
+    def cuts_episodes(self) -> bool:
+        """Whether each evaluation ends training's episodes, whose returns then say little."""
+
     def poll(self, run: "Run") -> None:
         """Take in an evaluation that has ended, and begin one if it is time. Any callback may ask."""
 

@@ -85,7 +85,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
 
     adjustable_options = frozenset(
         {"rollout_steps", "rollout_episodes", "warmup_steps", "buffer_device", "prefill_share", "info_keys"}
-        | {"single_instance"}
+        | {"single_instance", "autoreset"}
     )
 
     def __init__(

@@ -62,6 +62,11 @@ class Evaluator:
         """Whether `finish` should be put off."""
         return self._sent is not None and not self._sent.done() and time.monotonic() < self._deadline
 
+    @property
+    def cuts_episodes(self) -> bool:
+        """Whether it has had to play in training's copies, and cannot put them back."""
+        return self._shares and not (self._sharing and self._sharing.restores)
+
     def finish(self) -> tuple[list[Episode], list[Rollout]]:
         """The episodes, and their steps if those were asked for."""
         if self._worker is not None and self._sent is not None:
@@ -85,7 +90,7 @@ class Evaluator:
         after = (
             "go on afterwards"
             if self._sharing.restores
-            else "are cut short, since it has no state to restore"
+            else "are cut short, since it has no state to restore, so train/return omits the long ones"
         )
         notice_once(f"Evaluation plays in the training copies of {self.source.name}. Their episodes {after}.")
         with self._sharing.lend() as envs:

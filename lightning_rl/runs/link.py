@@ -6,10 +6,11 @@ A folder leaves its run for another in two ways. It *branches* when a copy of it
 
 import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.runs import store
-from lightning_rl.runs.folder import RunFolder, read_record, write_json
+from lightning_rl.runs.folder import RunFolder, is_elsewhere, read_record, write_json
 from lightning_rl.runs.request import CHANGE, branch, is_copy, load_request, settle
 
 if TYPE_CHECKING:
@@ -39,6 +40,11 @@ def _active_run(client: "MlflowClient", run_id: str | None) -> "Run | None":
 def _is_taken(run: "Run", request: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
     """Whether another folder has fed the run since this one did. It may be on another machine."""
     tags = run.data.tags
+    # A rebuilt request no longer says where its folder came from, but the run does.
+    home = request.get("rebuilt") and tags.get("run_dir")
+    moved = home and is_elsewhere(home, Path(request["home"]))
+    if moved and read_record(RunFolder(home).delivered).get("run_id") == run.info.run_id:
+        return True
     if CLAIM_TAG not in tags:
         return False
     if state.get("run_id") == run.info.run_id and "claims" in state:

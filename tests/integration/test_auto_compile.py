@@ -75,6 +75,20 @@ def test_code_that_may_change_a_python_value_is_left_eager(choice):
         assert model.compile_update == compiles
 
 
+@pytest.mark.parametrize("how", ["datamodule", "module", "weight", "method"])
+def test_so_is_code_that_is_reached_in_another_way(choice, how):
+    model, kind = PPO(), type("Mine", (EnvDataModule,), {}) if how == "datamodule" else EnvDataModule
+    model.build((data := kind("CartPole-v1", steps=10**7)).probe_spaces())
+    if how == "module":
+        model.critic.register_forward_hook(lambda *_: None)
+    elif how == "weight":
+        next(model.critic.parameters()).register_hook(lambda _: None)
+    elif how == "method":
+        model.anneal = lambda progress: None
+    with pytest.raises(Chosen, match="False"):
+        lightning.Trainer(logger=False, enable_checkpointing=False).fit(model, data)
+
+
 def test_without_a_compiler_it_says_so_at_once(choice, monkeypatch):
     from lightning_rl.backend.compilation import has_compiler
 

@@ -121,6 +121,15 @@ def test_a_command_on_a_copy_leaves_the_originals_run_alone(line, client):
     assert (client.get_run(parent).to_dictionary(), client.list_artifacts(parent)) == before
 
 
+def test_a_copy_that_has_lost_its_request_leaves_the_originals_run_alone(client):
+    parent = sync(fit(LINE))
+    before = client.get_run(parent).to_dictionary()
+    shutil.copytree("run", "copy")
+    COPY.tracking.write_text("")
+    assert (own := sync(COPY)) != parent and client.get_run(own).data.tags[COPY_TAG] == parent
+    assert client.get_run(parent).to_dictionary() == before and sync() == parent
+
+
 def test_a_copied_study_gets_a_run_of_its_own_and_a_moved_one_does_not(client):
     def run_of(name):
         with StudyFolder(Path(name), "sweep") as study, study.tracked({"experiment": "e"}) as run:

@@ -4,10 +4,13 @@ import json
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
 from lightning_rl import DQN, PPO, SAC, TD3, DreamerV3, Evaluation, SolvedAt, load_policy
+from lightning_rl.envs.adapters.opening import open_batch
+from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.runs.journal import read_curve
 from tests.support.helpers import Watch, command, fit, same_weights, train
@@ -114,6 +117,72 @@ def test_a_mode_that_no_trial_shows_is_asked_for():
         collect(partial(Vector, mode="disabled"))
     watch, _ = collect(partial(Vector, mode="disabled"), autoreset="disabled")
     assert {x.length for x in watch.episodes} == {3, 4}
+
+
+class Aged(Vector):
+    episode_length_buf = property(lambda self: self.age)
+
+
+class AlwaysPaid(Vector):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + 1, *rest
+
+
+class Passing(Vector):
+    """It never resets by itself, and a copy may leave the state that ended its episode."""
+
+    def step(self, action):
+        obs, reward, _, truncated, info = super().step(action)
+        return obs, reward, self.age == 2, truncated, info
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step", "disabled"])
+def test_the_copies_ages_show_each_mode(mode, caplog):
+    watch, _ = collect(partial(Aged, mode=mode), 20)
+    assert f"A trial shows {mode}" in caplog.text and {x.length for x in watch.episodes} == {3, 4}
+
+
+def test_a_reward_after_an_end_does_not_prove_a_reset(caplog):
+    collect(partial(AlwaysPaid, mode="next_step", sparse=True), 20)
+    assert "A trial shows next_step" in caplog.text
+    with pytest.raises(ConfigError, match="ends again on the next step"):
+        collect(partial(Passing, mode="disabled"))
+
+
+def test_a_reset_of_too_many_copies_is_a_fault():
+    class Deaf(Aged):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)
+
+    with pytest.raises(TrainingError, match="must reset only the copies"):
+        collect(partial(Deaf, mode="disabled"))
+
+
+def test_a_numpy_vector_that_no_trial_explains_keeps_gymnasiums_default(caplog):
+    class Unseeded(Arrays):
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return {"policy": obs["policy"] + np.random.default_rng().random(dtype=np.float32)}, *rest
+
+    watch, _ = collect(partial(Unseeded, mode="next_step", sparse=True), 20)
+    assert "which may be wrong" in caplog.text and {x.length for x in watch.episodes} == {3, 4}
+
+
+def test_a_module_that_keeps_no_state_is_not_taken_to_be_restorable():
+    class Stateless(Rsl, torch.nn.Module):
+        def __init__(self, num_envs):
+            torch.nn.Module.__init__(self)
+            super().__init__(num_envs)
+
+    assert open_batch(EnvSource(Stateless), 2).not_restorable
+
+
+def test_where_evaluations_cut_every_episode_they_alone_decide_what_is_solved():
+    callbacks = [Evaluation(every=4, episodes=2), SolvedAt(at=3)]
+    model = PPO(hidden=[8], epochs=1)
+    train(model, Vector, 64, callbacks, num_envs=2, rollout_steps=2, single_instance=True)
+    assert model.clock.solved_at_step == 4 and "train/return" not in model.clock.latest
 
 
 class InTensors(gym.vector.VectorWrapper):

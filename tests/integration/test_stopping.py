@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from signal import SIGHUP, SIGKILL, SIGTERM
+from signal import SIGCONT, SIGHUP, SIGKILL, SIGSTOP, SIGTERM
 
 import gymnasium as gym
 import lightning
@@ -83,6 +83,20 @@ def test_a_hanging_environment_is_reported_and_a_second_signal_ends_the_run(trou
     assert ("in wait_for_the_robot" in outcome.output) == (trouble == "python")
     assert saved_step() == 64
     assert not process.survivors()
+
+
+@pytest.mark.heavy
+def test_a_suspended_run_goes_on_and_is_not_taken_for_a_stuck_one():
+    process = Process(f"{CARTPOLE} --steps 1e9 --eval.every 0 --checkpoint.every 64 {LOCAL}", impatient, 2.0)
+    until(lambda: RUN.last.exists() and saved_step() > 1000)
+    os.kill(process.process.pid, SIGSTOP)
+    time.sleep(5)
+    step = saved_step()
+    os.kill(process.process.pid, SIGCONT)
+    until(lambda: saved_step() > step + 1000)
+    os.kill(process.process.pid, SIGTERM)
+    outcome = process.wait()
+    assert outcome.code == 128 + SIGTERM and 'File "' not in outcome.output, outcome.output
 
 
 def test_max_time_ends_a_run_that_hangs():

@@ -162,10 +162,19 @@ class TensorVector(Simulator):
             return step._replace(truncated=step.truncated | spent, valid=~spent, first=spent)
         if not done.any():  # The one read-back, since such a simulator resets only when it is asked to.
             return step
-        fresh = self._read(self.env.reset(options={"reset_mask": done.clone()})[0])
+        fresh = self._read(self._reset_only(done))
         return step._replace(
             obs=each(lambda new, old: torch.where(rows(done, new), new, old), fresh, step.obs)
         )
+
+    def _reset_only(self, done: Tensor) -> Any:
+        """Under Gymnasium's name for the copies, and under ManiSkill's."""
+        holder = holder_of(self.env, "episode_length_buf")
+        ages = None if holder is None else holder.episode_length_buf.clone()
+        observation = self.env.reset(options={"reset_mask": done.clone(), "env_idx": done.nonzero()[:, 0]})[0]
+        if holder is not None and ((holder.episode_length_buf != ages) & ~done).any():
+            raise EnvironmentFault('reset() must reset only the copies in options["reset_mask"]')
+        return observation
 
     def _read_final(self, final: Any, obs: Observation) -> Observation:
         if not (isinstance(final, np.ndarray) and final.dtype == object):

@@ -51,7 +51,9 @@ class TensorBatch(EnvBatch):
             self._mask_sources = torch.as_tensor(spaces.mask_sources, device=self.device)
 
     def _find_keeper(self) -> Any:
-        return holder_of(self.env, "state_dict", "load_state_dict")
+        keeper = holder_of(self.env, "state_dict", "load_state_dict")
+        # Every module inherits the two methods, also one that keeps nothing in them.
+        return None if isinstance(keeper, torch.nn.Module) and not keeper.state_dict() else keeper
 
     @abc.abstractmethod
     def _begin(self, seed: int) -> Any:
