@@ -1,5 +1,6 @@
 """What Lightning has no public way to do."""
 
+import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -145,8 +146,12 @@ def _parse_checkpoint(connector: Any, last: Path, stage: Any, given: Any, **how:
 
 
 def drop_signal_handlers(trainer: Trainer) -> None:
-    trainer._signal_connector.teardown()
-    trainer._signal_connector.received_sigterm = False
+    connector = trainer._signal_connector
+    # It would set every signal again, and so remove handlers that Python cannot see, such as faulthandler's.
+    before = connector._original_handlers.items()
+    connector._original_handlers = {number: was for number, was in before if signal.getsignal(number) != was}
+    connector.teardown()
+    connector.received_sigterm = False
 
 
 def starts_programs(strategy: Strategy) -> bool:

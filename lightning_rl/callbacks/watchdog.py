@@ -59,7 +59,7 @@ class Watchdog(RunCallback):
 
     def _rest(self, stall: float) -> bool:
         """Native code that keeps the interpreter's lock silences this thread too, but not the sentinel."""
-        sentinel.expect_word(None if PULSE.excuses else stall + 2 * TICK_SECONDS)
+        sentinel.expect_word(stall + 2 * TICK_SECONDS)
         return self._done.wait(TICK_SECONDS)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

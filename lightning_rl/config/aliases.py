@@ -1,4 +1,4 @@
-"""Import paths that stored files hold, and that lead to code which lives elsewhere."""
+"""What stored files hold under another name than today's: import paths, and a default."""
 
 import functools
 import pkgutil
@@ -27,3 +27,8 @@ def install() -> None:
     """Make up the modules that `ALIASES` name. They import nothing until they are asked."""
     for name in {path.rpartition(".")[0] for path in ALIASES}:
         vars(sys.modules.setdefault(name, ModuleType(name)))["__getattr__"] = functools.partial(_find, name)
+
+
+def same_default(name: str, old: object, new: object) -> bool:
+    """Whether an option differs only as its default does between releases, so that no user changed it."""
+    return (name, old, new) == ("model.compile", False, "auto")

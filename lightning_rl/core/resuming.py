@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from lightning_rl.config.aliases import same_default
 from lightning_rl.config.files import flatten
 from lightning_rl.config.layers import flag_value, model_name
 from lightning_rl.config.registry import CALLBACKS
@@ -107,6 +108,7 @@ def check_changes(
         if name.partition(".")[0] in saved.keys() & config.keys()
         and _spelled(name, old.get(name)) != _spelled(name, new.get(name))
         and not _same_tag(name, old.get(name), new.get(name))
+        and not same_default(name, old.get(name), new.get(name))
         and not same(name, old.get(name), new.get(name))
     }
     rules = fixed_in_model, adjustable_in_data

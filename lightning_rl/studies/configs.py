@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_rl.config.aliases import same_default
 from lightning_rl.config.files import flatten
 
 #: Options, or their sections, that have no bearing on what a run learns.
@@ -43,6 +44,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], defaults: Mappin
     """
     old = {**{name: defaults[name] for name in new if name in defaults}, **old}
     names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
+    names = [name for name in names if not same_default(name, old.get(name), new.get(name))]
     if "model" in names:  # Another algorithm's many options would only be noise.
         names = ["model"]
     return [f"--{name} was {show(old.get(name))} and is now {show(new.get(name))}" for name in names]

@@ -31,6 +31,7 @@ CASES = [
 ]
 #: Lightning's own counters, options that are added with time, the clock on the wall, and the format's number.
 MOVING = {"loops", "epoch", "global_step", "pytorch-lightning_version", "config", "seconds", "format_version"}
+MOVING |= {"uid"}  # A folder that has never had MLflow draws a new one.
 
 
 def copied(run):

@@ -53,6 +53,7 @@ CASES = {
     "VAE dataset bounded image": "",
 }
 NEVER_COMPILED = {"RandomAgent", "Distance", "Locomotion"}
+ON_GPU = "--trainer.accelerator gpu --trainer.devices 1"
 SHORTER = "--steps 512 --checkpoint.every 384 --trainer.enable_progress_bar false"
 
 
@@ -95,8 +96,11 @@ def test_a_run_keeps_to_its_device_and_resumes(case, real_gpu):
     if real_gpu and "prioritized" in CASES[case] and not has_priority_trees():
         pytest.skip(f"TorchRL's C++ extension does not load with torch {torch.__version__}.")
     if case.startswith("Distillation"):
-        fit(f"{command_line(Combination('PPO', 'local', 'bounded'), 'vector')} --steps 128", "teacher")
-    line = f"{line_for(case)} --trainer.accelerator gpu --trainer.devices 1"
+        fit(
+            f"{command_line(Combination('PPO', 'local', 'bounded'), 'vector')} --steps 128 {ON_GPU}",
+            "teacher",
+        )
+    line = f"{line_for(case)} {ON_GPU}"
     line += " --model.compile true" * (case.split()[0] not in NEVER_COMPILED)
     whole, copy = RunFolder("whole"), RunFolder("copy")
 

@@ -71,8 +71,9 @@ def saved_step():
 
 
 @pytest.mark.parametrize(("trouble", "code"), [("python", 128 + SIGTERM), ("native", -SIGKILL)])
-def test_a_hanging_environment_is_reported_and_a_second_signal_ends_the_run(trouble, code):
+def test_a_hanging_environment_is_reported_and_a_second_signal_ends_the_run(trouble, code, request):
     process = Process(f"{TROUBLED} --data.env_kwargs.trouble {trouble} --eval.every 0 {LOCAL}", impatient)
+    request.addfinalizer(process.process.kill)
     until(lambda: Path("stuck").exists() and "in step" in Path(process.log).read_text())
     os.kill(process.process.pid, SIGTERM)
     process.process.join(1)

@@ -60,7 +60,7 @@ def stepped_optimizer():
 
 
 HELD = {
-    "_signal_connector.teardown _signal_connector.received_sigterm "
+    "_signal_connector.teardown _signal_connector._original_handlers _signal_connector.received_sigterm "
     "_logger_connector._first_loop_iter _checkpoint_connector _val_check_time_interval strategy._root_device "
     "fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._should_check_val_fx "
     "fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed": lambda: lightning.Trainer(
