@@ -14,10 +14,9 @@ from benchmarks import launch, report
 from benchmarks.workloads import first_seeds
 
 COPIES, MANY_COPIES, ROLLOUT_STEPS = 4096, 16_384, 24
-TIMED_ROUNDS, LEARNING_ROUNDS, SCORE_EVERY = 15, 60, 5
+TIMED_ROUNDS, LEARNING_ROUNDS, SCORE_EVERY = 10, 60, 5
 #: Our flags, or rsl_rl's. Each of ours runs next to a peer's.
 CONTENDERS: dict[str, list[object]] = {
-    "lightning_rl, eager": ["--model.compile", "false"],
     "rsl_rl": [],
     "lightning_rl": [],
     "rsl_rl, compiled": ["--compile"],
@@ -35,7 +34,7 @@ def run_peer(seed: int, rounds: int, threads: int, *flags: object) -> Run:
 def time_one(name: str, seed: int, threads: int, folder: Path, store: str) -> Run:
     if name.startswith("rsl_rl"):
         return run_peer(seed, TIMED_ROUNDS, threads, *CONTENDERS[name])
-    copies, rounds = (MANY_COPIES, TIMED_ROUNDS // 2) if "copies" in name else (COPIES, TIMED_ROUNDS)
+    copies, rounds = (MANY_COPIES, TIMED_ROUNDS // 2 + 1) if "copies" in name else (COPIES, TIMED_ROUNDS)
     flags = ["--config", "speed/batched", "--steps", rounds * ROLLOUT_STEPS * copies, "--threads", threads]
     finished, summary = launch.run_ours([*flags, *CONTENDERS[name]], seed, folder / f"{name}-{seed}", store)
     return {"steps_per_second": summary["metrics"]["perf/steps_per_second"], "peak_mib": finished.peak_mib}

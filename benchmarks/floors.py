@@ -64,7 +64,8 @@ def environment_seconds(workload: Workload) -> float:
                 if any(env.step(action)[2:4]):
                     env.reset()
 
-        return seconds_each(play) / len(actions)
+        seconds = seconds_each(play)
+    return seconds / len(actions)
 
 
 def product_seconds(name: str) -> float:

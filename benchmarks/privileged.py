@@ -21,7 +21,7 @@ STUDENT += "--data.num_envs 16 --data.rollout_steps 128"
 
 def hidden_speed() -> gym.Env:
     """Gymnasium's Pendulum, with its angle and its speed under keys of their own."""
-    parts = {"angle": gym.spaces.Box(-1, 1, (2,)), "speed": gym.spaces.Box(-8, 8, (1,))}
+    parts: dict[str, gym.Space] = {"angle": gym.spaces.Box(-1, 1, (2,)), "speed": gym.spaces.Box(-8, 8, (1,))}
     return TransformObservation(
         gym.make("Pendulum-v1"), lambda x: {"angle": x[:2], "speed": x[2:]}, gym.spaces.Dict(parts)
     )

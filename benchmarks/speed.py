@@ -85,7 +85,7 @@ def rows(name: str, runs: dict[str, list[Run]]) -> list[dict[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--contenders", nargs="+", choices=ORDER, default=ORDER[:5])
+    parser.add_argument("--contenders", nargs="+", choices=ORDER, default=ORDER[:4])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--length", type=int, default=1, help="multiplies every workload's steps")
     parser.add_argument("--peer-python", default=sys.executable)

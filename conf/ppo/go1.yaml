@@ -23,6 +23,7 @@ data:
   env_kwargs: {num_threads: 1}
   num_envs: 32  # Each takes 80 MiB.
   rollout_steps: 192
+  info_keys: [reward_tracking_*]
 eval:
   every: 500_000
   episodes: 20

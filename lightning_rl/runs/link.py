@@ -41,8 +41,8 @@ def _is_taken(run: "Run", request: Mapping[str, Any], state: Mapping[str, Any]) 
     """Whether another folder has fed the run since this one did. It may be on another machine."""
     tags = run.data.tags
     # A rebuilt request no longer says where its folder came from, but the run does.
-    home = request.get("rebuilt") and tags.get("run_dir")
-    moved = home and is_elsewhere(home, Path(request["home"]))
+    home = tags.get("run_dir", "")
+    moved = request.get("rebuilt") and is_elsewhere(home, Path(request["home"]))
     if moved and read_record(RunFolder(home).delivered).get("run_id") == run.info.run_id:
         return True
     if CLAIM_TAG not in tags:

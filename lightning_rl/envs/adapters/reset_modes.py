@@ -105,7 +105,7 @@ class _Trial:
         return _Seen(numbers, _array(reward).ravel(), done, cut, has_final, self._ages())
 
     def _ages(self) -> np.ndarray | None:
-        layers = self._env, getattr(self._env, "unwrapped", None)
+        layers: tuple[Any, Any] = self._env, getattr(self._env, "unwrapped", None)
         return next((_array(x.episode_length_buf) for x in layers if hasattr(x, "episode_length_buf")), None)
 
     def judge(self) -> Verdict:
