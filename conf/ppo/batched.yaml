@@ -1,4 +1,4 @@
-# The usual settings for a batched simulator, as in rsl_rl. Name yours with --data.env.
+# The usual settings for a batched simulator, as in rsl_rl, and scaled rewards. Name yours with --data.env.
 steps: 20_000_000
 model:
   class_path: PPO
@@ -11,7 +11,6 @@ model:
     value_coef: 1.0
     entropy_coef: 0.005
     advantages_over: rollout
-    normalize_rewards: false
     max_grad_norm: 1.0
     adam_eps: 1.0e-8
     hidden: [256, 128, 64]

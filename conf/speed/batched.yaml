@@ -11,7 +11,6 @@ model:
     value_coef: 1.0
     entropy_coef: 0.005
     advantages_over: rollout
-    normalize_rewards: false
     max_grad_norm: 1.0
     adam_eps: 1.0e-8
     hidden: [64, 64]

@@ -48,8 +48,8 @@ def test_the_default_command_solves_cartpole_silently_and_fills_a_new_store():
     bare = {name: value for name, value in os.environ.items() if not name.startswith("SDL_")}
     result = subprocess.run([sys.executable, ROOT / "run.py"], env=bare, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    first, *progress, outcome, where, curves, _ = result.stdout.splitlines()
-    assert first.startswith("Training PPO on CartPole-v1")
+    first, choice, *progress, outcome, where, curves, _ = result.stdout.splitlines()
+    assert first.startswith("Training PPO on CartPole-v1") and choice.startswith("Not compiling")
     assert all("/100,000 steps" in line for line in progress)
     assert outcome.startswith("Run solved")
 
