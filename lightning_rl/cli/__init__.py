@@ -83,6 +83,7 @@ def as_program() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(130)
     finally:
+        gc.collect()  # Closed environments, of which ALE's bindings would else report a leak.
         gc.freeze()  # Spares the interpreter's exit a second's walk over torch's objects.
 
 
