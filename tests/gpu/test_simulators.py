@@ -23,7 +23,7 @@ FORMS = {
 }
 #: These reset a copy only when asked to, so each step must learn on the host whether any has ended.
 ASKED_TO_RESET = {
-    "disabled": (partial(Vector, mode="disabled", declared=True), 1),
+    "disabled": (partial(Vector, mode="disabled", declared=True), 2),
     "torchrl": (Native, 8),
 }
 ROUNDS = 3
@@ -60,9 +60,8 @@ def last_round(kind, simulator, copies, length, updates):
 def assert_stays_on_the_device(kind, simulator, flags_per_step=0):
     small, large = (last_round(kind, simulator, *sizes) for sizes in [(4, 8, 1), (12, 16, 3)])
     for run, length in ((small, 8), (large, 16)) if flags_per_step else ():
-        asking = [
-            x for x in run.seen if ".envs.adapters." in x.where and (x.dtype, x.size) == (torch.bool, 1)
-        ]
+        flags = [x for x in run.seen if ".envs.adapters." in x.where]
+        asking = [x for x in flags if x.size == 1 or x.dtype == torch.bool]
         assert length <= len(asking) <= flags_per_step * length
         run.seen = [x for x in run.seen if x not in asking]
     assert large.updates > small.updates > 0

@@ -212,7 +212,8 @@ class Lambdas(rl.RandomAgent):
 
     def __init__(self, drift=0):
         super().__init__()
-        self.compile_update, self.drift, self.sums, self.traces = True, drift, torch.zeros(2), 0
+        self.compile_option = self.compile_update = True
+        self.drift, self.sums, self.traces = drift, torch.zeros(2), 0
 
     def add(self, place, amount, x):
         self.traces += 1

@@ -295,5 +295,5 @@ def test_the_commands_files_and_import_paths_named_exist(name):
         if re.fullmatch(r"(tests|examples|benchmarks|lightning_rl)/[\w/.*]+", code):
             assert list(ROOT.glob(code)), code
         for path in re.findall(r"(?<![\w/])lightning_rl(?:\.\w+)+", code):
-            if path not in ("lightning_rl.role", "lightning_rl.status"):  # MLflow tags.
+            if path.partition(".")[2] not in ("role", "status", "copy_of", "replaces"):  # MLflow tags.
                 pkgutil.resolve_name(path)
