@@ -25,6 +25,10 @@ def returns(policy: lightning_rl.Policy) -> list[float]:
     return [episode.total_reward for episode in played]
 
 
+def with_interval(values: list[float]) -> str:
+    return f"{statistics.fmean(values):.1f} ± {1.96 * statistics.stdev(values) / len(values) ** 0.5:.1f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=RunFolder)
@@ -35,13 +39,8 @@ def main() -> None:
         "untrained": returns(type(trained)(trained.spaces, **trained.options)),
         "trained": returns(trained),
     }
-    rows = [
-        {
-            "Policy": name,
-            "Return": f"{statistics.fmean(each):.1f} ± {1.96 * statistics.stdev(each) / len(each) ** 0.5:.1f}",
-        }
-        for name, each in played.items()
-    ]
+    played["gain"] = [after - before for before, after in zip(*played.values(), strict=True)]
+    rows = [{"Policy": name, "Return": with_interval(each)} for name, each in played.items()]
     report.publish("go1", rows, played, [f"The mean of {SCORE_EPISODES} episodes, with a 95% interval."])
     panels = [curves.Panel(curves.read({"ppo/go1": [run]}, x), {"ylabel": y}) for x, y in PANELS.items()]
     curves.draw(panels, report.IMAGES / "go1.png")

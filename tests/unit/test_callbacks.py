@@ -155,8 +155,8 @@ def test_the_summary_holds_every_documented_metric():
 def test_progress_is_plain_lines_when_piped(monkeypatch, capsys):
     monkeypatch.setattr(progress, "LINE_SECONDS", 0)
     run(Evaluation(episodes=1), Progress(), steps=24, trainer={"enable_progress_bar": True})
-    lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 3
+    choice, *lines = capsys.readouterr().out.splitlines()
+    assert choice.startswith("Not compiling") and len(lines) == 3
     assert re.fullmatch(r"8/24 steps  return 1\.0  eval 1\.0  [\d,]+/s  \d+:\d\d:\d\d left", lines[0])
     assert re.fullmatch(r"24/24 steps  return 1\.0  eval 1\.0  [\d,]+/s", lines[-1])
 
