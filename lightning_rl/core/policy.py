@@ -20,7 +20,7 @@ from lightning_rl.envs.inputs import read_input
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import forbid, group_choices, sample_choices
-from lightning_rl.functional.tensors import Observation, State, merge_steps, rows, stack
+from lightning_rl.functional.tensors import Observation, State, merge_steps, rows
 from lightning_rl.imports import plain
 from lightning_rl.networks.actions import ActionMap
 from lightning_rl.networks.encoders import DefaultEncoder
@@ -159,13 +159,18 @@ class Policy(KeepsArguments, Perception):
         """The observations and their successors, as `act` stacked them."""
         if self.frame_stack == 1:
             return rollout.obs, rollout.next_obs
-        state, seen, following = rollout.state, [], []
-        for t, first in enumerate(rollout.first):
-            obs, state = self.stack({name: part[t] for name, part in rollout.obs.items()}, state, first)
-            next_obs = {name: part[t] for name, part in rollout.next_obs.items()}
-            seen.append(obs)
-            following.append(self.stack(next_obs, state, torch.zeros_like(first))[0])
-        return stack(seen), stack(following)
+        (steps, count), earlier = rollout.first.shape, self.frame_stack - 1
+        # Places in time, where the state's frames come before the rollout's.
+        place = torch.arange(steps + earlier, device=rollout.first.device)
+        began = (place[earlier:, None] * rollout.first).cummax(0).values
+        window = torch.maximum(place.unfold(0, self.frame_stack, 1)[:, None], began[..., None])
+        chosen = (window * count + torch.arange(count, device=place.device)[:, None]).flatten()
+        obs, next_obs = dict(rollout.obs), dict(rollout.next_obs)
+        for name in [leaf.name for leaf in self.spaces.inputs if leaf.name in obs]:
+            frames = torch.cat([rollout.state[f"frames_{name}"].transpose(0, 1), obs[name]]).flatten(0, 1)
+            obs[name] = frames.index_select(0, chosen).unflatten(0, window.shape)
+            next_obs[name] = torch.cat([obs[name][:, :, 1:], next_obs[name].unsqueeze(2)], 2)
+        return obs, next_obs
 
     @torch.no_grad()
     def gather_statistics(self, rollout: Rollout) -> None:

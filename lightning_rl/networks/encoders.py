@@ -10,7 +10,7 @@ from lightning_rl.envs.tasks import TASK_KEY
 
 NATURE_MIN_SIDE = 64
 #: Rows of a large batch at a time, which bounds the memory of encoding it.
-ENCODED_AT_ONCE = 1024
+ENCODED_AT_ONCE = 256
 
 
 class ImageEncoder(nn.Sequential):
