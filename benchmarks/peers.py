@@ -11,12 +11,14 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from benchmarks import workloads
 from benchmarks.workloads import Task, Training, Workload
 
 MODULES = {"sb3": "stable_baselines3", "sbx": "sbx"}
+CURVE_EPISODES = 5
 UNTIMED_ROUNDS = 3  # They hold the JIT compilation.
 
 
@@ -50,7 +52,7 @@ class StopWhenSolved(BaseCallback):
     def __init__(self, task: Task, seed: int) -> None:
         super().__init__()
         self.task = task
-        self.env = evaluation_env(task.env, seed)
+        self.env = evaluation_env(task, seed)
         self.next_check = task.every
         self.solved_at_step: int | None = None
 
@@ -69,6 +71,36 @@ class StopWhenSolved(BaseCallback):
         return self.solved_at_step is None
 
 
+class Curve(BaseCallback):
+    """Evaluates between rounds, twenty times over the budget."""
+
+    def __init__(self, case: Training, seed: int, steps: int) -> None:
+        super().__init__()
+        self.env, self.every = evaluation_env(case, seed, CURVE_EPISODES), steps // 20
+        self.points: list[tuple[int, float]] = []
+
+    def _on_rollout_start(self) -> None:
+        if (steps := self.model.num_timesteps) >= len(self.points) * self.every:
+            self.points.append((steps, float(np.mean(play(self.model, self.env, CURVE_EPISODES)))))
+
+    def _on_training_end(self) -> None:
+        self._on_rollout_start()
+
+    def _on_step(self) -> bool:
+        return True
+
+
+class MinAtarNetwork(BaseFeaturesExtractor):
+    """The MinAtar paper's convolution, since the DQN paper's are larger than its pictures."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space, 16 * 8 * 8)
+        self.convolution = torch.nn.Conv2d(space.shape[0], 16, 3)
+
+    def forward(self, planes: torch.Tensor) -> torch.Tensor:
+        return self.convolution(planes).relu().flatten(1)
+
+
 def compile_truncation(model: Any) -> None:
     """SBX's PPO compiles a one-row value function at its first time limit, which comes mid-run."""
     if hasattr(model, "vf"):
@@ -76,10 +108,9 @@ def compile_truncation(model: Any) -> None:
         model.vf.apply(model.policy.vf_state.params, observation).flatten().item()
 
 
-def evaluation_env(env: str, seed: int) -> Any:
+def evaluation_env(case: Training, seed: int, copies: int = workloads.SOLVED_EPISODES) -> Any:
     # Copy i is seeded with seed + i, so neighbouring seeds are spread out to share no episode.
-    copies = workloads.SOLVED_EPISODES
-    return make_vec_env(env, copies, seed=workloads.EVALUATION_SEED_OFFSET + seed * copies)
+    return make_vec_env(case.make_env, copies, seed=workloads.EVALUATION_SEED_OFFSET + seed * copies)
 
 
 def play(model: Any, env: Any, episodes: int) -> list[float]:
@@ -89,10 +120,15 @@ def play(model: Any, env: Any, episodes: int) -> list[float]:
 
 def build(library: str, training: Training, seed: int) -> Any:
     algorithm = getattr(importlib.import_module(MODULES[library]), training.algorithm)
-    env = make_vec_env(training.make_env if training.is_atari else training.env, training.num_envs, seed=seed)
+    env = make_vec_env(training.make_env, training.num_envs, seed=seed)
     env = VecFrameStack(env, 4) if training.is_atari else VecNormalize(env) if training.normalized else env
     policy = "CnnPolicy" if training.is_atari else "MlpPolicy"
-    return algorithm(policy, env, seed=seed, device="cpu", **training.settings)
+    settings = training.settings
+    if training.env.startswith("MinAtar/"):
+        settings = settings | {
+            "policy_kwargs": {"features_extractor_class": MinAtarNetwork, "net_arch": [128]}
+        }
+    return algorithm(policy, env, seed=seed, device="cpu", **settings)
 
 
 def speed(library: str, workload: Workload, seed: int, steps: int) -> dict[str, Any]:
@@ -122,8 +158,14 @@ def solved(library: str, task: Task, seed: int, steps: int) -> dict[str, Any]:
 
 def defaults(library: str, case: Training, seed: int, steps: int) -> dict[str, Any]:
     model = build(library, case, seed).learn(steps)
-    returns = play(model, evaluation_env(case.env, seed), workloads.SCORE_EPISODES)
+    returns = play(model, evaluation_env(case, seed), workloads.SCORE_EPISODES)
     return {"returns": returns, "env_steps": model.num_timesteps}
+
+
+def curve(library: str, case: Training, seed: int, steps: int) -> dict[str, Any]:
+    model = build(library, case, seed).learn(steps, watch := Curve(case, seed, steps))
+    returns = play(model, evaluation_env(case, seed), workloads.SCORE_EPISODES)
+    return {"returns": returns, "env_steps": model.num_timesteps, "curve": watch.points}
 
 
 def main() -> None:
@@ -131,6 +173,7 @@ def main() -> None:
         "speed": (speed, workloads.SPEED),
         "solved": (solved, workloads.SOLVED),
         "defaults": (defaults, workloads.DEFAULTS),
+        "curve": (curve, workloads.CURVES),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=MODULES)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 FIRST_SEED = 101  # Presets are tuned on lower seeds.
 SCORE_EPISODES = 100
@@ -39,10 +40,16 @@ class Training:
         return self.env.startswith("ALE/")
 
     def make_env(self) -> gym.Env:
+        if self.env.startswith("MinAtar/"):
+            from minatar.gym import BaseEnv
+
+            game = BaseEnv(self.env.partition("/")[2].lower(), use_minimal_action_set=True)
+            planes = gym.spaces.Box(0, 1, np.roll(game.observation_space.shape, 1).tolist())
+            return gym.wrappers.TransformObservation(game, lambda x: np.moveaxis(x, 2, 0), planes)
         if not self.is_atari:
             return gym.make(self.env)
-        game = gym.make(f"ale_py:{self.env}", frameskip=1)
-        return gym.wrappers.AtariPreprocessing(game, grayscale_newaxis=True)
+        atari = gym.make(f"ale_py:{self.env}", frameskip=1)
+        return gym.wrappers.AtariPreprocessing(atari, grayscale_newaxis=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,6 +222,27 @@ ZOO = {
     "zoo/sac-pendulum": ZooEntry("Pendulum-v1", -157, 20_000, first_seed=201),
     "zoo/sac-mountaincar": ZooEntry("MountainCarContinuous-v0", 94.7, 50_000),
     "zoo/td3-pendulum": ZooEntry("Pendulum-v1", -152, 20_000, first_seed=201),
+}
+
+# The peers of `benchmarks.published`. SAC has the settings of `sac/mujoco`. DQN has the network, replay and
+# schedules of the MinAtar paper (arXiv 1903.03176), and its library's update every fourth step.
+CURVES = {
+    "sac-cheetah": Training(
+        algorithm="SAC", env="HalfCheetah-v4", steps=100_000, settings={"learning_starts": 10_000}
+    ),
+    "dqn-breakout": Training(
+        algorithm="DQN",
+        env="MinAtar/Breakout",
+        steps=1_000_000,
+        settings={
+            "learning_rate": 2.5e-4,
+            "buffer_size": 100_000,
+            "learning_starts": 5_000,
+            "target_update_interval": 1_000,
+            "exploration_fraction": 0.1,
+            "exploration_final_eps": 0.1,
+        },
+    ),
 }
 
 # Pairs of algorithm and environment that no preset covers.

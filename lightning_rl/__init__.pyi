@@ -53,3 +53,7 @@ from .features.vae.callback import OnlineVAE as OnlineVAE
 from .runs.loading import load_policy as load_policy
 
 __version__: str
+from .algorithms.crossq import CrossQ as CrossQ
+from .algorithms.flashsac import FlashSAC as FlashSAC
+from .algorithms.pqn import PQN as PQN
+from .algorithms.tqc import TQC as TQC

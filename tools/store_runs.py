@@ -71,6 +71,12 @@ RUNS = {
     "distillation": f"--model Distillation {NETWORK} {ONLINE} {PENDULUM} --model.teacher data/teacher.ckpt",
     "sac-groups": f"--model SAC {NETWORK} {REPLAY} --data.env LightningRL/Reach-v0 "
     "--model.actor_obs [observation] --model.critic_obs [observation,desired_goal]",
+    "sac-choices": f"--model SAC {NETWORK} {REPLAY} {POLE} --model.critic_count 3 --model.layer_norm true",
+    "tqc": f"--model TQC {NETWORK} {REPLAY} {PENDULUM} --model.quantiles 3",
+    "crossq": f"--model CrossQ {NETWORK} {REPLAY} {PENDULUM} --model.critic_hidden [2]",
+    "flashsac": f"--model FlashSAC {REPLAY} {PENDULUM} --model.batch_size 4 --model.width 2 "
+    "--model.critic_width 2 --model.blocks 1 --model.atoms 5",
+    "pqn": f"--model PQN --model.hidden [2] {ONLINE} {POLE}",
     "bc": f"--model BC {OFFLINE}",
     "iql": f"--model IQL {OFFLINE} {PENDULUM} {PLAYED}",
     "vae": f"--model VAE {OFFLINE} --model.latents 1",

@@ -1,4 +1,4 @@
-# SAC with the paper's settings for MuJoCo. Needs the mujoco extra.
+# SAC with the paper's settings for MuJoCo, but on a later version of the task. Needs the mujoco extra.
 steps: 1e6
 model:
   class_path: SAC

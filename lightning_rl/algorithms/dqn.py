@@ -1,6 +1,5 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q, a dueling head, n-step targets and priorities."""
 
-import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -15,10 +14,8 @@ from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
 from lightning_rl.functional.losses import double_q_value, td_target
 from lightning_rl.functional.schedules import anneal
 from lightning_rl.networks.mlp import Activation, follow, frozen_copy
-from lightning_rl.policies.greedy import GreedyPolicy
+from lightning_rl.policies.greedy import GreedyPolicy, greedy_refusal
 from lightning_rl.spaces import Spaces
-
-MAX_ACTIONS = 4096
 
 
 class DQN(Algorithm):
@@ -41,9 +38,11 @@ class DQN(Algorithm):
         hidden: Layer widths.
         activation: The layers' activation.
         max_grad_norm: Clip each gradient to this norm.
+        layer_norm: Put a LayerNorm before each activation, which steadies the values.
     """
 
     fixed_options = Algorithm.fixed_options | {"dueling", "prioritized", "priority_alpha", "epsilon_start"}
+    fixed_options |= {"layer_norm"}
     group_options = ("actor_obs",)
     policy: GreedyPolicy
 
@@ -65,6 +64,7 @@ class DQN(Algorithm):
         hidden: Sequence[Count] = (128, 128),
         activation: Activation = "relu",
         max_grad_norm: float | None = 10.0,
+        layer_norm: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(max_grad_norm=max_grad_norm, **kwargs)
@@ -74,18 +74,16 @@ class DQN(Algorithm):
         self.needs = Needs(num_envs=1, round_steps=16, replay=replay)
         self.lr, self.double_q, self.dueling, self.target_every = lr, double, dueling, target_every
         self.epsilon_range, self.epsilon_fraction = (epsilon_start, epsilon_end), epsilon_fraction
-        self.hidden, self.activation = hidden, activation
+        self.hidden, self.activation, self.layer_norm = hidden, activation, layer_norm
 
     @classmethod
     def refusal(cls, spaces: Spaces) -> str | None:
-        if spaces.continuous:
-            return f"it needs discrete actions. Use {'PPO' if spaces.choices else 'SAC, TD3 or PPO'}."
-        if math.prod(spaces.choices) > MAX_ACTIONS:
-            return f"it values every combination of choices, and there are over {MAX_ACTIONS:,}. Use PPO."
-        return None
+        return greedy_refusal(spaces)
 
     def build(self, spaces: Spaces) -> None:
-        self.policy = GreedyPolicy(spaces, self.hidden, self.activation, self.dueling, **self.policy_options)
+        self.policy = GreedyPolicy(
+            spaces, self.hidden, self.activation, self.dueling, self.layer_norm, **self.policy_options
+        )
         self.policy.epsilon.fill_(self.epsilon_range[0])
         self.target_encoder = frozen_copy(self.policy.encoder)
         self.target_head = frozen_copy(self.policy.head)

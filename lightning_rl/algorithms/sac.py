@@ -1,30 +1,35 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al., arXiv 1812.05905)."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al., arXiv 1812.05905).
+
+Choices follow Christodoulou (arXiv 1910.07207). The critics' options are those of REDQ (Chen et al., arXiv
+2101.05982) and DroQ (Hiraoka et al., arXiv 2110.02034).
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from lightning_rl.algorithms.soft import SoftActorCritic, Tried
 from lightning_rl.config.schema import Count, Positive, Proportion, UsedWith, between, check_options
-from lightning_rl.core.actor_critic import ActorCritic
-from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Metrics
-from lightning_rl.core.batches import Needs, ReplayNeeds, Transitions
-from lightning_rl.core.compiling import Payoff
-from lightning_rl.functional.distributions import squashed_gaussian
+from lightning_rl.core.batches import ReplayNeeds, Transitions
+from lightning_rl.functional.distributions import joint_index, joint_log_probs, squashed_gaussian
 from lightning_rl.functional.losses import td_target
+from lightning_rl.functional.tensors import Observation
 from lightning_rl.networks.mlp import Activation, Critics, follow, frozen_copy
-from lightning_rl.policies.noisy import squashing_refusal
+from lightning_rl.policies.greedy import combinations_refusal
+from lightning_rl.policies.noisy import bounds_refusal
 from lightning_rl.policies.squashed_gaussian import SquashedGaussianPolicy
-from lightning_rl.spaces import Spaces
+from lightning_rl.spaces import MASK, Spaces
 
 MIN_REWARD_MAGNITUDE = 1e-3
+CHOICE_ENTROPY = 0.89
 
 
-class SAC(ActorCritic):
-    """Soft actor-critic, for continuous actions with finite bounds.
+class SAC(SoftActorCritic):
+    """Soft actor-critic, for numbers with finite bounds, for choices, and for both at once.
 
     Args:
         lr: Adam's learning rate, for the actor, the critics and the temperature.
@@ -34,17 +39,20 @@ class SAC(ActorCritic):
         n_step: Rewards summed before bootstrapping.
         temperature: The entropy's weight, or its first value when learned.
         auto_temperature: Learn the temperature that keeps the entropy at its target.
-        target_entropy: Default: minus the number of action dimensions.
+        target_entropy: Of the action's numbers. Default: minus their count.
         reward_scale: Multiplies rewards in the critics' targets.
         auto_reward_scale: Also divide them by a running mean of each batch's largest magnitude.
         noise_correlation: The correlation of successive exploration noise, for tasks that need momentum.
         hidden: Layer widths of the actor and of each critic.
         activation: The layers' activation.
+        choice_entropy: The target entropy of the action's choices, as a share of the most that is allowed.
+        critic_count: Of more than two, a target takes the lesser of a random pair, and the actor their mean.
+        layer_norm: Put a LayerNorm in each of the critics' hidden layers.
+        dropout: The share of the critics' hidden units that is dropped.
+        policy_delay: Critic updates per actor update.
     """
 
-    fixed_options = ActorCritic.fixed_options | {"temperature", "auto_temperature", "noise_correlation"}
-    compiling_pays = Payoff(cost=50, per_update=3e-3)
-    policy: SquashedGaussianPolicy
+    fixed_options = SoftActorCritic.fixed_options | {"noise_correlation", "critic_count", "layer_norm"}
     reward_magnitude: Tensor
 
     def __init__(
@@ -62,24 +70,28 @@ class SAC(ActorCritic):
         noise_correlation: Proportion = 0.0,
         hidden: Sequence[Count] = (256, 256),
         activation: Activation = "relu",
+        choice_entropy: Annotated[
+            float, between(0, 0.99), UsedWith("auto_temperature", True)
+        ] = CHOICE_ENTROPY,
+        critic_count: Annotated[int, between(1, 64)] = 2,
+        layer_norm: bool = False,
+        dropout: Annotated[float, between(0, 0.9)] = 0.0,
+        policy_delay: Count = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_options(SAC, "model", locals())
-        self.needs = Needs(num_envs=1, round_steps=1, replay=ReplayNeeds(batch_size, gamma, n_step))
-        self.lr, self.tau, self.target_entropy = lr, tau, target_entropy
+        self._set_up(ReplayNeeds(batch_size, gamma, n_step), lr, policy_delay, temperature, auto_temperature)
+        self.tau, self.target_entropy, self.choice_entropy = tau, target_entropy, choice_entropy
         self.reward_scale, self.auto_reward_scale = reward_scale, auto_reward_scale
-        self.hidden, self.activation = hidden, activation
+        self.hidden, self.activation, self.critic_count = hidden, activation, critic_count
+        self._regularised: dict[str, Any] = {"layer_norm": layer_norm, "dropout": dropout}
         self.policy_options["noise_correlation"] = noise_correlation
-        if auto_temperature:
-            self.log_alpha = nn.Parameter(torch.tensor(math.log(temperature)))
-        else:  # Not saved, or a warm start would overwrite the option.
-            self.register_buffer("log_alpha", torch.tensor(math.log(temperature)), persistent=False)
         self.register_buffer("reward_magnitude", torch.tensor(1.0))
 
     @classmethod
     def refusal(cls, spaces: Spaces) -> str | None:
-        return squashing_refusal(spaces)
+        return bounds_refusal(spaces) or combinations_refusal(spaces)
 
     def build(self, spaces: Spaces) -> None:
         self.policy = SquashedGaussianPolicy(spaces, self.hidden, self.activation, **self.policy_options)
@@ -90,57 +102,78 @@ class SAC(ActorCritic):
             frozen_copy(self.critics),
         )
         self.entropy_goal = float(-spaces.continuous if self.target_entropy is None else self.target_entropy)
+        if spaces.continuous and spaces.choices:
+            # One each, or the numbers could meet the whole target while the choices stop exploring.
+            self.log_alpha.data = self.log_alpha.data.expand(2).clone()
 
     def _new_critics(self) -> Critics:
-        inputs = self.valuing.features + self.policy.spaces.continuous
-        return Critics(2, inputs, self.critic_widths(self.hidden), self.activation)
+        sizes = self.valuing.features + self.policy.size, self.critic_widths(self.hidden)
+        return Critics(
+            self.critic_count, *sizes, self.activation, outputs=self._critic_outputs(), **self._regularised
+        )
+
+    def _critic_outputs(self) -> int | None:
+        """A value for each combination of choices."""
+        return math.prod(choices) if (choices := self.policy.spaces.choices) else None
 
     def reset_critic(self) -> None:
         self.restart(self.critics, self._new_critics())
         follow(self.target_critics, self.critics, 1.0)
 
-    def configure_optimizers(self) -> Any:
-        self.critic_optimizer = Adam(
-            [*self.valuing.encoder.parameters(), *self.critics.parameters()], self.lr
-        )
-        acting = [*self.policy.head.parameters(), self.log_alpha, *self.actor_encoder_parameters()]
-        self.actor_optimizer = Adam(acting, self.lr)
-        return [self.critic_optimizer, self.actor_optimizer]
-
-    def update(self, batch: Transitions) -> None:
-        self.learn(self.step, batch)
-
-    def step(self, batch: Transitions) -> Metrics:
-        policy, valuing, alpha = self.policy, self.valuing, self.log_alpha.detach().exp()
+    def _improve_critics(self, batch: Transitions) -> tuple[Metrics, Tensor]:
+        policy, valuing = self.policy, self.valuing
         with torch.no_grad():
             inputs = valuing.preprocess(batch.next_obs)
-            next_features = policy.encoder(inputs) if valuing is policy else policy.encode(batch.next_obs)
-            next_action, next_log_prob = self.sample(next_features)
-            next_q = self.target_critics(self.target_encoder(inputs), next_action).amin(0)
-            target = td_target(self.scale(batch.reward), batch.discount, next_q - alpha * next_log_prob)
-
+            seen = policy.encoder(inputs) if valuing is policy else policy.encode(batch.next_obs)
+            target = self._target(batch, self.target_encoder(inputs), self._try(seen, batch.next_obs))
         features = valuing.encode(batch.obs)
-        q = self.critics(features, batch.action)
-        critic_loss = self.minimize(0.5 * (q - target).square().mean(1).sum(), self.critic_optimizer)
-
-        features = features.detach()
-        action, log_prob = self.sample(self.actor_features(batch.obs, features))
-        actor_loss = (alpha * log_prob - self.critics(features, action).amin(0)).mean()
-        entropy = -log_prob.detach().mean()
-        temperature_loss = self.log_alpha * (entropy - self.entropy_goal)
-        self.minimize(actor_loss + temperature_loss, self.actor_optimizer)
-
+        q = self.critics(features, batch.action[:, : policy.size])
+        if choices := policy.spaces.choices:
+            taken = joint_index(batch.action[:, policy.size :], choices)
+            q = q.gather(-1, taken.expand(len(q), -1, -1)).squeeze(-1)
+        loss = self.minimize(self._critic_loss(q, target), self.critic_optimizer)
         follow(self.target_critics, self.critics, self.tau)
         follow(self.target_encoder, valuing.encoder, self.tau)
-        return {
-            "loss/critic": critic_loss,
-            "loss/actor": actor_loss.detach(),
-            "train/entropy": entropy,
-            "train/temperature": alpha,
-            "train/q": q.detach().mean(),
-        }
+        return {"loss/critic": loss, "train/q": q.detach().mean()}, features
+
+    def _target(self, batch: Transitions, next_features: Tensor, tried: Tried) -> Tensor:
+        pair = None
+        if self.critic_count > 2:
+            pair = torch.rand(self.critic_count, device=next_features.device).argsort()[:2]
+        next_q = _expected(self.target_critics(next_features, tried.numbers, pair).amin(0), tried)
+        return td_target(self.scale(batch.reward), batch.discount, next_q + self._bonus(tried))
+
+    def _critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        return 0.5 * (q - target).square().mean(1).sum()
+
+    def _value(self, features: Tensor, tried: Tried) -> Tensor:
+        q = self.critics(features, tried.numbers)
+        return _expected(q.mean(0) if self.critic_count > 2 else q.amin(0), tried)
+
+    def _try(self, features: Tensor, obs: Observation, learning: bool = False) -> Tried:
+        policy, numbers, entropies, chances = self.policy, features[:, :0], [], None
+        if policy.size:
+            numbers, log_prob = self.sample(features)
+            entropies.append(-log_prob)
+        if choices := policy.spaces.choices:
+            log_chances = joint_log_probs(policy.logits(policy.head(features), obs), choices)
+            chances = log_chances.exp()
+            entropies.append(-(chances * log_chances).sum(-1))
+        return Tried(numbers, torch.stack(entropies, -1), chances)
+
+    def _entropy_goals(self, obs: Observation) -> Tensor | float:
+        if not (choices := (spaces := self.policy.spaces).choices):
+            return self.entropy_goal
+        if spaces.masked:
+            allowed = torch.stack([part.sum(-1) for part in obs[MASK].split(choices, -1)])
+            most = allowed.clamp(min=1).log().sum(0).mean()
+        else:
+            most = self.log_alpha.new_full((), math.log(math.prod(choices)))
+        goal = self.choice_entropy * most
+        return torch.stack([torch.full_like(goal, self.entropy_goal), goal]) if spaces.continuous else goal
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The action's numbers, and their log probability."""
         mean, log_std = self.policy.gaussian(features)
         return squashed_gaussian(mean, log_std, torch.randn(mean.shape, device=mean.device))
 
@@ -151,3 +184,8 @@ class SAC(ActorCritic):
         # Floored, or a long run of zero rewards would blow up the first real one.
         self.reward_magnitude.copy_(moved.clamp(min=MIN_REWARD_MAGNITUDE))
         return self.reward_scale * reward / self.reward_magnitude
+
+
+def _expected(q: Tensor, tried: Tried) -> Tensor:
+    """Over the choices, exactly."""
+    return q if tried.chances is None else (tried.chances * q).sum(-1)

@@ -43,7 +43,8 @@ usage: {program} [fit] [--config PRESET_OR_FILE]... [--OPTION VALUE]...
 Train an agent. The same command with the same --run_dir resumes it.
 
   --config NAME                 a preset (see the presets command) or a YAML file; may repeat; flags win
-  --model NAME                  PPO, PolicyGradient, DQN, SAC, TD3, DreamerV3, BC, AWAC, IQL or a class path
+  --model NAME                  PPO, PolicyGradient, DQN, PQN, SAC, TQC, CrossQ, FlashSAC, TD3, DreamerV3,
+                                BC, AWAC, IQL or a class path
   --data.env ID                 a Gymnasium id, module:Id, or a factory's import path
   --steps N                     the budget in environment steps, as in 1e6
   --seed N                      one seed for everything

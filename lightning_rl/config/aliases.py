@@ -8,7 +8,7 @@ from types import ModuleType
 from lightning_rl.config.registry import POLICIES
 
 #: A Minari data set holds its environment's entry point, and Minari imports that itself.
-ALIASES = POLICIES | {
+ALIASES = {name: path for name, path in POLICIES.items() if name != path.replace(":", ".")} | {
     "lightning_rl.envs.bits.BitFlip": "lightning_rl.envs.builtin.bit_flip:BitFlip",
     **{
         f"lightning_rl.envs.{name.lower()}.{name}": f"lightning_rl.envs.builtin.{name.lower()}:{name}"

@@ -21,7 +21,11 @@ BASE = Parts(
         "ppo": "algorithms.ppo:PPO",
         "policy_gradient": "algorithms.policy_gradient:PolicyGradient",
         "dqn": "algorithms.dqn:DQN",
+        "pqn": "algorithms.pqn:PQN",
         "sac": "algorithms.sac:SAC",
+        "tqc": "algorithms.tqc:TQC",
+        "crossq": "algorithms.crossq:CrossQ",
+        "flashsac": "algorithms.flashsac:FlashSAC",
         "td3": "algorithms.td3:TD3",
         "random": "algorithms.random:RandomAgent",
         "bc": "algorithms.bc:BC",
@@ -45,6 +49,8 @@ BASE = Parts(
         ),
         "lightning_rl.networks.stochastic.StochasticPolicy": "policies.stochastic:StochasticPolicy",
         "lightning_rl.networks.wandering.RandomPolicy": "policies.random:RandomPolicy",
+        "lightning_rl.policies.renormalized.RenormalizedPolicy": "policies.renormalized:RenormalizedPolicy",
+        "lightning_rl.policies.unit_residual.UnitResidualPolicy": "policies.unit_residual:UnitResidualPolicy",
     },
 )
 #: A trainer that lacks one of these gets it. The last runs after all other callbacks but the checkpoints.
@@ -56,7 +62,7 @@ ESSENTIAL_CALLBACKS = (
     "lightning_rl.callbacks.epochs:Epochs",
 )
 #: The algorithms that learn any task online.
-AGENTS = ("PPO", "PolicyGradient", "DQN", "SAC", "TD3", "DreamerV3")
+AGENTS = ("PPO", "PolicyGradient", "DQN", "PQN", "SAC", "TQC", "CrossQ", "FlashSAC", "TD3", "DreamerV3")
 
 _PACKAGES = [f"lightning_rl.{folder}" for folder in FOLDERS]
 _PARTS = {"lightning_rl": BASE} | {name: importlib.import_module(name).PARTS for name in _PACKAGES}

@@ -24,6 +24,7 @@ from lightning_rl.core.run import run_of
 from lightning_rl.errors import ConfigError, TrainingError
 from lightning_rl.functional.schedules import Schedule
 from lightning_rl.imports import plain
+from lightning_rl.networks.batch_normed import BatchNorm
 from lightning_rl.spaces.images import Channels
 
 Metrics = dict[str, Tensor]
@@ -61,6 +62,8 @@ class Algorithm(Lifecycle):
     compiling_pays: ClassVar[Payoff] = Payoff()
 
     needs: Needs
+    #: Where `lr_schedule` ends, as a share of each rate.
+    _final_lr_share = 0.0
 
     def __init__(
         self,
@@ -122,7 +125,7 @@ class Algorithm(Lifecycle):
     def anneal(self, progress: float) -> None:
         """Set scheduled values before a round's updates; `progress` is the budget's share spent before it."""
         for optimizer in self._every_optimizer():
-            follow_schedule(optimizer, self.lr_schedule, progress)
+            follow_schedule(optimizer, self.lr_schedule, progress, self._final_lr_share)
 
     # What a subclass calls.
 
@@ -295,11 +298,11 @@ class Algorithm(Lifecycle):
             extension.observe(self, rollout)
 
     def _share_buffers(self) -> None:
-        """A user's encoder may keep statistics, as batch norm does. So may its copies, in target networks."""
+        """Our batch norms keep statistics, and so may a user's encoder and its copies in target networks."""
         if self.clock.ranks.size > 1:
-            kinds = {type(part.encoder) for part in self.perceptions() if part.has_own_encoder}
-            encoders = [part for part in self.modules() if type(part) in kinds] if kinds else []
-            buffers = [part for encoder in encoders for part in encoder.buffers() if part.is_floating_point()]
+            kinds = {BatchNorm, *(type(part.encoder) for part in self.perceptions() if part.has_own_encoder)}
+            keepers = [part for part in self.modules() if type(part) in kinds]
+            buffers = [part for keeper in keepers for part in keeper.buffers() if part.is_floating_point()]
             for buffer, mean in zip(buffers, self.clock.ranks.mean_each(buffers), strict=True):
                 buffer.copy_(mean)
 

@@ -179,7 +179,8 @@ class Needs:
         num_envs: The default of `--data.num_envs`.
         round_steps: Steps per round over all environments together, unless `--data.rollout_steps` is given.
         replay: With it, `update` gets `Transitions`, as often as the ratio grants. Without, the `Rollout`.
-        corrects_lag: An update with no replay corrects for `Rollout.log_prob`, so runners may work ahead.
+        corrects_lag: An update with no replay can learn from an older policy's rollouts, so runners may
+            work ahead. They send `Rollout.log_prob`, if the policy has a `log_prob`.
         learns_from: Where its data may come from.
         acts: Offline, whether the policy's actions are worth evaluating.
         rewards: Whether it reads rewards, discounts or successors, which demonstrations may lack.

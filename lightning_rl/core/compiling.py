@@ -22,7 +22,7 @@ KNOWN_PACKAGES = ("lightning_rl", "lightning", "torch", "torchrl")
 
 
 class Payoff(NamedTuple):
-    """In seconds, as measured on two cores: compiling with an empty cache, and what each update gains."""
+    """Rough seconds on two cores: compiling with an empty cache, and what each update gains."""
 
     cost: float = 40.0
     per_update: float = 1e-3

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 #: Layers that act alike in both modes. Leaving one out only costs time.
 MODELESS = (
     *(nn.Linear, nn.Conv2d, nn.ConvTranspose2d, nn.GRUCell, nn.ReLU, nn.SiLU, nn.RMSNorm, nn.Flatten),
-    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList),
+    *(nn.LayerNorm, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList),
 )
 #: Our own modules hold any mode in a layer of torch's, and so do those that we take from TorchRL.
 MODELESS_PACKAGES = ("lightning_rl.", "torchrl.modules.models.model_based")

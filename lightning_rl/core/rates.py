@@ -10,14 +10,16 @@ from lightning_rl.functional.schedules import Schedule, anneal
 SCHEDULED = "scheduled"
 
 
-def follow_schedule(optimizer: Optimizer, schedule: Schedule, progress: float) -> None:
-    """Scale each group's own rate. One that was set since the last call falls on from that value."""
-    share = anneal(schedule, progress, 1.0)
+def follow_schedule(optimizer: Optimizer, schedule: Schedule, progress: float, final: float = 0.0) -> None:
+    """Scale each group's own rate, down to the share `final`. One that was set since the last call falls on
+    from that value.
+    """
+    share = anneal(schedule, progress, 1.0, final)
     for group in _with_rates(optimizer):
         full, last_share, last = group.get(SCHEDULED, (None, 1.0, None))
         if (rate := float(group["lr"])) != last:
             full = rate / (last_share or 1.0)
-        if (wanted := anneal(schedule, progress, full)) != rate:
+        if (wanted := anneal(schedule, progress, full, final * full)) != rate:
             group["lr"] = wanted
         group[SCHEDULED] = (full, share, wanted)
 

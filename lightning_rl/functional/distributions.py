@@ -96,3 +96,19 @@ class MixedDistribution:
 
 def _total(terms: list[Tensor]) -> Tensor:
     return (terms[0] if len(terms) == 1 else torch.cat(terms, -1)).sum(-1)
+
+
+def joint_log_probs(logits: Tensor, choices: list[int]) -> Tensor:
+    """Of every combination of independent choices, as [..., Π choices]. The last choice varies fastest."""
+    joint, *others = (part.log_softmax(-1) for part in logits.split(choices, -1))
+    for part in others:
+        joint = (joint.unsqueeze(-1) + part.unsqueeze(-2)).flatten(-2)
+    return joint
+
+
+def joint_index(picked: Tensor, choices: list[int]) -> Tensor:
+    """The place of each row's combination in that order, as [..., 1]."""
+    index, *others = picked.long().split(1, -1)
+    for count, part in zip(choices[1:], others, strict=True):
+        index = index * count + part
+    return index

@@ -56,3 +56,28 @@ def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
 def expectile_loss(error: Tensor, expectile: float) -> Tensor:
     """|τ − 1(u < 0)| u², least at the τ-expectile (Kostrikov et al., arXiv 2110.06169, section 4.1)."""
     return torch.where(error < 0, 1 - expectile, expectile) * error.square()
+
+
+def quantile_huber_loss(quantiles: Tensor, samples: Tensor) -> Tensor:
+    """The mean of |τ − 1(u < 0)| huber(u) over all pairs, where u is a sample less the τ-quantile.
+
+    Both lie along the last axis (Dabney et al., arXiv 1710.10044, eq. 10).
+    """
+    count = quantiles.shape[-1]
+    levels = (torch.arange(count, device=quantiles.device).unsqueeze(-1) + 0.5) / count
+    error = samples.unsqueeze(-2) - quantiles.unsqueeze(-1)
+    capped = error.detach().clamp(-1, 1)
+    return (torch.where(error < 0, 1 - levels, levels) * capped * (error - 0.5 * capped)).mean((-2, -1))
+
+
+def project_onto_atoms(values: Tensor, chances: Tensor, limit: float) -> Tensor:
+    """Share each value's chance between its two neighbours among as many atoms, evenly spread over ±limit.
+
+    A value beyond them counts as the nearest (Bellemare et al., arXiv 1707.06887, eq. 7).
+    """
+    gaps = values.shape[-1] - 1
+    place = (values.clamp(-limit, limit) + limit) * (gaps / (2 * limit))
+    # A NaN must reach the loss, and not the index.
+    below = place.nan_to_num().floor().clamp(max=gaps - 1)
+    upper, index = chances * (place - below), below.long()
+    return torch.zeros_like(chances).scatter_add(-1, index, chances - upper).scatter_add(-1, index + 1, upper)

@@ -13,10 +13,17 @@ NATURE_MIN_SIDE = 64
 ENCODED_AT_ONCE = 256
 
 
+class _ChannelNorm(nn.LayerNorm):
+    """Over the channels of each pixel."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.movedim(1, -1)).movedim(-1, 1)
+
+
 class ImageEncoder(nn.Sequential):
     """The DQN paper's convolutions for large images; 3 × 3 ones for small images, which those would erase."""
 
-    def __init__(self, shape: tuple[int, ...], features: int | None = None) -> None:
+    def __init__(self, shape: tuple[int, ...], features: int | None = None, layer_norm: bool = False) -> None:
         channels, side = shape[0], min(shape[1:])
         convolutions = []
         if side >= NATURE_MIN_SIDE:
@@ -33,8 +40,12 @@ class ImageEncoder(nn.Sequential):
                 convolutions.append(nn.Conv2d(convolutions[-1].out_channels, 32, 3, 2, 1))
                 side = (side + 1) // 2
             features = features or 128
-        super().__init__(*(part for layer in convolutions for part in (layer, nn.ReLU())), nn.Flatten())
-        self.extend([nn.Linear(self(torch.zeros(1, *shape)).shape[1], features), nn.ReLU()])
+        super().__init__()
+        for convolution in convolutions:
+            self.extend([convolution, *[_ChannelNorm(convolution.out_channels)] * layer_norm, nn.ReLU()])
+        self.append(nn.Flatten())
+        linear = nn.Linear(self(torch.zeros(1, *shape)).shape[1], features)
+        self.extend([linear, *[nn.LayerNorm(features)] * layer_norm, nn.ReLU()])
         for layer in self:
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 nn.init.orthogonal_(layer.weight, 2**0.5)
@@ -48,11 +59,16 @@ class ImageEncoder(nn.Sequential):
 class DefaultEncoder(nn.Module):
     """A convolutional network per image, joined to the vectors as they are.
 
-    With `task_slots`, each task has a copy of the features to itself, which is zero in the others.
+    With `task_slots`, each task has a copy of the features to itself, which is zero in the others. With
+    `layer_norm`, a LayerNorm follows each layer of the convolutional networks.
     """
 
     def __init__(
-        self, shapes: dict[str, tuple[int, ...]], image_features: int | None = None, task_slots: bool = False
+        self,
+        shapes: dict[str, tuple[int, ...]],
+        image_features: int | None = None,
+        task_slots: bool = False,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         if task_slots and TASK_KEY not in shapes:
@@ -62,7 +78,9 @@ class DefaultEncoder(nn.Module):
         if task_slots:
             self.vectors.remove(TASK_KEY)
         self.images = [name for name, shape in shapes.items() if len(shape) == 3]
-        self.networks = nn.ModuleList(ImageEncoder(shapes[name], image_features) for name in self.images)
+        self.networks = nn.ModuleList(
+            ImageEncoder(shapes[name], image_features, layer_norm) for name in self.images
+        )
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         parts = [inputs[name] for name in self.vectors]

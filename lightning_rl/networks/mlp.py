@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -28,13 +28,21 @@ class MLP(nn.Module):
         sizes: The widths, from the input's to the output's.
         activation: relu, tanh, elu or silu.
         output_gain: Initialise orthogonally, with this gain in the last layer.
+        layer_norm: Put a LayerNorm before each activation.
     """
 
-    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float | None = None) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        output_gain: float | None = None,
+        layer_norm: bool = False,
+    ) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[activation]
         layers = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
         self.layers = nn.ModuleList(layers)
+        self.norms = nn.ModuleList(map(nn.LayerNorm, sizes[1:-1])) if layer_norm else None
         if output_gain is not None:
             for layer in layers:
                 nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else 2**0.5)
@@ -42,12 +50,13 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         layers: list[Any] = list(self.layers)
-        for layer in layers[:-1]:
-            x = self.activation(F.linear(x, layer.weight, layer.bias))
-        return _in_float32(F.linear, x, layers[-1].weight, layers[-1].bias)
+        for place, layer in enumerate(layers[:-1]):
+            x = F.linear(x, layer.weight, layer.bias)
+            x = self.activation(x if self.norms is None else self.norms[place](x))
+        return in_float32(F.linear, x, layers[-1].weight, layers[-1].bias)
 
 
-def _in_float32(layer: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def in_float32(layer: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For output layers: in bf16, values near 700 are 4 apart, which would erase TD errors."""
     if not torch.is_autocast_enabled(x.device.type):
         return layer(x, weight, bias)
@@ -67,27 +76,55 @@ class Critics(nn.Module):
         inputs: The width of the features and the action together.
         hidden: Layer widths.
         activation: As for `MLP`.
+        outputs: Give so many numbers along a last axis, such as quantiles, in place of one value.
+        layer_norm: Put a LayerNorm before each activation.
+        dropout: The share of each hidden layer's outputs that is dropped, in every pass and every mode.
     """
 
-    def __init__(self, count: int, inputs: int, hidden: Sequence[int], activation: str) -> None:
+    def __init__(
+        self,
+        count: int,
+        inputs: int,
+        hidden: Sequence[int],
+        activation: str,
+        *,
+        outputs: int | None = None,
+        layer_norm: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
-        self.count = count
+        self.count, self.outputs, self.layer_norm, self.dropout = count, outputs, layer_norm, dropout
         self.activation = ACTIVATIONS[activation]
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for fan_in, fan_out in itertools.pairwise([inputs, *hidden, 1]):
+        for fan_in, fan_out in itertools.pairwise([inputs, *hidden, outputs or 1]):
             bound = fan_in**-0.5  # nn.Linear's.
             self.weights.append(torch.empty(count, fan_in, fan_out).uniform_(-bound, bound))
             self.biases.append(torch.empty(count, 1, fan_out).uniform_(-bound, bound))
+        if layer_norm:
+            self.gains = nn.ParameterList(torch.ones(count, 1, width) for width in hidden)
+            self.shifts = nn.ParameterList(torch.zeros(count, 1, width) for width in hidden)
 
-    def forward(self, features: Tensor, action: Tensor, only: int | None = None) -> Tensor:
-        """Values as [critic, batch], from all critics or from the first `only`."""
-        x = torch.cat([features, action], -1).expand(only or self.count, -1, -1)
-        layers = list(zip(self.weights, self.biases, strict=True))
-        if only:
-            layers = [(weight[:only], bias[:only]) for weight, bias in layers]
-        for weight, bias in layers[:-1]:
-            x = self.activation(_batched_linear(x, weight, bias))
-        return _in_float32(_batched_linear, x, *layers[-1]).squeeze(-1)
+    def forward(self, features: Tensor, action: Tensor, only: int | Tensor | None = None) -> Tensor:
+        """Values as [critic, batch]: from all critics, the first `only`, or those at its indices."""
+
+        def chosen(params: Iterable[Tensor]) -> list[Tensor]:
+            if isinstance(only, Tensor):
+                return [param.index_select(0, only) for param in params]
+            return [param[:only] for param in params] if only else list(params)
+
+        *layers, last = zip(chosen(self.weights), chosen(self.biases), strict=True)
+        norms = list(zip(chosen(self.gains), chosen(self.shifts), strict=True)) if self.layer_norm else []
+        x = torch.cat([features, action], -1).expand(len(last[0]), -1, -1)
+        for place, layer in enumerate(layers):
+            x = _batched_linear(x, *layer)
+            if self.dropout:
+                x = x * (torch.rand(x.shape, device=x.device) >= self.dropout) / (1 - self.dropout)
+            if norms:
+                gain, shift = norms[place]
+                x = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), gain)
+            x = self.activation(x)
+        x = in_float32(_batched_linear, x, *last)
+        return x.squeeze(-1) if self.outputs is None else x
 
 
 def frozen_copy(module: M) -> M:

@@ -67,8 +67,8 @@ class RewardScaler(nn.Module):
         self.returns = Normalizer()
         self.running = torch.zeros(0)
 
-    def observe(self, reward: Tensor, first: Tensor, ranks: Ranks = ALONE) -> None:
-        """Take in a rollout's rewards, as [time, environment]."""
+    def observe(self, reward: Tensor, first: Tensor, ranks: Ranks = ALONE) -> Tensor:
+        """Take in a rollout's rewards, as [time, environment], and return their discounted sums so far."""
         carried = self.gamma * ~first
         start = reward.clone()
         if self.running.shape == reward.shape[1:]:
@@ -76,6 +76,7 @@ class RewardScaler(nn.Module):
         returns = discounted_sum(start.flip(0), carried.flip(0)).flip(0)
         self.running = returns[-1].clone()
         self.returns.observe(returns, ranks)
+        return returns
 
     def forward(self, reward: Tensor) -> Tensor:
         return (reward * self.returns.scale).clamp(-LIMIT, LIMIT)

@@ -13,15 +13,32 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.functional.distributions import forbid
 from lightning_rl.functional.losses import dueling_q
 from lightning_rl.functional.tensors import Observation, State
+from lightning_rl.networks.encoders import DefaultEncoder
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.spaces import MASK, Spaces
 
+MAX_ACTIONS = 4096
+
+
+def combinations_refusal(spaces: Spaces) -> str | None:
+    if math.prod(spaces.choices) > MAX_ACTIONS:
+        return f"it values every combination of choices, and there are over {MAX_ACTIONS:,}. Use PPO."
+    return None
+
+
+def greedy_refusal(spaces: Spaces) -> str | None:
+    if spaces.continuous:
+        return f"it needs discrete actions. Use {'PPO or SAC' if spaces.choices else 'SAC, TD3 or PPO'}."
+    return combinations_refusal(spaces)
+
 
 class QHead(nn.Module):
-    def __init__(self, sizes: Sequence[int], actions: int, activation: str, dueling: bool) -> None:
+    def __init__(
+        self, sizes: Sequence[int], actions: int, activation: str, dueling: bool, layer_norm: bool = False
+    ) -> None:
         super().__init__()
         self.dueling = dueling
-        self.mlp = MLP([*sizes, actions + dueling], activation)
+        self.mlp = MLP([*sizes, actions + dueling], activation, layer_norm=layer_norm)
 
     def forward(self, features: Tensor) -> Tensor:
         out = self.mlp(features)
@@ -37,6 +54,7 @@ class GreedyPolicy(Policy):
         hidden: Layer widths.
         activation: As for `MLP`.
         dueling: Split the values into a state's and the actions' advantages.
+        layer_norm: Put a LayerNorm before each activation, in the built-in encoder too.
         options: The algorithm's `policy_options`.
     """
 
@@ -46,12 +64,20 @@ class GreedyPolicy(Policy):
     strides: Tensor
 
     def __init__(
-        self, spaces: Spaces, hidden: Sequence[int], activation: str, dueling: bool, **options: Any
+        self,
+        spaces: Spaces,
+        hidden: Sequence[int],
+        activation: str,
+        dueling: bool,
+        layer_norm: bool = False,
+        **options: Any,
     ) -> None:
         if spaces.continuous:
             raise ConfigError(f"GreedyPolicy cannot serve {spaces.action.space}: it needs discrete actions.")
+        normed = {"layer_norm": True} if layer_norm else {}
+        options.setdefault("default_encoder", (DefaultEncoder, normed))
         super().__init__(spaces, **options)
-        self.options |= {"hidden": hidden, "activation": activation, "dueling": dueling}
+        self.options |= {"hidden": hidden, "activation": activation, "dueling": dueling} | normed
         choices = spaces.choices
         table = torch.tensor(list(itertools.product(*map(range, choices))))
         offsets = torch.tensor([0, *itertools.accumulate(choices[:-1])])
@@ -60,7 +86,7 @@ class GreedyPolicy(Policy):
         self.register_buffer("combinations", table.float(), persistent=False)
         self.register_buffer("mask_columns", table + offsets, persistent=False)
         self.register_buffer("strides", strides, persistent=False)
-        self.head = QHead([self.features, *hidden], len(table), activation, dueling)
+        self.head = QHead([self.features, *hidden], len(table), activation, dueling, layer_norm)
 
     def index(self, action: Tensor) -> Tensor:
         """The column of the values that belongs to a flat action, as [batch, 1]."""

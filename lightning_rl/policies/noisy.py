@@ -12,19 +12,25 @@ from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.spaces import Spaces
 
 
-def squashing_refusal(spaces: Spaces) -> str | None:
-    if spaces.choices:
-        return f"it needs continuous actions. Use {'PPO' if spaces.continuous else 'PPO or DQN'}."
-    if not all(leaf.bounded.all() for leaf in spaces.action.leaves):
+def bounds_refusal(spaces: Spaces) -> str | None:
+    if not all(leaf.bounded.all() for leaf in spaces.action.leaves if leaf.kind != "discrete"):
         return "it needs finite action bounds. Use PPO, or give them with --data.action_bounds."
     return None
+
+
+def squashing_refusal(spaces: Spaces) -> str | None:
+    if spaces.choices:
+        return f"it needs continuous actions. Use {'PPO or SAC' if spaces.continuous else 'PPO, DQN or SAC'}."
+    return bounds_refusal(spaces)
 
 
 class NoisyPolicy(Policy):
     """Explores with unit Gaussian noise whose successive values have correlation `noise_correlation`."""
 
+    refusal = staticmethod(squashing_refusal)
+
     def __init__(self, spaces: Spaces, noise_correlation: float = 0.0, **options: Any) -> None:
-        if reason := squashing_refusal(spaces):
+        if reason := self.refusal(spaces):
             raise ConfigError(f"{type(self).__name__} cannot serve {spaces.action.space}: {reason}")
         super().__init__(spaces, **options)
         self.options["noise_correlation"] = noise_correlation
@@ -46,4 +52,7 @@ class NoisyPolicy(Policy):
 
     def act_randomly(self, obs: Observation, state: State, first: Tensor) -> tuple[Tensor, State]:
         noise, state = self.noise(state, first)
-        return torch.erf(noise / math.sqrt(2)), state  # Uniform, and as correlated as the noise.
+        action = torch.erf(noise / math.sqrt(2))  # Uniform, and as correlated as the noise.
+        if self.spaces.choices:
+            action = torch.cat([action, super().act_randomly(obs, state, first)[0][:, self.size :]], -1)
+        return action, state

@@ -6,37 +6,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rl.functional.distributions import MixedDistribution
+from lightning_rl.functional.distributions import MixedDistribution, forbid, group_choices, sample_choices
 from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.networks.mlp import MLP
-from lightning_rl.policies.noisy import NoisyPolicy
-from lightning_rl.spaces import Spaces
+from lightning_rl.policies.noisy import NoisyPolicy, bounds_refusal
+from lightning_rl.spaces import MASK, Spaces
 
 LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class SquashedGaussianPolicy(NoisyPolicy):
-    """a = tanh(μ(s) + σ(s) ε), for bounded continuous actions. The arguments are as for `GreedyPolicy`."""
+    """a = tanh(μ(s) + σ(s) ε) for bounded numbers, and a categorical for each choice. The arguments are as
+    for `GreedyPolicy`.
+    """
+
+    refusal = staticmethod(bounds_refusal)
 
     def __init__(self, spaces: Spaces, hidden: Sequence[int], activation: str, **options: Any) -> None:
         super().__init__(spaces, **options)
         self.options |= {"hidden": hidden, "activation": activation}
-        self.head = MLP([self.features, *hidden, 2 * self.size], activation)
+        self.head = MLP([self.features, *hidden, 2 * self.size + sum(spaces.choices)], activation)
 
     def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and log standard deviation of the action before tanh."""
-        mean, log_std = self.head(features).chunk(2, -1)
+        """The mean and log standard deviation of the action's numbers before tanh."""
+        return self.read(self.head(features))
+
+    def read(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """`gaussian`, from the head's outputs."""
+        mean, log_std = outputs[..., : self.size], outputs[..., self.size : 2 * self.size]
         return mean, log_std.clamp(*LOG_STD_RANGE)
+
+    def logits(self, outputs: Tensor, obs: Observation) -> Tensor:
+        """Of the choices that `obs` allows, from the head's outputs."""
+        return forbid(outputs[..., 2 * self.size :], obs[MASK] if self.spaces.masked else None)
 
     def action_distribution(self, obs: Observation) -> MixedDistribution:
         """Of the action before tanh, which has no weights."""
-        return MixedDistribution(torch.cat(self.gaussian(self.encode(obs)), -1), self.size, [])
+        outputs = self.head(self.encode(obs))
+        params = torch.cat([*self.read(outputs), self.logits(outputs, obs)], -1)
+        return MixedDistribution(params, self.size, self.spaces.choices)
 
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool
     ) -> tuple[Tensor, State]:
-        mean, log_std = self.gaussian(self.encode(obs))
-        if deterministic:
-            return mean.tanh(), state
-        noise, state = self.noise(state, first)
-        return (mean + log_std.exp() * noise).tanh(), state
+        features, parts = self.encode(obs), []
+        if self.size:
+            mean, log_std = self.gaussian(features)
+            if not deterministic:
+                noise, state = self.noise(state, first)
+                mean = mean + log_std.exp() * noise
+            parts.append(mean.tanh())
+        if choices := self.spaces.choices:
+            logits = group_choices(self.logits(self.head(features), obs), choices)
+            parts.append((logits.argmax(-1) if deterministic else sample_choices(logits)).float())
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)), state

@@ -40,7 +40,9 @@ def test_compiled_dreamer_has_the_eager_losses(device):
     assert losses("true") == pytest.approx(losses("false"), rel=1e-2, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["ppo", "recurrent", "dqn", "sac"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "recurrent", "dqn", "sac", "discrete sac", "tqc", "crossq", "flashsac", "pqn"]
+)
 def test_a_compiled_update_gives_the_eager_result(name, device, caplog):
     data = {"buffer_device": "model"} if CASES[name][3] else {}
     assert_compiles_to_the_eager_result(name, caplog, accelerator=device, data=data)

@@ -26,6 +26,10 @@ REPLAYING = "--data.warmup_steps 128 --data.buffer_size 512 --ratio.updates_per_
 TRAILS = "--{0}.hidden [8] --{0}.features 4 --{0}.batch_size 8 --{0}.updates_per_step 0.004"
 TASKS = "--data.tasks '[{name: a}, {name: b}]'"
 MODELS = dict.fromkeys(["DQN", "SAC", "TD3", "AWAC", "IQL", "BC"], TINY) | {
+    "PQN": "--model.hidden [8] --model.epochs 1 --model.minibatches 2",
+    "TQC": f"{TINY} --model.quantiles 3 --model.dropped 1",
+    "CrossQ": f"{TINY} --model.critic_hidden [8] --model.policy_delay 2 --model.renormalize_after 3",
+    "FlashSAC": "--model.width 4 --model.critic_width 4 --model.blocks 1 --model.batch_size 8",
     "PPO": "--model.hidden [8] --model.epochs 1",
     "PolicyGradient": "--model.hidden [8] --model.value_steps 1",
     "DreamerV3": "--model.batch_size 2 --model.length 4 --model.horizon 2 --model.deter 8 --model.hidden 8 "
@@ -78,7 +82,7 @@ def command_line(combination, observations="nested"):
     if reads == "dataset":
         return " ".join([*words, "--steps 20 --checkpoint.every 10 --log.every 10"])
     words.append(f"--steps 1024 --checkpoint.every 640 --log.every 256 --data.num_envs {8 // ranks}")
-    replays = algorithm in ("DQN", "SAC", "TD3", "DreamerV3", "AWAC", "IQL")
+    replays = algorithm in ("DQN", "SAC", "TQC", "CrossQ", "FlashSAC", "TD3", "DreamerV3", "AWAC", "IQL")
     return " ".join([*words, "--data.rollout_steps 16", REPLAYING * replays])
 
 

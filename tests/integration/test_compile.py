@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient
+from lightning_rl import DQN, PPO, PQN, SAC, TD3, TQC, CrossQ, FlashSAC, PolicyGradient
 from lightning_rl.backend.compilation import Compiled
 from tests.support.helpers import fit, same_weights, traced_only, train, weights
 
@@ -33,13 +33,33 @@ CASES = {
         {"batch_size": 16, "auto_reward_scale": True, "noise_correlation": 0.5},
         REPLAY,
     ),
+    "discrete sac": (
+        SAC,
+        "CartPole-v1",
+        {"batch_size": 16, "critic_count": 3, "layer_norm": True, "dropout": 0.1},
+        REPLAY,
+    ),
+    "tqc": (TQC, "Pendulum-v1", {"batch_size": 16, "quantiles": 5}, REPLAY),
+    "crossq": (
+        CrossQ,
+        "Pendulum-v1",
+        {"batch_size": 16, "critic_hidden": [8], "renormalize_after": 8},
+        REPLAY,
+    ),
+    "flashsac": (
+        FlashSAC,
+        "Pendulum-v1",
+        {"batch_size": 16, "width": 4, "critic_width": 4, "blocks": 1},
+        REPLAY,
+    ),
+    "pqn": (PQN, "CartPole-v1", {"epochs": 2, "minibatches": 2}, {}),
     "td3": (TD3, "Pendulum-v1", {"batch_size": 16}, REPLAY),
 }
 
 
 def trained(name, accelerator="cpu", data=None, **more):
     kind, env, options, replay = CASES[name]
-    model = kind(hidden=[8], lr=0.003, **options, **more)
+    model = kind(lr=0.003, **({} if kind is FlashSAC else {"hidden": [8]}), **options, **more)
     train(
         model,
         env,

@@ -193,7 +193,10 @@ def test_the_presets_of_a_comparison_differ_only_in_its_mechanism(group):
     [
         ("--model TD3 --continual.method ewc", "ewc cannot extend TD3: it needs a policy that gives"),
         ("--model.recurrent true --continual.method dm", "dm cannot extend PPO: it weighs single states"),
-        ("--model TD3 --continual.method finetune --continual.reset_critic true", "works with PPO and SAC"),
+        (
+            "--model TD3 --continual.method finetune --continual.reset_critic true",
+            "works with PPO and SAC's family",
+        ),
         ("--continual.method finetune --continual.keep_replay true", "needs replay"),
         ("--model DreamerV3 --continual.method finetune", "Pass --continual.keep_replay true"),
         ("--continual.method finetune --continual.strength 3", "needs --continual.method ewc or dm"),

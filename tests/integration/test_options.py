@@ -20,7 +20,11 @@ BASES = {
     "PPO": SMALL | {"recurrent": True, "memory_size": 4, "sequence_length": 4, "epochs": 2, "lr": 0.05},
     "PolicyGradient": {"hidden": [4], "value_steps": 2},
     "DQN": SMALL | {"prioritized": True, "target_every": 4, "epsilon_fraction": 0.6, "lr": 0.05},
+    "PQN": {"hidden": [4], "epsilon_fraction": 0.6, "lr": 0.05},
     "SAC": SMALL,
+    "TQC": SMALL,
+    "CrossQ": SMALL | {"critic_hidden": [4], "renormalize_after": 8},
+    "FlashSAC": {"width": 4, "critic_width": 4, "batch_size": 8},
     "TD3": SMALL | {"target_noise_clip": 0.1},
     "DreamerV3": {
         "batch_size": 2,
@@ -47,6 +51,7 @@ OTHER = {
     "encoder_kwargs": {"image_features": 3},
     "frame_stack": 2,
     "n_step": 2,
+    "policy_delay": 4,
     "repeat": 3,
     "max_grad_norm": 1e-9,
     "kl_stop": 1e-9,
@@ -99,7 +104,8 @@ def other(name, hint, value):
 
 def outcome(name, options):
     model = getattr(rl, name)(**options)
-    env_kwargs = {"observations": "nested", "actions": "discrete" if name == "DQN" else "bounded"}
+    actions = {"DQN": "discrete", "PQN": "discrete", "SAC": "mixed"}.get(name, "bounded")
+    env_kwargs = {"observations": "nested", "actions": actions}
     if model.needs.learns_from != "environment":
         train_offline(model, DATA, 20, env=ENV, env_kwargs=env_kwargs, tasks=[{"name": "a"}, {"name": "b"}])
     else:

@@ -4,6 +4,8 @@ from lightning_rl.config.files import presets, read_yaml
 from tests.support.helpers import fit
 
 BASELINES = ("curriculum/uniform", "curriculum/hardest", "schedule/nominal")  # These are meant to fail.
+#: What a preset needs that no extra installs. MinAtar is GPL.
+UNINSTALLED = {"pqn/minatar": "minatar"}
 SOLVABLE = [name for name, path in presets().items() if "solved" in read_yaml(path) and name not in BASELINES]
 
 
@@ -26,7 +28,7 @@ def shrunk(name):
     flags.append("--data.num_envs 1 --data.rollout_steps 8")
     if "prefill" in data:
         flags.append("--data.prefill.episodes 2 --data.pretrain_updates 2")
-    if model in ("DQN", "SAC", "TD3", "AWAC", "DreamerV3"):
+    if model in ("DQN", "SAC", "TQC", "CrossQ", "FlashSAC", "TD3", "AWAC", "DreamerV3"):
         flags.append("--data.warmup_steps 2 --data.buffer_size 50 --ratio.updates_per_step 0.15")
     if model == "DreamerV3":
         flags.append(
@@ -48,6 +50,8 @@ def test_every_preset_starts_and_trains_a_few_rounds(name, caplog):
     flags, steps = shrunk(name)
     if read_yaml(presets()[name])["data"].get("vectorization") == "envpool":
         pytest.importorskip("envpool")
+    if name in UNINSTALLED:
+        pytest.importorskip(UNINSTALLED[name])
     summary = fit(f"--config {name} --steps {steps} {flags}").read_summary()
     assert summary["step"] == steps and (summary["updates"] > 0) == (name != "explore/random")
     assert "has no effect" not in caplog.text

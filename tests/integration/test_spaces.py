@@ -84,7 +84,7 @@ def test_generated_spaces_train_and_get_only_valid_actions(observation, action, 
     [
         (DQN, "asymmetric", "needs discrete actions. Use SAC"),
         (DQN, "mixed", "Use PPO"),
-        (SAC, "discrete", "needs continuous actions. Use PPO or DQN"),
+        (TD3, "discrete", "needs continuous actions. Use PPO, DQN or SAC"),
         (TD3, "infinite", "needs finite action bounds. Use PPO"),
     ],
 )

@@ -1,19 +1,35 @@
 """Each algorithm, and each of its mechanisms, on a task with a known answer."""
 
 import functools
+import itertools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
-from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient, ReplayRatio, evaluate_policy
+from lightning_rl import (
+    DQN,
+    PPO,
+    PQN,
+    SAC,
+    TD3,
+    TQC,
+    CrossQ,
+    FlashSAC,
+    PolicyGradient,
+    ReplayRatio,
+    evaluate_policy,
+)
+from lightning_rl.algorithms.soft import SoftActorCritic
 from lightning_rl.core.clock import Clock
-from tests.support.envs import Constant, Detour, Match
+from tests.support.envs import Constant, Cue, Detour, Match
 from tests.support.helpers import train
 
 SMALL = {"hidden": [32], "lr": 3e-3}
 REPLAY = {"warmup_steps": 200, "buffer_size": 400, "rollout_steps": 10, "num_envs": 2}
 ACTOR_CRITIC = SMALL | {"batch_size": 64, "tau": 0.05}
+NORMALISED_CRITICS = {"critic_count": 4, "layer_norm": True, "dropout": 0.01, "policy_delay": 2}
 SETUPS = {
     "ppo": (functools.partial(PPO, epochs=4, **SMALL), False, 2000, {"rollout_steps": 16}),
     "ppo_continuous": (
@@ -45,6 +61,41 @@ SETUPS = {
         REPLAY,
     ),
     "sac": (functools.partial(SAC, temperature=0.05, **ACTOR_CRITIC), True, 600, REPLAY),
+    "sac_discrete": (functools.partial(SAC, temperature=0.05, **ACTOR_CRITIC), False, 600, REPLAY),
+    "sac_normalised": (
+        functools.partial(SAC, temperature=0.05, **NORMALISED_CRITICS, **ACTOR_CRITIC),
+        True,
+        700,
+        REPLAY,
+    ),
+    "tqc": (
+        functools.partial(TQC, temperature=0.05, quantiles=8, dropped=0, **ACTOR_CRITIC),
+        True,
+        600,
+        REPLAY,
+    ),
+    "crossq": (
+        functools.partial(
+            CrossQ, temperature=0.05, batch_size=64, critic_hidden=[32], policy_delay=2, **SMALL
+        ),
+        True,
+        900,
+        REPLAY,
+    ),
+    "flashsac": (
+        functools.partial(
+            FlashSAC, width=8, critic_width=32, blocks=1, atoms=21, batch_size=64, lr=0.005, tau=0.1
+        ),
+        True,
+        700,
+        REPLAY,
+    ),
+    "pqn": (
+        functools.partial(PQN, epsilon_end=0.3, minibatches=2, **SMALL),
+        False,
+        3000,
+        {"rollout_steps": 4},
+    ),
     "td3": (functools.partial(TD3, exploration_noise=0.5, **ACTOR_CRITIC), True, 600, REPLAY),
 }
 # Exploration starts out even, where stopping at once is better, so only credit passed back finds the detour.
@@ -62,9 +113,13 @@ def test_the_known_answer_is_learned(name, task):
 
 def value_of(model):
     features = model.policy.encode({"observation": torch.ones(1, 1)})
-    if isinstance(model, DQN):
+    if isinstance(model, DQN | PQN):
         return model.policy.head(features).mean().item()
-    if isinstance(model, SAC | TD3):
+    if isinstance(model, SoftActorCritic):
+        scale = model.scale(torch.ones(1)).item() if isinstance(model, FlashSAC) else 1
+        features = features.expand(200, -1)
+        return model._value(features, model._try(features, {})).mean().item() / scale
+    if isinstance(model, TD3):
         return (
             model.critics(features, model.policy.act({"observation": features}, {}, torch.ones(1), True)[0])
             .mean()
@@ -75,7 +130,9 @@ def value_of(model):
 
 # With γ = 0.8, going on forever is worth 5. If one step in four is the last, it is 1 / (1 − 0.6).
 @pytest.mark.parametrize(("terminate", "expected"), [(False, 5.0), (True, 2.5)])
-@pytest.mark.parametrize("name", ["ppo", "pg", "dqn_plain", "sac", "td3"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "pg", "dqn_plain", "pqn", "sac", "sac_discrete", "crossq", "flashsac", "td3"]
+)
 def test_values_bootstrap_through_time_limits_but_not_terminations(name, terminate, expected):
     make, continuous, steps, data = SETUPS[name]
     options = {
@@ -83,6 +140,10 @@ def test_values_bootstrap_through_time_limits_but_not_terminations(name, termina
         "pg": {"normalize_rewards": False, "value_lr": 0.03},
         "dqn_plain": {"target_every": 5, "lr": 0.02},
         "sac": {"temperature": 1e-4, "auto_temperature": False, "tau": 0.3},
+        "sac_discrete": {"temperature": 1e-4, "auto_temperature": False, "tau": 0.3},
+        "crossq": {"temperature": 1e-4, "auto_temperature": False, "lr": 0.01},
+        "flashsac": {"temperature": 1e-6, "tau": 0.5, "lr": 0.02},
+        "pqn": {"q_lambda": 0.0, "lr": 0.03},
         "td3": {"tau": 0.5},
     }[name]
     if terminate and name == "pg":
@@ -102,6 +163,33 @@ def test_the_temperature_steers_the_entropy_to_its_target():
         train(model, functools.partial(Match, True), 600, **REPLAY)
         entropies.append(-model.sample(torch.tensor([[-1.0], [1.0]]).repeat(500, 1))[1].mean().item())
     assert entropies == pytest.approx([-1.5, 0.0], abs=0.3)
+
+
+def test_numbers_and_choices_each_have_a_temperature_that_steers_their_own_entropy():
+    def score(action, cue):
+        return (action[0] == cue) - abs(action[1][0] - cue + 0.5)
+
+    space = gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Box(-1, 1, (1,))])
+    model = SAC(target_entropy=-1.0, choice_entropy=0.4, temperature=0.2, **ACTOR_CRITIC | {"lr": 0.02})
+    train(model, lambda: Cue(action_space=space, score=score), 700, **REPLAY)
+    seen = {"observation": torch.tensor(np.array(Cue().shown)).repeat_interleave(500, 0)}
+    entropy = model._try(model.policy.encode(seen), seen).entropy.mean(0)
+    assert entropy.tolist() == pytest.approx([-1.0, 0.4 * np.log(3)], abs=0.25)
+
+
+def test_tqc_is_more_cautious_the_more_quantiles_it_drops():
+    """For all that it can see, each step pays 0 or 2 by chance, so going on forever is worth 5 on average."""
+
+    def gamble():
+        pay = itertools.cycle([0.0, 2.0])
+        return gym.wrappers.TransformReward(Constant(True), lambda _: next(pay))
+
+    values = []
+    for dropped in (0, 3):
+        options = {"gamma": 0.8, "temperature": 1e-4, "auto_temperature": False, "tau": 0.3, "lr": 0.01}
+        train(model := SETUPS["tqc"][0](dropped=dropped, **options), gamble, 600, **REPLAY)
+        values.append(value_of(model))
+    assert values[0] == pytest.approx(5, abs=0.6) and values[1] < values[0] - 1
 
 
 def test_the_automatic_reward_scale_follows_its_formula_and_has_a_floor():
@@ -125,9 +213,13 @@ def test_the_kl_stop_and_the_kl_penalty_each_hold_the_policy_back():
     assert max(stopped, penalised) < free / 3
 
 
-def test_td3_delays_its_actor_and_dqn_copies_its_target_on_time():
-    train(model := TD3(policy_delay=3, hidden=[4]), "Pendulum-v1", 20, warmup_steps=10, buffer_size=20)
+@pytest.mark.parametrize("kind", [TD3, SAC])
+def test_an_actor_is_delayed(kind):
+    train(model := kind(policy_delay=3, hidden=[4]), "Pendulum-v1", 20, warmup_steps=10, buffer_size=20)
     assert (model.critic_optimizer.count, model.actor_optimizer.count) == (10, 3)
+
+
+def test_dqn_copies_its_target_on_time():
     for steps, in_step in ((14, False), (15, True)):
         model = DQN(target_every=5, hidden=[4])
         train(model, "CartPole-v1", steps, [ReplayRatio(1)], warmup_steps=10, rollout_steps=1, buffer_size=20)

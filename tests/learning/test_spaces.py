@@ -71,6 +71,14 @@ def test_a_cue_is_learned_through_each_kind_of_action(kind):
         assert learned(DQN(lr=3e-3, hidden=[32]), env, warmup_steps=128, buffer_size=500) == 1
 
 
+@pytest.mark.parametrize("kind", [kind for kind in ACTIONS if kind.startswith(("multi", "mixed"))])
+def test_sac_learns_a_cue_through_several_choices_and_through_mixed_actions(kind):
+    space, score = ACTIONS[kind]
+    model = SAC(lr=5e-3, hidden=[32], batch_size=64, temperature=0.05)
+    env = lambda: Cue(action_space=space, score=score)  # noqa: E731
+    assert learned(model, env, 500, warmup_steps=200, buffer_size=500) == 1
+
+
 def test_memory_solves_a_task_that_plain_ppo_cannot():
     options = {"steps": 6000, "rollout_steps": 22}  # Episodes straddle rounds and sequences.
     assert learned(quick_ppo(), Recall, **options) < 0.8

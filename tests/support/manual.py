@@ -143,7 +143,7 @@ def brief_training(args):
         flags, steps = flags | {"data.num_envs": 1, "data.rollout_steps": 512}, 512
     else:
         flags |= {"data.num_envs": 2, "data.rollout_steps": 8}
-        if model in ("DQN", "SAC", "TD3", "AWAC", "IQL", "DreamerV3"):
+        if model in ("DQN", "SAC", "TQC", "CrossQ", "FlashSAC", "TD3", "AWAC", "IQL", "DreamerV3"):
             flags |= {"data.warmup_steps": 16, "data.buffer_size": 1000, "ratio.updates_per_step": 0.125}
         if model == "DreamerV3":
             flags |= {"model.length": 4, "model.batch_size": 2, "model.horizon": 2, "report.batches": 1}

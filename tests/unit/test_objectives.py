@@ -9,7 +9,7 @@ from torchrl import objectives
 from torchrl.data import Bounded, Categorical
 from torchrl.modules import QValueActor, TanhNormal, ValueOperator
 
-from lightning_rl import DQN, PPO, SAC, TD3, PolicyGradient
+from lightning_rl import DQN, PPO, SAC, TD3, TQC, CrossQ, PolicyGradient
 from lightning_rl.core.batches import Transitions
 from lightning_rl.networks.mlp import MLP
 from tests.support.helpers import train
@@ -52,12 +52,12 @@ class OneCritic(nn.Module):
 
     def __init__(self, critics, index):
         super().__init__()
-        self.mlp = MLP([4, 8, 1], "relu")
+        self.mlp = MLP([critics.weights[0].shape[1], 8, critics.outputs or 1], "relu")
         for layer, weight, bias in zip(self.mlp.layers, critics.weights, critics.biases, strict=True):
             layer.load_state_dict({"weight": weight[index].T, "bias": bias[index, 0]})
 
-    def forward(self, observation, action):
-        return self.mlp(torch.cat([observation, action], -1))
+    def forward(self, *inputs):
+        return self.mlp(torch.cat(inputs, -1))
 
 
 def twin(critics):
@@ -136,14 +136,14 @@ def test_dqn(double):
     close(ours["priority"].square(), data["td_error"].flatten())
 
 
-def test_sac(monkeypatch):
-    model = frozen(SAC(lr=0.01, hidden=[8], batch_size=8), "Pendulum-v1")
-    batch, data = transitions(3, torch.rand(ROWS, 1) * 2 - 1)
+def tanh_actor(model, monkeypatch):
+    """The model's, which draws the same noise as the model."""
     noise = torch.randn(ROWS, 1)
     monkeypatch.setattr(torch, "randn", lambda *args, **kwargs: noise)
-    monkeypatch.setattr(
-        torch.distributions.Normal, "rsample", lambda self, shape=(): self.loc + self.scale * noise
-    )
+    for draw in ("sample", "rsample"):
+        monkeypatch.setattr(
+            torch.distributions.Normal, draw, lambda self, _=(): self.loc + self.scale * noise
+        )
 
     class Gaussian(nn.Module):
         def __init__(self):
@@ -154,17 +154,81 @@ def test_sac(monkeypatch):
             mean, log_std = self.head(observation).chunk(2, -1)
             return mean, log_std.exp()
 
-    actor = ProbabilisticTensorDictSequential(
+    return ProbabilisticTensorDictSequential(
         TensorDictModule(Gaussian(), ["observation"], ["loc", "scale"]),
         ProbabilisticTensorDictModule(["loc", "scale"], ["action"], distribution_class=TanhNormal),
     )
-    options = {"alpha_init": model.log_alpha.exp().item(), "target_entropy": -1.0, "loss_function": "l2"}
-    loss = prepared(objectives.SACLoss(actor, twin(model.critics), **options))
-    set_target(loss.target_qvalue_network_params, *twin(model.target_critics))
-    theirs, ours = loss(data), model.step(batch)
+
+
+def assert_soft_losses(model, ours, theirs):
+    """Ours is half of the sum over two critics, or their mean."""
     close(2 * ours["loss/critic"], theirs["loss_qvalue"], rtol=1e-4, atol=1e-4)
     close(ours["loss/actor"], theirs["loss_actor"], rtol=1e-4, atol=1e-4)
     close(model.minimized[1], theirs["loss_actor"] + theirs["loss_alpha"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "objective", "options"),
+    [(SAC, objectives.SACLoss, {"loss_function": "l2"}), (TQC, objectives.TQCLoss, {"num_qvalue_nets": 2})],
+)
+def test_sac_and_tqc(kind, objective, options, monkeypatch):
+    model = frozen(kind(lr=0.01, hidden=[8], batch_size=8), "Pendulum-v1")
+    batch, data = transitions(3, torch.rand(ROWS, 1) * 2 - 1)
+    options = options | {"alpha_init": model.log_alpha.exp().item(), "target_entropy": -1.0}
+    loss = prepared(objective(tanh_actor(model, monkeypatch), twin(model.critics), **options))
+    set_target(loss.target_qvalue_network_params, *twin(model.target_critics))
+    theirs = loss(data)
+    assert_soft_losses(model, model.step(batch), theirs)
+
+
+def test_discrete_sac():
+    model = frozen(SAC(lr=0.01, hidden=[8], batch_size=8), "Acrobot-v1")
+    batch, data = transitions(6, torch.randint(3, (ROWS, 1)).float())
+    data["action"] = batch.action[:, 0].long()
+
+    def valuers(critics):
+        return [TensorDictModule(OneCritic(critics, i), ["observation"], ["action_value"]) for i in range(2)]
+
+    options = {"alpha_init": model.log_alpha.exp().item(), "target_entropy_weight": 0.89, "num_actions": 3}
+    options |= {"action_space": "categorical", "loss_function": "l2"}
+    actor = categorical_actor(model.policy.head)
+    loss = prepared(objectives.DiscreteSACLoss(actor, valuers(model.critics), **options))
+    set_target(loss.target_qvalue_network_params, *valuers(model.target_critics))
+    theirs, ours = loss(data), model.step(batch)
+    assert_soft_losses(model, ours, theirs)
+
+
+class OneNormedCritic(nn.Module):
+    """One of CrossQ's critics in torch's own layers, which go by the batch."""
+
+    def __init__(self, critics, index):
+        super().__init__()
+        first, second = (nn.BatchNorm1d(width, 1e-3, track_running_stats=False) for width in (4, 8))
+        self.net = nn.Sequential(first, hidden := nn.Linear(4, 8), nn.ReLU(), second, last := nn.Linear(8, 1))
+        for theirs, ours in zip((first, second), critics.norms, strict=True):
+            theirs.load_state_dict({"weight": ours.weight[index, 0], "bias": ours.bias[index, 0]})
+        for theirs, ours in ((hidden, critics.layers[0]), (last, critics.output)):
+            theirs.load_state_dict({"weight": ours.weight[index].T, "bias": ours.bias[index, 0]})
+
+    def forward(self, observation, action):
+        return self.net(torch.cat([observation, action], -1))
+
+
+def test_crossqs_critics_and_their_gradient_through_the_joined_batch(monkeypatch):
+    model = frozen(CrossQ(lr=0.01, hidden=[8], critic_hidden=[8], batch_size=8), "Pendulum-v1")
+    model.minimize = lambda loss, optimizer: loss
+    batch, data = transitions(3, torch.rand(ROWS, 1) * 2 - 1)
+    critics = [ValueOperator(OneNormedCritic(model.critics, i), ["observation", "action"]) for i in range(2)]
+    options = {"alpha_init": model.log_alpha.exp().item(), "target_entropy": -1.0, "loss_function": "l2"}
+    loss = objectives.CrossQLoss(tanh_actor(model, monkeypatch), critics, **options)
+    loss.make_value_estimator(gamma=GAMMA)
+    theirs, ours = loss.qvalue_loss(data)[0], 2 * model._critics_alone(batch)["loss/critic"]
+    close(ours, theirs, rtol=1e-4, atol=1e-4)
+    (their_gradient,) = torch.autograd.grad(
+        theirs, loss.qvalue_network_params["module", "net", "1", "weight"]
+    )
+    (our_gradient,) = torch.autograd.grad(ours, model.critics.layers[0].weight)
+    close(our_gradient.mT, their_gradient, rtol=1e-3, atol=1e-4)
 
 
 def test_td3(monkeypatch):

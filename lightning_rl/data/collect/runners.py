@@ -137,7 +137,7 @@ class RunnerPool:
         if self.lost is not None:
             raise self.lost
         lag, weights = self.options.max_lag, weights_of(self._algorithm.policy)
-        on_policy = self._algorithm.needs.replay is None
+        on_policy = self._algorithm.needs.replay is None and hasattr(self._algorithm.policy, "log_prob")
         while (position := len(self._ahead)) <= lag:
             random, corrected = max(random_steps - position * steps, 0), on_policy and position > 0
             request = Request(

@@ -67,7 +67,7 @@ class TaskSequence(RunCallback):
         self._tasks, name = collecting(run, OPTION).claim_tasks(OPTION), type(run.algorithm).__name__
         run.add_ons.add("continual")
         if self.reset_critic and not isinstance(run.algorithm, ResetsCritic):
-            raise ConfigError(f"--continual.reset_critic works with PPO and SAC, not with {name}.")
+            raise ConfigError(f"--continual.reset_critic works with PPO and SAC's family, not with {name}.")
         replay = run.algorithm.needs.replay
         if self.keep_replay and replay is None:
             raise ConfigError(f"--continual.keep_replay needs replay, and {name} has none.")

@@ -1,0 +1,52 @@
+"""The field's own benchmarks: what each case runs, and the figure that it is held against."""
+
+from typing import NamedTuple
+
+from benchmarks.workloads import FIRST_SEED
+
+
+class Case(NamedTuple):
+    #: Cases of one task share a plot.
+    task: str
+    label: str
+    #: Of `run.py`; or the arguments of `benchmarks.peers`, which begin with a library's name.
+    line: str
+    #: A published score or our own aim, and whose it is.
+    target: tuple[float, str] | None = None
+    #: What `evaluate` and the curves call the score.
+    metric: str = "return"
+    seeds: int = 3
+    first_seed: int = FIRST_SEED
+
+    @property
+    def is_peer(self) -> bool:
+        return not self.line.startswith("--")
+
+
+CHEETAH, MAZE = "HalfCheetah-v4", "MiniGrid-DoorKey-8x8-v0"
+SHORT = "--steps 50_000 --eval.every 2500 --eval.episodes 5"
+TWICE_SAC = (6300, "over SAC's at 100,000")
+
+CASES = {
+    "sac-cheetah": Case(
+        CHEETAH,
+        "SAC",
+        f"--config sac/mujoco --data.env {CHEETAH} --steps 100_000 --eval.every 5000 --eval.episodes 5",
+        (6156, "published"),
+    ),
+    "sbx-sac-cheetah": Case(CHEETAH, "SBX's SAC", "sbx curve sac-cheetah"),
+    "flashsac-cheetah": Case(CHEETAH, "FlashSAC", f"--config flashsac/mujoco {SHORT}", TWICE_SAC),
+    "crossq-cheetah": Case(CHEETAH, "CrossQ", f"--config crossq/mujoco {SHORT}", (6345, "published")),
+    "tqc-cheetah": Case(CHEETAH, "TQC", f"--config tqc/mujoco {SHORT}"),
+    "ppo-cheetah": Case(f"{CHEETAH}, long", "PPO", "--config zoo/ppo-mujoco", (5819, "RL Zoo")),
+    "ppo-walker": Case(
+        "Walker2d-v4", "PPO", "--config zoo/ppo-mujoco --data.env Walker2d-v4", (3479, "RL Zoo")
+    ),
+    "pqn-breakout": Case("MinAtar Breakout", "PQN", "--config pqn/minatar"),
+    "sb3-dqn-breakout": Case("MinAtar Breakout", "Stable-Baselines3's DQN", "sb3 curve dqn-breakout"),
+    "goals-maze": Case(
+        "PointMaze_UMaze-v3", "SAC, hindsight", "--config goals/pointmaze", (0.9, "aim"), "success_rate"
+    ),
+    "curious-minigrid": Case(MAZE, "PPO, RND", "--config explore/minigrid", (0.9, "solved")),
+    "plain-minigrid": Case(MAZE, "PPO", "--config explore/minigrid --explore.bonus null"),
+}

@@ -1,0 +1,17 @@
+# PQN on MinAtar's Breakout, for a tenth of the paper's steps. Needs `pip install minatar`, which is GPL.
+steps: 999_424
+model:
+  class_path: PQN
+  init_args:
+    lr: 1e-3
+    epochs: 2
+    minibatches: 8
+    hidden: []
+data:
+  env: minatar.gym:BaseEnv
+  env_kwargs: {game: breakout, use_minimal_action_set: true}
+  num_envs: 64
+  rollout_steps: 16
+eval:
+  every: 50_000
+  video: never

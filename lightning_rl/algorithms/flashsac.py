@@ -1,0 +1,157 @@
+"""FlashSAC (Holiday Robotics, github.com/Holiday-Robot/FlashSAC)."""
+
+import math
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from lightning_rl.algorithms.soft import SoftActorCritic, Tried
+from lightning_rl.config.schema import Count, Positive, Proportion, between, check_options
+from lightning_rl.core.algorithm import Metrics
+from lightning_rl.core.batches import ReplayNeeds, Rollout, Transitions
+from lightning_rl.core.compiling import Payoff
+from lightning_rl.functional.losses import project_onto_atoms, td_target
+from lightning_rl.functional.schedules import Schedule
+from lightning_rl.functional.tensors import Observation
+from lightning_rl.functional.two_hot import cross_entropy
+from lightning_rl.networks.batch_normed import UnitResidualNetwork
+from lightning_rl.networks.mlp import follow, frozen_copy
+from lightning_rl.networks.normalizers import RewardScaler
+from lightning_rl.policies.unit_residual import UnitResidualPolicy
+from lightning_rl.spaces import Spaces
+
+CRITICS = 2
+#: The atoms span ± this, and rewards are scaled so that returns do.
+LIMIT = 5.0
+
+
+class FlashSAC(SoftActorCritic):
+    """SAC whose weights, activations and targets all have bounded norms, for continuous actions with finite
+    bounds. Its critics learn a distribution over returns.
+
+    Args:
+        lr: Adam's first learning rate, for the actor, the critics and the temperature.
+        gamma: The discount.
+        tau: How far the target critics move per update.
+        batch_size: Transitions per update.
+        n_step: Rewards summed before bootstrapping.
+        policy_delay: Critic updates per actor update.
+        temperature: The entropy's first weight.
+        target_std: The entropy is kept at that of a Gaussian with this spread in each dimension.
+        noise_hold: The most steps for which a draw of exploration noise is held.
+        width: The actor's width.
+        critic_width: Each critic's.
+        blocks: Residual blocks in each network.
+        atoms: The points that a critic's distribution is spread over. Its logits stay near ±√`critic_width`,
+            so a narrow critic needs fewer.
+        lr_schedule: How the learning rate falls to half over the budget.
+    """
+
+    fixed_options = SoftActorCritic.fixed_options - {"hidden", "activation", "auto_temperature"}
+    fixed_options |= {"noise_hold", "width", "critic_width", "blocks", "atoms"}
+    compiling_pays = Payoff(cost=150, per_update=2e-2)
+    policy: UnitResidualPolicy
+    support: Tensor
+    #: The largest size of any discounted return so far.
+    largest_return: Tensor
+    _final_lr_share = 0.5
+
+    def __init__(
+        self,
+        lr: Positive = 3e-4,
+        gamma: Proportion = 0.99,
+        tau: Annotated[Positive, between(0, 1)] = 0.01,
+        batch_size: Count = 512,
+        n_step: Count = 1,
+        policy_delay: Count = 2,
+        temperature: Positive = 0.01,
+        target_std: Annotated[Positive, between(0, 0.45)] = 0.15,
+        noise_hold: Annotated[int, between(1, 1000)] = 16,
+        width: Count = 128,
+        critic_width: Count = 256,
+        blocks: Annotated[int, between(1, 100)] = 2,
+        atoms: Annotated[int, between(2, 10_000)] = 101,
+        lr_schedule: Schedule = "cosine",
+        **kwargs: Any,
+    ) -> None:
+        check_options(FlashSAC, "model", locals())
+        # `critic_width` takes the place of `critic_hidden`, which is no option once it has a value here.
+        super().__init__(lr_schedule=lr_schedule, critic_hidden=None, **kwargs)
+        replay = ReplayNeeds(batch_size, gamma, n_step, warmup_steps=1000)
+        self._set_up(replay, lr, policy_delay, temperature, learned=True)
+        self.tau, self.target_std, self.noise_hold = tau, target_std, noise_hold
+        self.width, self.critic_width, self.blocks = width, critic_width, blocks
+        self.reward_scaler = RewardScaler(gamma)
+        self.register_buffer("support", torch.linspace(-LIMIT, LIMIT, atoms), persistent=False)
+        self.register_buffer("largest_return", torch.tensor(0.0))
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = UnitResidualPolicy(
+            spaces, self.width, self.blocks, self.noise_hold, **self.policy_options
+        )
+        self.build_critic_input(spaces)
+        self.critics = self._new_critics()
+        self.target_encoder = frozen_copy(self.valuing.encoder)
+        self.target_critics = frozen_copy(self.critics)
+        self.entropy_goal = spaces.continuous * math.log(self.target_std * math.sqrt(2 * math.pi * math.e))
+
+    def _new_critics(self) -> UnitResidualNetwork:
+        inputs = self.valuing.features + self.policy.size
+        return UnitResidualNetwork(inputs, self.critic_width, self.blocks, len(self.support), CRITICS)
+
+    def reset_critic(self) -> None:
+        self.restart(self.critics, self._new_critics())
+        follow(self.target_critics, self.critics, 1.0)
+
+    def _observe(self, rollout: Rollout) -> None:
+        super()._observe(rollout)
+        reward, ended = rollout.reward.to(self.device), rollout.terminated.to(self.device)
+        # Returns run on through time limits, or the values of short episodes would lie beyond the atoms.
+        anew = torch.cat([torch.zeros_like(ended[:1]), ended[:-1]])
+        self._cover(self.reward_scaler.observe(reward, anew, self.clock.ranks))
+        self.reward_scaler.running *= ~ended[-1]
+
+    def _cover(self, returns: Tensor) -> None:
+        self.largest_return.clamp_(min=self.clock.ranks.mean(returns.abs().max()))
+
+    def scale(self, reward: Tensor) -> Tensor:
+        """Divided by the spread of the return, or by more if some return would lie beyond the atoms."""
+        self._cover(reward)  # A data set's or a relabelled reward may be larger than any that was met.
+        return reward / torch.maximum(1 / self.reward_scaler.returns.scale, self.largest_return / LIMIT)
+
+    def _improve_critics(self, batch: Transitions) -> tuple[Metrics, Tensor]:
+        both, obs = self._joined(batch)
+        with torch.no_grad():
+            slow = self.target_encoder(self.valuing.preprocess(obs))
+            chances = _logits(self.target_critics, slow, both.action, True).chunk(2, 1)[1].softmax(-1)
+            means = self._mean(chances).unsqueeze(-1)
+            lower = torch.where(means[0] <= means[1], chances[0], chances[1])
+            reward, discount = self.scale(batch.reward).unsqueeze(-1), batch.discount.unsqueeze(-1)
+            values = td_target(reward, discount, self.support + both.bonus.unsqueeze(-1))
+            target = project_onto_atoms(values, lower, LIMIT)
+        logits = _logits(self.critics, both.features, both.action, True).chunk(2, 1)[0]
+        loss = self.minimize(cross_entropy(logits, target).mean(), self.critic_optimizer)
+        self.critics.rescale()
+        follow(self.target_critics, self.critics, self.tau)
+        follow(self.target_encoder, self.valuing.encoder, self.tau)
+        return {
+            "loss/critic": loss,
+            "train/q": self._mean(logits.detach().softmax(-1)).mean(),
+            "train/beyond_atoms": (lower * (values.abs() > LIMIT)).sum(-1).mean(),
+        }, both.features.chunk(2)[0]
+
+    def _improve_actor(self, obs: Observation, features: Tensor) -> Metrics:
+        results = super()._improve_actor(obs, features)
+        self.policy.head.rescale()
+        return results
+
+    def _value(self, features: Tensor, tried: Tried) -> Tensor:
+        return self._mean(_logits(self.critics, features, tried.numbers, False).softmax(-1)).amin(0)
+
+    def _mean(self, chances: Tensor) -> Tensor:
+        return (chances * self.support).sum(-1)
+
+
+def _logits(critics: UnitResidualNetwork, features: Tensor, action: Tensor, learning: bool) -> Tensor:
+    return critics(torch.cat([features, action], -1).expand(CRITICS, -1, -1), learning)
