@@ -25,7 +25,8 @@ class Case(NamedTuple):
 
 CHEETAH, MAZE = "HalfCheetah-v4", "MiniGrid-DoorKey-8x8-v0"
 SHORT = "--steps 50_000 --eval.every 2500 --eval.episodes 5"
-TWICE_SAC = (6300, "over SAC's at 100,000")
+#: More than the published SAC gets from twice the steps.
+AIM = (6300, "aim")
 
 CASES = {
     "sac-cheetah": Case(
@@ -35,7 +36,7 @@ CASES = {
         (6156, "published"),
     ),
     "sbx-sac-cheetah": Case(CHEETAH, "SBX's SAC", "sbx curve sac-cheetah"),
-    "flashsac-cheetah": Case(CHEETAH, "FlashSAC", f"--config flashsac/mujoco {SHORT}", TWICE_SAC),
+    "flashsac-cheetah": Case(CHEETAH, "FlashSAC", f"--config flashsac/mujoco {SHORT}", AIM),
     "crossq-cheetah": Case(CHEETAH, "CrossQ", f"--config crossq/mujoco {SHORT}", (6345, "published")),
     "tqc-cheetah": Case(CHEETAH, "TQC", f"--config tqc/mujoco {SHORT}"),
     "ppo-cheetah": Case(f"{CHEETAH}, long", "PPO", "--config zoo/ppo-mujoco", (5819, "RL Zoo")),

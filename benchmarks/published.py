@@ -6,14 +6,16 @@ import io
 import json
 import shlex
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
 from benchmarks import curves, launch, report, trials
 from benchmarks.cases import CASES, Case
 from benchmarks.trials import Result
-from benchmarks.workloads import EVALUATION_SEED_OFFSET, SCORE_EPISODES, first_seeds
+from benchmarks.workloads import CURVES, EVALUATION_SEED_OFFSET, SCORE_EPISODES, first_seeds
 from lightning_rl import cli
+from lightning_rl.config.files import presets, read_yaml
 from lightning_rl.runs.folder import RunFolder, read_json
 from lightning_rl.runs.journal import read_curve
 
@@ -41,6 +43,13 @@ def run_peer(case: Case, seed: int, folder: Path) -> Result:
 
 def command(case: Case) -> str:
     return f"python {'-m benchmarks.peers' if case.is_peer else 'run.py'} {case.line}"
+
+
+def place(name: str) -> str:
+    """Under `--work`. It changes with the settings, so that older runs are never recorded for newer ones."""
+    case, words = CASES[name], CASES[name].line.split()
+    settings = CURVES[words[-1]] if case.is_peer else read_yaml(presets()[words[1]])
+    return f"{name}-{zlib.crc32(repr((case.line, settings)).encode()):08x}/"
 
 
 def record(name: str, results: dict[int, Result]) -> None:
@@ -112,7 +121,7 @@ def main() -> None:
     for name in args.cases:
         case, plan = CASES[name], trials.Plan(args)
         seeds = first_seeds(case.seeds, case.first_seed)
-        folders = plan.add(f"{name}/", seeds, run_peer if case.is_peer else run_ours, case)
+        folders = plan.add(place(name), seeds, run_peer if case.is_peer else run_ours, case)
         failed += plan.run()
         record(name, {seed: trials.kept(folder.path) for seed, folder in zip(seeds, folders, strict=True)})
     print(table())

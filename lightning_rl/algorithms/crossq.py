@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from lightning_rl.algorithms.soft import SoftActorCritic, Tried
+from lightning_rl.algorithms.soft import BatchNormed, NormedBatch, Tried
 from lightning_rl.config.schema import Count, Positive, Proportion, UsedWith, between, check_options
 from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import ReplayNeeds, Transitions
@@ -20,7 +20,7 @@ from lightning_rl.spaces import Spaces
 CRITICS = 2
 
 
-class CrossQ(SoftActorCritic):
+class CrossQ(BatchNormed):
     """SAC with batch renormalisation in place of target networks, for continuous actions with finite bounds.
 
     Args:
@@ -39,7 +39,7 @@ class CrossQ(SoftActorCritic):
         renormalize_after: A network's updates under plain batch normalisation, before renormalisation begins.
     """
 
-    fixed_options = SoftActorCritic.fixed_options | {"noise_correlation", "renormalize_after"}
+    fixed_options = BatchNormed.fixed_options | {"noise_correlation", "renormalize_after"}
     compiling_pays = Payoff(cost=100, per_update=6e-3)
     _betas = (0.5, 0.999)
 
@@ -47,7 +47,7 @@ class CrossQ(SoftActorCritic):
         self,
         lr: Positive = 1e-3,
         gamma: Proportion = 0.99,
-        batch_size: Count = 256,
+        batch_size: NormedBatch = 256,
         n_step: Count = 1,
         policy_delay: Count = 3,
         temperature: Positive = 1.0,

@@ -74,7 +74,7 @@ class DQN(Algorithm):
         self.needs = Needs(num_envs=1, round_steps=16, replay=replay)
         self.lr, self.double_q, self.dueling, self.target_every = lr, double, dueling, target_every
         self.epsilon_range, self.epsilon_fraction = (epsilon_start, epsilon_end), epsilon_fraction
-        self.hidden, self.activation, self.layer_norm = hidden, activation, layer_norm
+        self.hidden, self.activation, self._layer_norm = hidden, activation, layer_norm
 
     @classmethod
     def refusal(cls, spaces: Spaces) -> str | None:
@@ -82,7 +82,7 @@ class DQN(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.policy = GreedyPolicy(
-            spaces, self.hidden, self.activation, self.dueling, self.layer_norm, **self.policy_options
+            spaces, self.hidden, self.activation, self.dueling, self._layer_norm, **self.policy_options
         )
         self.policy.epsilon.fill_(self.epsilon_range[0])
         self.target_encoder = frozen_copy(self.policy.encoder)

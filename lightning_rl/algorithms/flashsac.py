@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from lightning_rl.algorithms.soft import SoftActorCritic, Tried
+from lightning_rl.algorithms.soft import BatchNormed, NormedBatch, Tried
 from lightning_rl.config.schema import Count, Positive, Proportion, between, check_options
 from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import ReplayNeeds, Rollout, Transitions
@@ -24,9 +24,11 @@ from lightning_rl.spaces import Spaces
 CRITICS = 2
 #: The atoms span ± this, and rewards are scaled so that returns do.
 LIMIT = 5.0
+#: How many times a batch's mean return must fit, and the most steps that it is summed over.
+HEADROOM, MAX_HORIZON = 2, 1000
 
 
-class FlashSAC(SoftActorCritic):
+class FlashSAC(BatchNormed):
     """SAC whose weights, activations and targets all have bounded norms, for continuous actions with finite
     bounds. Its critics learn a distribution over returns.
 
@@ -48,7 +50,7 @@ class FlashSAC(SoftActorCritic):
         lr_schedule: How the learning rate falls to half over the budget.
     """
 
-    fixed_options = SoftActorCritic.fixed_options - {"hidden", "activation", "auto_temperature"}
+    fixed_options = BatchNormed.fixed_options - {"hidden", "activation", "auto_temperature"}
     fixed_options |= {"noise_hold", "width", "critic_width", "blocks", "atoms"}
     compiling_pays = Payoff(cost=150, per_update=2e-2)
     policy: UnitResidualPolicy
@@ -62,7 +64,7 @@ class FlashSAC(SoftActorCritic):
         lr: Positive = 3e-4,
         gamma: Proportion = 0.99,
         tau: Annotated[Positive, between(0, 1)] = 0.01,
-        batch_size: Count = 512,
+        batch_size: NormedBatch = 512,
         n_step: Count = 1,
         policy_delay: Count = 2,
         temperature: Positive = 0.01,
@@ -103,6 +105,8 @@ class FlashSAC(SoftActorCritic):
     def reset_critic(self) -> None:
         self.restart(self.critics, self._new_critics())
         follow(self.target_critics, self.critics, 1.0)
+        self.restart(self.reward_scaler, RewardScaler(self.reward_scaler.gamma))
+        self.largest_return.zero_()
 
     def _observe(self, rollout: Rollout) -> None:
         super()._observe(rollout)
@@ -113,14 +117,20 @@ class FlashSAC(SoftActorCritic):
         self.reward_scaler.running *= ~ended[-1]
 
     def _cover(self, returns: Tensor) -> None:
+        """The ranks' mean stands in for their largest, and `train/beyond_atoms` shows what that cuts off."""
         self.largest_return.clamp_(min=self.clock.ranks.mean(returns.abs().max()))
 
     def scale(self, reward: Tensor) -> Tensor:
         """Divided by the spread of the return, or by more if some return would lie beyond the atoms."""
-        self._cover(reward)  # A data set's or a relabelled reward may be larger than any that was met.
         return reward / torch.maximum(1 / self.reward_scaler.returns.scale, self.largest_return / LIMIT)
 
+    def _cover_replayed(self, batch: Transitions) -> None:
+        """A data set, a bonus or a new goal pays what no fresh step did. Its mean return is r̄ / (1 − γ̄)."""
+        typical = batch.reward.mean() / (1 - batch.discount.mean()).clamp(min=1 / MAX_HORIZON)
+        self._cover(torch.cat([batch.reward, HEADROOM * typical[None]]))
+
     def _improve_critics(self, batch: Transitions) -> tuple[Metrics, Tensor]:
+        self._cover_replayed(batch)
         both, obs = self._joined(batch)
         with torch.no_grad():
             slow = self.target_encoder(self.valuing.preprocess(obs))

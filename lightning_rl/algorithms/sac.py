@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from lightning_rl.algorithms.soft import SoftActorCritic, Tried
-from lightning_rl.config.schema import Count, Positive, Proportion, UsedWith, between, check_options
+from lightning_rl.config.schema import (
+    Count,
+    Positive,
+    Proportion,
+    UsedWith,
+    between,
+    check_options,
+    note_unused,
+)
 from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import ReplayNeeds, Transitions
 from lightning_rl.functional.distributions import joint_index, joint_log_probs, squashed_gaussian
@@ -46,7 +54,7 @@ class SAC(SoftActorCritic):
         hidden: Layer widths of the actor and of each critic.
         activation: The layers' activation.
         choice_entropy: The target entropy of the action's choices, as a share of the most that is allowed.
-        critic_count: Of more than two, a target takes the lesser of a random pair, and the actor their mean.
+        critic_count: How many critics. Of over two, SAC's targets take a random pair, and its actor the mean.
         layer_norm: Put a LayerNorm in each of the critics' hidden layers.
         dropout: The share of the critics' hidden units that is dropped.
         policy_delay: Critic updates per actor update.
@@ -84,7 +92,7 @@ class SAC(SoftActorCritic):
         self._set_up(ReplayNeeds(batch_size, gamma, n_step), lr, policy_delay, temperature, auto_temperature)
         self.tau, self.target_entropy, self.choice_entropy = tau, target_entropy, choice_entropy
         self.reward_scale, self.auto_reward_scale = reward_scale, auto_reward_scale
-        self.hidden, self.activation, self.critic_count = hidden, activation, critic_count
+        self.hidden, self.activation, self._critic_count = hidden, activation, critic_count
         self._regularised: dict[str, Any] = {"layer_norm": layer_norm, "dropout": dropout}
         self.policy_options["noise_correlation"] = noise_correlation
         self.register_buffer("reward_magnitude", torch.tensor(1.0))
@@ -102,14 +110,22 @@ class SAC(SoftActorCritic):
             frozen_copy(self.critics),
         )
         self.entropy_goal = float(-spaces.continuous if self.target_entropy is None else self.target_entropy)
-        if spaces.continuous and spaces.choices:
+        if not spaces.choices:
+            note_unused(SAC, "model", "with no discrete action", choice_entropy=self.choice_entropy)
+        elif not spaces.continuous:
+            unused = {
+                "target_entropy": self.target_entropy,
+                "noise_correlation": self.policy.options["noise_correlation"],
+            }
+            note_unused(SAC, "model", "on discrete actions, which go by --model.choice_entropy", **unused)
+        else:
             # One each, or the numbers could meet the whole target while the choices stop exploring.
             self.log_alpha.data = self.log_alpha.data.expand(2).clone()
 
     def _new_critics(self) -> Critics:
         sizes = self.valuing.features + self.policy.size, self.critic_widths(self.hidden)
         return Critics(
-            self.critic_count, *sizes, self.activation, outputs=self._critic_outputs(), **self._regularised
+            self._critic_count, *sizes, self.activation, outputs=self._critic_outputs(), **self._regularised
         )
 
     def _critic_outputs(self) -> int | None:
@@ -137,10 +153,10 @@ class SAC(SoftActorCritic):
         return {"loss/critic": loss, "train/q": q.detach().mean()}, features
 
     def _target(self, batch: Transitions, next_features: Tensor, tried: Tried) -> Tensor:
-        pair = None
-        if self.critic_count > 2:
-            pair = torch.rand(self.critic_count, device=next_features.device).argsort()[:2]
-        next_q = _expected(self.target_critics(next_features, tried.numbers, pair).amin(0), tried)
+        inputs = [next_features, tried.numbers]
+        if self._critic_count > 2:
+            inputs.append(torch.rand(self._critic_count, device=next_features.device).argsort()[:2])
+        next_q = _expected(self.target_critics(*inputs).amin(0), tried)
         return td_target(self.scale(batch.reward), batch.discount, next_q + self._bonus(tried))
 
     def _critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
@@ -148,7 +164,7 @@ class SAC(SoftActorCritic):
 
     def _value(self, features: Tensor, tried: Tried) -> Tensor:
         q = self.critics(features, tried.numbers)
-        return _expected(q.mean(0) if self.critic_count > 2 else q.amin(0), tried)
+        return _expected(q.mean(0) if self._critic_count > 2 else q.amin(0), tried)
 
     def _try(self, features: Tensor, obs: Observation, learning: bool = False) -> Tried:
         policy, numbers, entropies, chances = self.policy, features[:, :0], [], None
@@ -156,7 +172,7 @@ class SAC(SoftActorCritic):
             numbers, log_prob = self.sample(features)
             entropies.append(-log_prob)
         if choices := policy.spaces.choices:
-            log_chances = joint_log_probs(policy.logits(policy.head(features), obs), choices)
+            log_chances = joint_log_probs(policy.logits(features, obs), choices)
             chances = log_chances.exp()
             entropies.append(-(chances * log_chances).sum(-1))
         return Tried(numbers, torch.stack(entropies, -1), chances)

@@ -1,11 +1,12 @@
 """What SAC, TQC, CrossQ and FlashSAC share: the actor's update and the temperature. Their critics differ."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.config.schema import at_least
 from lightning_rl.core.actor_critic import ActorCritic
 from lightning_rl.core.adam import Adam
 from lightning_rl.core.algorithm import Metrics
@@ -16,6 +17,9 @@ from lightning_rl.functional.tensors import Observation, each
 from lightning_rl.policies.noisy import squashing_refusal
 from lightning_rl.policies.squashed_gaussian import SquashedGaussianPolicy
 from lightning_rl.spaces import Spaces
+
+#: One row has no spread.
+NormedBatch = Annotated[int, at_least(2)]
 
 
 class Tried(NamedTuple):
@@ -39,7 +43,7 @@ class Joined(NamedTuple):
 
 
 class SoftActorCritic(ActorCritic):
-    """A subclass builds `policy` and `critics`, and supplies `_improve_critics` and `_value`."""
+    """A subclass builds `policy` and `critics`, and supplies `_improve_critics`, `_try` and `_value`."""
 
     fixed_options = ActorCritic.fixed_options | {"temperature", "auto_temperature"}
     compiling_pays = Payoff(cost=50, per_update=3e-3)
@@ -52,7 +56,7 @@ class SoftActorCritic(ActorCritic):
 
     def _set_up(self, replay: ReplayNeeds, lr: float, delay: int, temperature: float, learned: bool) -> None:
         self.needs = Needs(num_envs=1, round_steps=1, replay=replay)
-        self.lr, self.policy_delay = lr, delay
+        self.lr, self._policy_delay = lr, delay
         if learned:
             self.log_alpha = nn.Parameter(torch.tensor(math.log(temperature)))
         else:  # Not saved, or a warm start would overwrite the option.
@@ -70,7 +74,7 @@ class SoftActorCritic(ActorCritic):
         return [self.critic_optimizer, self.actor_optimizer]
 
     def update(self, batch: Transitions) -> None:
-        self.learn(self._critics_alone if (self.clock.updates + 1) % self.policy_delay else self.step, batch)
+        self.learn(self._critics_alone if (self.clock.updates + 1) % self._policy_delay else self.step, batch)
 
     def step(self, batch: Transitions) -> Metrics:
         results, features = self._improve_critics(batch)
@@ -83,6 +87,10 @@ class SoftActorCritic(ActorCritic):
         """Take their step. Also returns their features of `batch.obs`."""
         raise NotImplementedError
 
+    def _try(self, features: Tensor, obs: Observation, learning: bool = False) -> Tried:
+        """From the actor's features. It is `learning` in its own loss, and not in the critics' targets."""
+        raise NotImplementedError
+
     def _value(self, features: Tensor, tried: Tried) -> Tensor:
         """What the actor maximises beside its entropy, for each row."""
         raise NotImplementedError
@@ -93,11 +101,10 @@ class SoftActorCritic(ActorCritic):
         entropy, alpha = tried.entropy.detach().mean(0), self.log_alpha.detach().exp()
         temperature_loss = (self.log_alpha * (entropy - self._entropy_goals(obs))).sum()
         self.minimize(actor_loss + temperature_loss, self.actor_optimizer)
-        return {
-            "loss/actor": actor_loss.detach(),
-            "train/entropy": entropy.sum(),
-            "train/temperature": alpha.mean(),
-        }
+        results = {"loss/actor": actor_loss.detach(), "train/entropy": entropy.sum()}
+        return results | dict(
+            zip(("train/temperature", "train/choice_temperature"), alpha.flatten(), strict=False)
+        )
 
     def _entropy_goals(self, obs: Observation) -> Tensor | float:
         return self.entropy_goal
@@ -105,8 +112,11 @@ class SoftActorCritic(ActorCritic):
     def _bonus(self, tried: Tried) -> Tensor:
         return (self.log_alpha.detach().exp() * tried.entropy).sum(-1)
 
+
+class BatchNormed(SoftActorCritic):
+    """For networks with batch norms, whose statistics move only in the passes that they learn from."""
+
     def _try(self, features: Tensor, obs: Observation, learning: bool = False) -> Tried:
-        """For a head with batch norms, whose statistics move only while the actor is `learning`."""
         mean, log_std = self.policy.read(self.policy.head(features, learning))
         numbers, log_prob = squashed_gaussian(mean, log_std, torch.randn(mean.shape, device=mean.device))
         return Tried(numbers, -log_prob.unsqueeze(-1))

@@ -39,7 +39,7 @@ class TQC(SAC):
             raise ConfigError(
                 f"--model.dropped is {dropped}, which leaves none of {quantiles} --model.quantiles."
             )
-        self.quantiles, self.kept = quantiles, (quantiles - dropped) * self.critic_count
+        self.quantiles, self.kept = quantiles, (quantiles - dropped) * self._critic_count
 
     @classmethod
     def refusal(cls, spaces: Spaces) -> str | None:

@@ -34,7 +34,7 @@ class NoisyPolicy(Policy):
             raise ConfigError(f"{type(self).__name__} cannot serve {spaces.action.space}: {reason}")
         super().__init__(spaces, **options)
         self.options["noise_correlation"] = noise_correlation
-        self.correlation, self.size = noise_correlation, spaces.continuous
+        self.correlation, self.size = noise_correlation * bool(spaces.continuous), spaces.continuous
 
     def initial_state(self, batch: int) -> State:
         state = super().initial_state(batch)

@@ -36,15 +36,16 @@ class SquashedGaussianPolicy(NoisyPolicy):
         mean, log_std = outputs[..., : self.size], outputs[..., self.size : 2 * self.size]
         return mean, log_std.clamp(*LOG_STD_RANGE)
 
-    def logits(self, outputs: Tensor, obs: Observation) -> Tensor:
-        """Of the choices that `obs` allows, from the head's outputs."""
-        return forbid(outputs[..., 2 * self.size :], obs[MASK] if self.spaces.masked else None)
+    def logits(self, features: Tensor, obs: Observation) -> Tensor:
+        """Of the choices that `obs` allows."""
+        return forbid(self.head(features)[..., 2 * self.size :], obs[MASK] if self.spaces.masked else None)
 
     def action_distribution(self, obs: Observation) -> MixedDistribution:
         """Of the action before tanh, which has no weights."""
-        outputs = self.head(self.encode(obs))
-        params = torch.cat([*self.read(outputs), self.logits(outputs, obs)], -1)
-        return MixedDistribution(params, self.size, self.spaces.choices)
+        params = [*self.gaussian(features := self.encode(obs))]
+        if self.spaces.choices:
+            params.append(self.logits(features, obs))
+        return MixedDistribution(torch.cat(params, -1), self.size, self.spaces.choices)
 
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool
@@ -57,6 +58,6 @@ class SquashedGaussianPolicy(NoisyPolicy):
                 mean = mean + log_std.exp() * noise
             parts.append(mean.tanh())
         if choices := self.spaces.choices:
-            logits = group_choices(self.logits(self.head(features), obs), choices)
+            logits = group_choices(self.logits(features, obs), choices)
             parts.append((logits.argmax(-1) if deterministic else sample_choices(logits)).float())
         return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)), state

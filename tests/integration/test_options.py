@@ -152,6 +152,14 @@ def test_every_option_of_an_algorithm_changes_what_it_learns(name):
             f"--model DQN {REPLAY} --data.env CartPole-v1 --model.priority_beta 1",
             "--model.priority_beta has no",
         ),
+        (
+            f"--model SAC {REPLAY} --data.env CartPole-v1 --model.target_entropy 1",
+            "go by --model.choice_entropy",
+        ),
+        (
+            f"--model SAC {REPLAY} --data.env Pendulum-v1 --model.choice_entropy 0.5",
+            "with no discrete action",
+        ),
         (f"{CARTPOLE} --runners.restarts 1", "--runners.restarts has no effect"),
         (f"{CARTPOLE} --data.tasks '[{{steps: 9}}]'", "A task's `steps` has no effect"),
         ("--model BC --data.dataset steps --eval.episodes 3", "--eval.episodes has no effect"),

@@ -157,7 +157,15 @@ def test_flashsac_divides_rewards_by_the_returns_spread_or_by_enough_to_fit_the_
     steady._observe(rollout([10.0, 15.0], truncated=[0], terminated=[1]))  # 20 and 25.
     steady._observe(rollout([20.0]))
     assert steady.largest_return == 25
-    assert steady.scale(torch.tensor([-100.0])).item() == pytest.approx(-5)
+
+
+@pytest.mark.parametrize(("reward", "largest"), [([3.0, 1.0], 2 * 2 / 0.25), ([-90.0, 90.0], 90)])
+def test_flashsacs_atoms_also_cover_replayed_rewards_that_no_fresh_step_paid(reward, largest):
+    model, rows = built(FlashSAC(width=2, critic_width=2), UNIT), torch.zeros(2, 1)
+    model.configure_optimizers()
+    obs = {"observation": rows}
+    model._critics_alone(Transitions(obs, rows, torch.tensor(reward), torch.tensor([1, 0.5]), obs))
+    assert model.scale(torch.tensor([float(largest)])).item() == pytest.approx(5)
 
 
 def test_noise_is_held_for_k_steps_with_a_chance_that_falls_as_its_square():

@@ -31,7 +31,7 @@ SUSPECTS = (gym.RewardWrapper, gym.wrappers.NormalizeReward, gym.ObservationWrap
 
 
 class Goals(RunCallback):
-    """Relabels the goals of sampled transitions, for SAC, TD3 and DQN. The replay stays as it was collected.
+    """Relabels the goals of sampled transitions, for SAC's family, TD3 and DQN. The replay stays as it is.
 
     A Gymnasium goal environment's `compute_reward` and `compute_terminated` judge the new goals. If an
     `OnlineVAE` encodes the goal, the reward is instead minus the distance between latents.

@@ -22,7 +22,7 @@ TRAINED = UsedWith("frozen", False)
 
 
 class OnlineVAE(RunCallback):
-    """Shows SAC, TD3 or DQN the latents of its images, and retrains their VAE from replay on a schedule.
+    """Shows SAC's family, TD3 or DQN the latents of its images, and retrains their VAE from replay.
 
     Args:
         latents: The size of the latent space.
