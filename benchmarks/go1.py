@@ -13,13 +13,14 @@ from lightning_rl.runs.folder import RunFolder
 
 ENV = "Go1JoystickFlatTerrain-v1"
 PANELS = {
-    "train/return": "Return in training",
-    "eval/return": "Return without noise, 20 episodes",
-    "train/log/reward_tracking_ang_vel_mean": "Reward for turning as told, of 0.5",
+    "eval/return": "Return as training weighs it",
+    "train/log/reward_tracking_lin_vel_mean": "Reward for moving as told, of 4",
+    "train/log/reward_tracking_ang_vel_mean": "Reward for turning as told, of 1.5",
 }
 
 
 def returns(policy: lightning_rl.Policy) -> list[float]:
+    """Under the task's own reward, where training weighs the joystick more."""
     source = EnvSource(ENV, env_kwargs={"num_threads": 1}, vectorization="envpool")
     played = lightning_rl.evaluate_policy(policy, source, SCORE_EPISODES, EVALUATION_SEED_OFFSET)
     return [episode.total_reward for episode in played]
