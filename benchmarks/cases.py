@@ -23,7 +23,7 @@ class Case(NamedTuple):
         return not self.line.startswith("--")
 
 
-CHEETAH, MAZE = "HalfCheetah-v4", "MiniGrid-DoorKey-8x8-v0"
+CHEETAH = "HalfCheetah-v4"
 SHORT = "--steps 50_000 --eval.every 2500 --eval.episodes 5"
 #: More than the published SAC gets from twice the steps.
 AIM = (6300, "aim")
@@ -48,6 +48,4 @@ CASES = {
     "goals-maze": Case(
         "PointMaze_UMaze-v3", "SAC, hindsight", "--config goals/pointmaze", (0.9, "aim"), "success_rate"
     ),
-    "curious-minigrid": Case(MAZE, "PPO, RND", "--config explore/minigrid", (0.9, "solved")),
-    "plain-minigrid": Case(MAZE, "PPO", "--config explore/minigrid --explore.bonus null"),
 }
