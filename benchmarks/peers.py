@@ -163,15 +163,17 @@ def defaults(library: str, case: Training, seed: int, steps: int) -> dict[str, A
 
 
 def curve(library: str, case: Training, seed: int, steps: int) -> dict[str, Any]:
+    start = time.perf_counter()
     model = build(library, case, seed).learn(steps, watch := Curve(case, seed, steps))
+    seconds = time.perf_counter() - start
     returns = play(model, evaluation_env(case, seed), workloads.SCORE_EPISODES)
-    return {"returns": returns, "env_steps": model.num_timesteps, "curve": watch.points}
+    return {"returns": returns, "env_steps": model.num_timesteps, "seconds": seconds, "curve": watch.points}
 
 
 def main() -> None:
     modes: dict[str, tuple[Any, dict[str, Any]]] = {
         "speed": (speed, workloads.SPEED),
-        "solved": (solved, workloads.SOLVED),
+        "solved": (solved, workloads.SOLVED | workloads.RACE),
         "defaults": (defaults, workloads.DEFAULTS),
         "curve": (curve, workloads.CURVES),
     }

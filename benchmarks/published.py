@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import shlex
+import statistics
 import sys
 import zlib
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from benchmarks import curves, launch, report, trials
 from benchmarks.cases import CASES, Case
+from benchmarks.report import RECORDED
 from benchmarks.trials import Result
 from benchmarks.workloads import CURVES, EVALUATION_SEED_OFFSET, SCORE_EPISODES, first_seeds
 from lightning_rl import cli
@@ -19,7 +21,6 @@ from lightning_rl.config.files import presets, read_yaml
 from lightning_rl.runs.folder import RunFolder, read_json
 from lightning_rl.runs.journal import read_curve
 
-RECORDED = Path(__file__).parent / "recorded"
 Record = dict[str, Any]
 
 
@@ -32,6 +33,7 @@ def run_ours(case: Case, seed: int, folder: Path) -> Result:
     return {
         "returns": [json.loads(printed.getvalue())["metrics"][case.metric]],
         "env_steps": summary["env_steps"],
+        "seconds": summary["wall_seconds"],
         "curve": read_curve(RunFolder(folder).metrics, f"eval/{case.metric}"),
     }
 
@@ -57,11 +59,11 @@ def record(name: str, results: dict[int, Result]) -> None:
 
     def brief(result: Result) -> Record:
         curve = [[step, float(f"{value:.4g}")] for step, value in result.get("curve", ())]
-        return {"score": result.get("score"), "steps": result.get("env_steps"), "curve": curve}
+        spent = {"steps": result.get("env_steps"), "seconds": round(result.get("seconds", 0))}
+        return {"score": result.get("score"), **spent, "curve": curve}
 
     head = {"command": command(CASES[name]), "hardware": report.hardware()}
     seeds = ",\n".join(f'  "{seed}": {json.dumps(brief(result))}' for seed, result in results.items())
-    RECORDED.mkdir(exist_ok=True)
     # A line for each seed keeps the files short, and their changes readable.
     text = f'{json.dumps(head)[:-1]},\n "seeds": {{\n{seeds}\n}}}}\n'
     (RECORDED / f"{name}.json").write_text(text, encoding="utf-8")
@@ -85,6 +87,7 @@ def row(case: Case, kept: Record) -> dict[str, str]:
         cells |= {"Steps": f"{max(run['steps'] for run in runs):,}", "Score": str(estimate)}
         met = case.target is not None and estimate.value >= case.target[0]
     cells["Each seed"] = "; ".join(map(number, scores))
+    cells["Minutes"] = f"{statistics.median(run['seconds'] for run in runs) / 60:.1f}"
     cells["Target"] = (
         f"{case.target[0]:,g} ({case.target[1]}): {'met' if met else '**missed**'}" if case.target else ""
     )

@@ -15,6 +15,8 @@ from typing import Any
 import psutil
 
 RESULTS = Path(__file__).parent / "results"
+#: Unlike the results, these are in the repository, so that the docs' tables are redrawn without training.
+RECORDED = Path(__file__).parent / "recorded"
 IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 LABELS = {"ours": "lightning_rl", "sb3": "Stable-Baselines3", "sbx": "SBX"}
 

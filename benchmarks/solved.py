@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,15 @@ CONTENDERS = ["ours", "sb3"]
 Run = dict[str, Any]
 
 
-def race_ours(preset: str, seed: int, folder: Path, store: str) -> Run:
-    task = SOLVED[preset]
-    flags = ["--config", preset, "--solved.at", task.threshold, "--solved.by", "evaluation"]
-    flags += ["--eval.episodes", SOLVED_EPISODES, "--eval.every", task.every, "--eval.video", "never"]
+def race_ours(preset: str, threshold: float, every: int, seed: int, folder: Path, store: str) -> Run:
+    flags = ["--config", preset, "--solved.at", threshold, "--solved.by", "evaluation"]
+    flags += ["--eval.episodes", SOLVED_EPISODES, "--eval.every", every, "--eval.video", "never"]
     finished, summary = launch.run_ours(flags, seed, folder / preset / str(seed), store)
     step = summary["solved_at_step"] if summary["status"] == "solved" else None
     return {"solved_at_step": step, "env_steps": summary["env_steps"], "seconds": finished.seconds}
 
 
-def race_peer(preset: str, seed: int, python: str, threads: int | None, limit: float | None) -> Run:
-    arguments = ["sb3", "solved", preset, "--threads", threads or SOLVED[preset].threads]
+def race_peer(arguments: Sequence[object], seed: int, python: str, limit: float | None) -> Run:
     try:
         finished, result = launch.run_peer(python, arguments, seed, limit)
     except subprocess.TimeoutExpired:
@@ -70,14 +69,16 @@ def main() -> None:
     runs: dict[str, dict[str, list[Run]]] = {task: {name: [] for name in contenders} for task in args.tasks}
     with launch.scratch() as (folder, store):
         for preset in runs:
+            task = SOLVED[preset]
+            arguments = ["sb3", "solved", preset, "--threads", args.peer_threads or task.threads]
             # A repeated seed would resume its own solved run.
-            for index, seed in enumerate(dict.fromkeys(args.seeds or first_seeds(SOLVED[preset].seeds))):
+            for index, seed in enumerate(dict.fromkeys(args.seeds or first_seeds(task.seeds))):
                 # Alternating the order keeps a steady drift from favouring one side.
                 for contender in reversed(contenders) if index % 2 else contenders:
                     if contender == "ours":
-                        run = race_ours(preset, seed, folder, store)
+                        run = race_ours(preset, task.threshold, task.every, seed, folder, store)
                     else:
-                        run = race_peer(preset, seed, args.peer_python, args.peer_threads, args.peer_limit)
+                        run = race_peer(arguments, seed, args.peer_python, args.peer_limit)
                     runs[preset][contender].append({"seed": seed, **run})
                     report.progress(f"{preset} {contender} seed {seed}: {run}")
     note = (

@@ -210,6 +210,22 @@ SOLVED = {
     ),
 }
 
+# SBX's side of `benchmarks.race`. Each has the settings of our preset for that algorithm, which are made for
+# a short run on a CPU, and SAC has TQC's learning rate. SBX's own critics for CrossQ are 1,024 wide.
+RACE = {
+    algorithm.lower(): Task(
+        algorithm=algorithm,
+        env="HalfCheetah-v4",
+        steps=1_000_000,
+        settings={"learning_rate": 1e-3, "learning_starts": 5_000, "policy_kwargs": {"net_arch": [256, 256]}},
+        threshold=4_000,
+        every=2_500,
+        seeds=3,
+        threads=2,
+    )
+    for algorithm in ("SAC", "TQC", "CrossQ")
+}
+
 # Keyed by our preset. The Zoo's LunarLander and Hopper are older versions of the environments.
 # A preset that was changed after its scores on seeds 101–105 were seen is reported on others.
 ZOO = {

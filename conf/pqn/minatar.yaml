@@ -7,6 +7,7 @@ model:
     epochs: 2
     minibatches: 8
     hidden: []
+    encoder_kwargs: {board: true}
 data:
   env: minatar.gym:BaseEnv
   env_kwargs: {game: breakout, use_minimal_action_set: true}

@@ -29,6 +29,7 @@ from lightning_rl.core.algorithm import Metrics
 from lightning_rl.core.batches import Needs, Rollout
 from lightning_rl.core.gradients import loss_with
 from lightning_rl.core.optimizer import TraceableOptimizer
+from lightning_rl.core.perception import of_successors
 from lightning_rl.errors import ConfigError, notices
 from lightning_rl.functional import losses
 from lightning_rl.functional.distributions import MixedDistribution
@@ -311,15 +312,13 @@ class PPO(ActorCritic):
         data = each(
             lambda x: x.unflatten(0, shape), blocks.joined(self._compiled(self._judge), steps, shape.numel())
         )
-        # Within an episode, the next step's value is known already.
-        next_value, unknown = data["value"].roll(-1, 0), rollout.done
-        unknown[-1] = True
-        where = unknown.nonzero().unbind(1)
-        last = {"obs": {name: part[where] for name, part in next_obs.items()}}
-        next_value[where] = blocks.joined(self._judge, last, len(where[0]))["value"]
+        next_value = of_successors(data["value"], next_obs, rollout, self._values_in_blocks)
         rest = self.gamma, self.gae_lambda, self.reward_scaler, self.clock.ranks
         estimates = from_values(rollout, data["log_prob"], data["value"], next_value, *rest)
         return data | dict(zip(ESTIMATES, estimates, strict=True)) | {"obs": obs}
+
+    def _values_in_blocks(self, obs: Observation) -> Tensor:
+        return blocks.joined(self._judge, {"obs": obs}, len(next(iter(obs.values()))))["value"]
 
     def _judge(self, block: Batch) -> Metrics:
         features = self.policy.encode(block["obs"])

@@ -75,14 +75,20 @@ class Perception(nn.Module):
         features = self.encode_steps(obs)
         if not self._reuses_features:
             return features, self.encode_steps(next_obs)
-        # Within an episode, a successor is the next step's observation.
-        following, unknown = features.roll(-1, 0), rollout.done | rollout.first.roll(-1, 0)
-        unknown[-1] = True
-        where = unknown.nonzero().unbind(1)
-        following[where] = self._encode_many({name: part[where] for name, part in next_obs.items()})
-        return features, following
+        return features, of_successors(features, next_obs, rollout, self._encode_many)
 
     def _encode_many(self, steps: Observation) -> Tensor:
         """Only what passes through layers needs small batches."""
         chunks = split_rows(steps, ENCODED_AT_ONCE) if self._in_chunks else [steps]
         return torch.cat(list(map(self.encode, chunks)))
+
+
+def of_successors(
+    known: Tensor, next_obs: Observation, rollout: Rollout, compute: Callable[[Observation], Tensor]
+) -> Tensor:
+    """`compute` of each successor. Within an episode, that is what is `known` of the next step."""
+    following, unknown = known.roll(-1, 0), rollout.done | rollout.first.roll(-1, 0)
+    unknown[-1] = True
+    where = unknown.nonzero().unbind(1)
+    following[where] = compute({name: part[where] for name, part in next_obs.items()})
+    return following

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_rl.envs.tasks import TASK_KEY
 
-NATURE_MIN_SIDE = 64
+NATURE_MIN_SIDE, BOARD_MAX_SIDE = 64, 32
 #: Rows of a large batch at a time, which bounds the memory of encoding it.
 ENCODED_AT_ONCE = 256
 
@@ -23,10 +23,20 @@ class _ChannelNorm(nn.LayerNorm):
 class ImageEncoder(nn.Sequential):
     """The DQN paper's convolutions for large images; 3 × 3 ones for small images, which those would erase."""
 
-    def __init__(self, shape: tuple[int, ...], features: int | None = None, layer_norm: bool = False) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        features: int | None = None,
+        layer_norm: bool = False,
+        board: bool = False,
+    ) -> None:
         channels, side = shape[0], min(shape[1:])
         convolutions = []
-        if side >= NATURE_MIN_SIDE:
+        if board:
+            if not 3 <= side <= max(shape[1:]) <= BOARD_MAX_SIDE:
+                raise ValueError(f"board needs sides from 3 to {BOARD_MAX_SIDE}, not {shape[1]} × {shape[2]}")
+            convolutions, features = [nn.Conv2d(channels, 16, 3)], features or 128
+        elif side >= NATURE_MIN_SIDE:
             convolutions = [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
             side = ((side - 4) // 4 - 2) // 2 - 2
             while side > 16:
@@ -60,7 +70,8 @@ class DefaultEncoder(nn.Module):
     """A convolutional network per image, joined to the vectors as they are.
 
     With `task_slots`, each task has a copy of the features to itself, which is zero in the others. With
-    `layer_norm`, a LayerNorm follows each layer of the convolutional networks.
+    `layer_norm`, a LayerNorm follows each layer of the convolutional networks. With `board`, they have one
+    convolution, as in the MinAtar paper (arXiv 1903.03176).
     """
 
     def __init__(
@@ -69,6 +80,7 @@ class DefaultEncoder(nn.Module):
         image_features: int | None = None,
         task_slots: bool = False,
         layer_norm: bool = False,
+        board: bool = False,
     ) -> None:
         super().__init__()
         if task_slots and TASK_KEY not in shapes:
@@ -79,7 +91,7 @@ class DefaultEncoder(nn.Module):
             self.vectors.remove(TASK_KEY)
         self.images = [name for name, shape in shapes.items() if len(shape) == 3]
         self.networks = nn.ModuleList(
-            ImageEncoder(shapes[name], image_features, layer_norm) for name in self.images
+            ImageEncoder(shapes[name], image_features, layer_norm, board) for name in self.images
         )
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:

@@ -16,6 +16,7 @@ from lightning_rl.core.clock import Clock
 from lightning_rl.functional.distributions import joint_index, joint_log_probs
 from lightning_rl.functional.losses import project_onto_atoms, quantile_huber_loss
 from lightning_rl.networks.batch_normed import BatchNorm
+from lightning_rl.networks.encoders import DefaultEncoder
 from lightning_rl.networks.mlp import Critics
 from lightning_rl.policies.unit_residual import UnitResidualPolicy
 from lightning_rl.spaces import MASK, Layout, Spaces
@@ -205,3 +206,10 @@ def test_a_rollouts_frames_are_stacked_as_acting_stacked_them(frames):
         assert torch.equal(seen[t], stacked["observation"]) and torch.equal(
             following[t], ahead["observation"]
         )
+
+
+def test_the_board_encoder_is_the_minatar_papers_and_refuses_large_pictures():
+    encoder = DefaultEncoder({"observation": (4, 10, 10)}, board=True)
+    assert [tuple(x.shape) for x in encoder.parameters() if x.ndim > 1] == [(16, 4, 3, 3), (128, 1024)]
+    with pytest.raises(ValueError, match="from 3 to 32, not 84 × 84"):
+        DefaultEncoder({"observation": (4, 84, 84)}, board=True)
