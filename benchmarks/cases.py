@@ -23,7 +23,7 @@ class Case(NamedTuple):
         return not self.line.startswith("--")
 
 
-CHEETAH = "HalfCheetah-v4"
+CHEETAH, ROOMS = "HalfCheetah-v4", "MiniGrid-MultiRoom-N4-S5-v1"
 SHORT = "--steps 50_000 --eval.every 2500 --eval.episodes 5"
 #: More than the published SAC gets from twice the steps.
 AIM = (6300, "aim")
@@ -48,4 +48,16 @@ CASES = {
     "goals-maze": Case(
         "PointMaze_UMaze-v3", "SAC, hindsight", "--config goals/pointmaze", (0.9, "aim"), "success_rate"
     ),
+    "episodic-rooms": Case(ROOMS, "PPO, episodic curiosity", "--config explore/minigrid"),
+    "plain-rooms": Case(ROOMS, "PPO", "--config explore/minigrid --explore.bonus null"),
+    **{
+        f"sac-{task}": Case(
+            task,
+            "SAC, normalised",
+            f"--config sac/dmc --data.env shimmy:dm_control/{task}-v0",
+            (score, "published"),
+        )
+        for task, score in {"cartpole-swingup": 861, "walker-walk": 708, "cheetah-run": 310}.items()
+    },
+    "dreamer-balance": Case("cartpole-balance", "DreamerV3", "--config dreamer/balance", (490, "published")),
 }

@@ -1,6 +1,6 @@
 # PPO with episodic curiosity crosses MiniGrid's four rooms, which are new in each episode. Needs the minigrid
 # extra.
-steps: 399_360
+steps: 204_800
 model:
   class_path: PPO
   init_args:
@@ -14,7 +14,7 @@ data:
   num_envs: 16
   rollout_steps: 128
 eval:
-  every: 40_000
+  every: 20_000
   deterministic: false  # With a partial view, a deterministic policy can walk in circles.
 explore:
   bonus: episodic
