@@ -48,6 +48,14 @@ CASES = {
     "goals-maze": Case(
         "PointMaze_UMaze-v3", "SAC, hindsight", "--config goals/pointmaze", (0.9, "aim"), "success_rate"
     ),
+    "dqn-cartpole": Case(
+        "CartPole-v1",
+        "DQN, normalised",
+        "--config zoo/dqn-cartpole --model.layer_norm true",
+        (500, "RL Zoo"),
+        seeds=5,
+        first_seed=401,
+    ),
     "episodic-rooms": Case(ROOMS, "PPO, episodic curiosity", "--config explore/minigrid"),
     "plain-rooms": Case(ROOMS, "PPO", "--config explore/minigrid --explore.bonus null"),
     **{

@@ -1,4 +1,5 @@
-# PQN on MinAtar's Breakout, for a tenth of the paper's steps. Needs `pip install minatar`, which is GPL.
+# PQN on MinAtar's Breakout, for a tenth of the paper's steps, and so with a quarter of its rollout and twice
+# its learning rate. Needs `pip install minatar`, which is GPL.
 steps: 999_424
 model:
   class_path: PQN

@@ -1,4 +1,5 @@
-# TQC for MuJoCo on a CPU. The paper has five critics of 512-512-512. Needs the mujoco extra.
+# TQC for MuJoCo on a CPU. It has two critics of 256-256 where the paper has five of 512-512-512, and a
+# learning rate of 1e-3 for its 3e-4. Needs the mujoco extra.
 steps: 1e6
 model:
   class_path: TQC

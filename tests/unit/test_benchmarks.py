@@ -86,3 +86,24 @@ def test_dreamers_goal_counts_from_the_first_evaluation_that_reaches_it(tmp_path
     (tmp_path / "summary.json").write_text('{"format_version": 1, "wall_seconds": 40, "metrics": {}}')
     row = dreamer.row("pendulum", "PPO", [dreamer.measure(tmp_path, goal) for goal in (-250, 0)])
     assert (row["Goal at step"], row["Goal after, s"]) == ("2,000 / –", "20 / –")
+
+
+def test_the_page_of_published_scores_shows_the_recorded_runs():
+    from benchmarks import published
+
+    kept = published.recorded()
+    assert kept and all(kept[name]["command"] == published.command(published.CASES[name]) for name in kept)
+    assert published.table() in (launch.ROOT / "docs" / "published.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("scores", "verdict"), [((9, 10, 14), "met"), ((2, 10, 14), "**missed**"), ((None, 14, 14), "**missed**")]
+)
+def test_a_published_target_is_judged_on_all_seeds(scores, verdict):
+    from benchmarks import published
+
+    runs = {seed: {"score": score, "steps": 5, "seconds": 60} for seed, score in enumerate(scores)}
+    row = published.row(
+        published.Case("Task", "Agent", "--steps 5", (10, "aim")), {"seeds": runs, "command": ""}
+    )
+    assert row["Target"] == f"10 (aim): {verdict}"
