@@ -27,6 +27,7 @@ CHEETAH, ROOMS = "HalfCheetah-v4", "MiniGrid-MultiRoom-N4-S5-v1"
 SHORT = "--steps 50_000 --eval.every 2500 --eval.episodes 5"
 #: More than the published SAC gets from twice the steps.
 AIM = (6300, "aim")
+POLE = Case("CartPole-v1", "DQN", "--config zoo/dqn-cartpole", (500, "RL Zoo"), seeds=5, first_seed=401)
 
 CASES = {
     "sac-cheetah": Case(
@@ -48,14 +49,8 @@ CASES = {
     "goals-maze": Case(
         "PointMaze_UMaze-v3", "SAC, hindsight", "--config goals/pointmaze", (0.9, "aim"), "success_rate"
     ),
-    "dqn-cartpole": Case(
-        "CartPole-v1",
-        "DQN, normalised",
-        "--config zoo/dqn-cartpole --model.layer_norm true",
-        (500, "RL Zoo"),
-        seeds=5,
-        first_seed=401,
-    ),
+    "dqn-cartpole": POLE._replace(label="DQN, normalised", line=f"{POLE.line} --model.layer_norm true"),
+    "plain-dqn-cartpole": POLE,
     "episodic-rooms": Case(ROOMS, "PPO, episodic curiosity", "--config explore/minigrid"),
     "plain-rooms": Case(ROOMS, "PPO", "--config explore/minigrid --explore.bonus null"),
     **{
