@@ -108,7 +108,8 @@ def draw(path: Path) -> None:
             case.label: [curves.Line(x["curve"]) for x in kept["seeds"].values()] for case, kept in cases
         }
         level = next(((case.target[1], case.target[0]) for case, _ in cases if case.target), None)
-        axes = {"title": task.removesuffix(", long"), "ylabel": f"Evaluation {cases[0][0].metric}"}
+        metric = cases[0][0].metric.replace("_", " ")
+        axes = {"title": task.removesuffix(", long"), "ylabel": f"Evaluation {metric}"}
         panels.append(curves.Panel(lines, axes, level))
     curves.draw(panels, path)
 
