@@ -102,6 +102,8 @@ def test_a_sound_environment_passes(check, fault):
         "PPO",
         "PolicyGradient",
         "DQN",
+        "PQN",
+        "SAC",
         "DreamerV3",
     ]
     assert report["spaces"]["masked"] == bool(fault)
@@ -173,7 +175,8 @@ def test_the_report_suggests_a_command_and_reaches_mlflow(tracking_uri, capfd):
     wrappers = "[{gymnasium.wrappers.ClipReward: {min_reward: -1}}]"
     command(f"check-env Pendulum-v1 {QUICK} --data.env_kwargs.g 9 --data.wrappers '{wrappers}'")
     text = capfd.readouterr().out
-    assert "PPO, PolicyGradient, SAC, TD3" in text and "not DQN: it needs discrete actions" in text
+    assert "PPO, PolicyGradient, SAC, TQC, CrossQ, FlashSAC, TD3" in text
+    assert "not DQN: it needs discrete actions" in text
     assert "Video:        works" in text
     suggested = read_request(shlex.split(text.partition(" fit ")[2])).config["data"]
     assert suggested == {

@@ -42,7 +42,7 @@ def resolved(line):
             "not a subclass of lightning_rl.Algorithm",
         ),
         ("--model SAC", "Name an environment with --data.env"),
-        ("--model SAC --data.env CartPole-v1", "SAC cannot serve Discrete(2)"),
+        ("--model TD3 --data.env CartPole-v1", "TD3 cannot serve Discrete(2)"),
         ("--model.gama 0.9", "PPO has no option --model.gama. Did you mean --model.gamma?"),
         ("--model.lr.x 1", "PPO has no option --model.lr.x"),
         ("--lr 0.1", "Did you mean --model.lr?"),
