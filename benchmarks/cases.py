@@ -49,6 +49,9 @@ CASES = {
     "goals-maze": Case(
         "PointMaze_UMaze-v3", "SAC, hindsight", "--config goals/pointmaze", (0.9, "aim"), "success_rate"
     ),
+    "plain-maze": Case(
+        "PointMaze_UMaze-v3", "SAC", "--config goals/pointmaze --goals.relabel null", metric="success_rate"
+    ),
     "dqn-cartpole": POLE._replace(label="DQN, normalised", line=f"{POLE.line} --model.layer_norm true"),
     "plain-dqn-cartpole": POLE,
     "episodic-rooms": Case(ROOMS, "PPO, episodic curiosity", "--config explore/minigrid"),

@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import statistics
 import sys
+from collections.abc import Iterator
 
 from benchmarks import launch, report, solved
 from benchmarks.solved import Run
 from benchmarks.workloads import RACE, first_seeds
 from lightning_rl.runs.folder import read_json
-from lightning_rl.studies.statistics import censored_median
 
 PRESET = "zoo/ppo-mujoco"
 #: A peer is stopped at this many times our time on the same seed.
@@ -16,33 +17,29 @@ PATIENCE = 3
 RECORD = report.RECORDED / "race.json"
 
 
-def race(seeds: list[int]) -> dict[str, list[Run]]:
-    runs: dict[str, list[Run]] = {name: [] for name in (PRESET, *RACE)}
-    # PPO's steps are cheap, so it is judged about as often in time as the peers are.
+def race(seed: int) -> Iterator[tuple[str, Run]]:
     task = RACE["sac"]
     with launch.scratch() as (folder, store):
-        for seed in seeds:
-            ours = solved.race_ours(PRESET, task.threshold, 20 * task.every, seed, folder, store)
-            runs[PRESET].append({"seed": seed, **ours})
-            for name, peer in RACE.items():
-                arguments = ["sbx", "solved", name, "--threads", peer.threads]
-                run = solved.race_peer(arguments, seed, sys.executable, PATIENCE * ours["seconds"])
-                runs[name].append({"seed": seed, **run})
-            report.progress(str({name: done[-1] for name, done in runs.items()}))
-    return runs
+        # PPO's steps are cheap, so this judges it about as often in time as the peers are.
+        ours = solved.race_ours(PRESET, task.threshold, 20 * task.every, seed, folder, store)
+    yield PRESET, ours
+    for name, peer in RACE.items():
+        arguments = ["sbx", "solved", name, "--threads", peer.threads]
+        yield name, solved.race_peer(arguments, seed, sys.executable, PATIENCE * ours["seconds"])
+
+
+def cell(run: Run) -> str:
+    return f"{'over ' * (run['solved_at_step'] is None)}{run['seconds']:.0f}"
 
 
 def row(name: str, runs: list[Run]) -> dict[str, str]:
-    def cell(run: Run) -> str:
-        return f"{'not in ' * (run['solved_at_step'] is None)}{run['seconds']:.0f}"
-
-    seconds = censored_median([None if run["solved_at_step"] is None else run["seconds"] for run in runs])
-    steps = censored_median([run["solved_at_step"] for run in runs])
+    """A run that was stopped would have taken longer, so it bounds the median from below."""
+    median = statistics.median(run["seconds"] for run in runs)
+    bound = any(run["solved_at_step"] is None and run["seconds"] <= median for run in runs)
     return {
         "Contender": f"SBX's {RACE[name].algorithm}" if name in RACE else f"`{name}`",
-        "Median, s": "unsolved" if seconds is None else f"{seconds:.0f}",
+        "Median, s": f"{'over ' * bound}{median:.0f}",
         "Each seed, s": "; ".join(map(cell, runs)),
-        "Median steps": "" if steps is None else f"{steps:,.0f}",
     }
 
 
@@ -51,9 +48,15 @@ def table() -> str:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    record = {"hardware": report.hardware(), "runs": race(first_seeds(3))}
-    RECORD.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="0 prints the recorded table")
+    runs: dict[str, list[Run]] = {}
+    for seed in first_seeds(parser.parse_args().seeds):
+        for name, run in race(seed):
+            runs.setdefault(name, []).append({"seed": seed, **run})
+            report.progress(f"{name} seed {seed}: {cell(run)} s")
+        record = {"hardware": report.hardware(), "runs": runs}
+        RECORD.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
     print(table())
 
 

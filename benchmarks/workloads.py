@@ -211,7 +211,8 @@ SOLVED = {
 }
 
 # SBX's side of `benchmarks.race`. Each has the settings of our preset for that algorithm, which are made for
-# a short run on a CPU, and SAC has TQC's learning rate. SBX's own critics for CrossQ are 1,024 wide.
+# a short run on a CPU, and SAC has TQC's learning rate and warm-up. SBX's own critics for CrossQ are 1,024
+# wide.
 RACE = {
     algorithm.lower(): Task(
         algorithm=algorithm,
@@ -241,7 +242,7 @@ ZOO = {
 }
 
 # The peers of `benchmarks.published`. SAC has the settings of `sac/mujoco`. DQN has the network, replay and
-# schedules of the MinAtar paper (arXiv 1903.03176), and its library's update every fourth step.
+# schedules of the MinAtar paper (arXiv 1903.03176), and its library's Adam and update every fourth step.
 CURVES = {
     "sac-cheetah": Training(
         algorithm="SAC", env="HalfCheetah-v4", steps=100_000, settings={"learning_starts": 10_000}

@@ -107,3 +107,16 @@ def test_a_published_target_is_judged_on_all_seeds(scores, verdict):
         published.Case("Task", "Agent", "--steps 5", (10, "aim")), {"seeds": runs, "command": ""}
     )
     assert row["Target"] == f"10 (aim): {verdict}"
+
+
+@pytest.mark.parametrize(
+    ("stopped", "median", "each"),
+    [(None, "20", "10; 20; 30"), (30, "20", "10; 20; over 30"), (10, "over 20", "over 10; 20; 30")],
+)
+def test_a_stopped_racer_gives_only_a_bound_on_its_time(stopped, median, each):
+    from benchmarks import race
+
+    row = race.row(
+        "sac", [{"seconds": x, "solved_at_step": None if x == stopped else 5} for x in (10, 20, 30)]
+    )
+    assert (row["Median, s"], row["Each seed, s"]) == (median, each)
