@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_rl.config.files import flatten
 from lightning_rl.config.layers import is_offline
-from lightning_rl.config.registry import ALGORITHMS, CALLBACKS
+from lightning_rl.config.registry import ALGORITHMS, BASE, CALLBACKS
 from lightning_rl.errors import PACKAGE, ConfigError, suggest
 
 TOP_LEVEL = ("seed", "steps", "run_dir", "init_from", "init_weights", "extensions", "threads")
@@ -24,6 +24,10 @@ def no_such_option(name: str, known: Collection[str], algorithm: str) -> ConfigE
     if f"model.{last}" in moved and section not in CALLBACKS:  # Not also an add-on's of that name.
         moved = [flag for flag in moved if flag.partition(".")[0] not in CALLBACKS]
     close = suggest(f"--{name}", (f"--{flag}" for flag in known))
+    if section == "model" and len(moved) > 1:  # Add-ons train networks too, but theirs were not meant.
+        add_ons = CALLBACKS.keys() - BASE.sections.keys()
+        moved = [flag for flag in moved if flag.partition(".")[0] not in add_ons]
+        close = f" `--model.help {algorithm}` lists its options."
     hint = f" Did you mean --{' or --'.join(moved)}?" if moved else close
     return ConfigError(f"{algorithm if section == 'model' else 'fit'} has no option --{name}.{hint}")
 

@@ -44,6 +44,8 @@ def resolved(line):
         ("--model SAC", "Name an environment with --data.env"),
         ("--model TD3 --data.env CartPole-v1", "TD3 cannot serve Discrete(2)"),
         ("--model.gama 0.9", "PPO has no option --model.gama. Did you mean --model.gamma?"),
+        ("--model FlashSAC --model.hidden [8]", "--model.hidden. `--model.help FlashSAC` lists its options."),
+        ("--model.updates_per_step 1", "Did you mean --ratio.updates_per_step?"),
         ("--model.lr.x 1", "PPO has no option --model.lr.x"),
         ("--lr 0.1", "Did you mean --model.lr?"),
         ("--run-dir x", "Did you mean --run_dir?"),
