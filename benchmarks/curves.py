@@ -51,6 +51,6 @@ def draw(panels: Sequence[Panel], path: Path) -> None:
         axes.set(**{"xlabel": "Environment steps", "ylabel": "Evaluation return", **panel.axes})
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, fontsize="small")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
