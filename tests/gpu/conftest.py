@@ -18,7 +18,6 @@ def asked_for(config):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA device, run by `make test-gpu`")
     if asked_for(config):
         if not (REHEARSAL or torch.cuda.is_available()):
             raise pytest.UsageError(

@@ -13,7 +13,7 @@ from lightning_rl.backend import limits
 from lightning_rl.core import memory
 from lightning_rl.errors import ConfigError
 from tests.support.helpers import Watch, train
-from tests.support.processes import Process
+from tests.support.processes import PATIENCE, Process, start
 
 MIB = 2**20
 
@@ -83,12 +83,18 @@ def test_final_observations_count_as_soon_as_their_rate_is_known(monkeypatch):
     assert not watch.rounds
 
 
-def test_heavy_environments_are_weighed_before_all_are_made(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda: 2000 * MIB)
-    made = []
+def train_heavy_environments():
+    memory.free_memory, made = lambda: 2000 * MIB, []
     with pytest.raises(ConfigError, match=r"for 100 environments.*Lower --data.num_envs"):
         train(PPO(), lambda: made.append(1) or Snapshot(ballast=50 * MIB), 8, num_envs=100)
     assert len(made) <= 3
+
+
+def test_heavy_environments_are_weighed_before_all_are_made():
+    # In this process the first copies would reuse what earlier tests freed, and seem to weigh nothing.
+    process = start(train_heavy_environments)
+    process.join(PATIENCE)
+    assert process.exitcode == 0
 
 
 @pytest.mark.parametrize(
