@@ -13,6 +13,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from lightning_rl.backend import onednn
+
 # A product with a side this short, or this few multiply-adds, is not worth a call into BLAS.
 THIN, SMALL = 4, 2**16
 #: A loop is slow unless this many numbers lie side by side.
@@ -102,10 +104,13 @@ def lift_constants(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:
 
 
 def _product(a: Tensor, b: Tensor) -> Any:
-    """A thin or small matrix product as a loop, which fuses with its neighbours where a BLAS call cannot."""
+    """A thin or small matrix product as a loop, which fuses with its neighbours where a BLAS call cannot.
+
+    A large one goes to the quicker library.
+    """
     (rows, inner), columns = a.shape[-2:], b.shape[-1]
     if a.dtype != torch.float32 or (min(rows, inner, columns) > THIN and rows * inner * columns > SMALL):
-        return NotImplemented
+        return onednn.product(a, b) if onednn.is_quicker(a, b) else NotImplemented
     if columns < LANES <= min(rows, inner) and a.stride(-1) != 1:  # A first layer's gradient.
         return NotImplemented
     return (a.unsqueeze(-2) * b.mT.unsqueeze(-3)).sum(-1)

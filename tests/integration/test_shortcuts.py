@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 import lightning_rl
-from lightning_rl.backend import compilation
+from lightning_rl.backend import compilation, onednn
 from lightning_rl.backend.shortcut import Shortcut
 from lightning_rl.cli.common.lightning_cli import model_parser, typed_options
 from lightning_rl.cli.fit import parse
@@ -23,7 +25,7 @@ from lightning_rl.core.randomness import global_state, restore_globals
 from lightning_rl.envs.restorable import RestorableEnv
 from lightning_rl.errors import ConfigError
 from lightning_rl.networks.encoders import ImageEncoder
-from tests.support.helpers import ROOT, Watch, train
+from tests.support.helpers import ROOT, Watch, traced_only, train
 
 
 def python(program):
@@ -113,6 +115,51 @@ def test_a_dead_units_moments_never_become_subnormal(flushes, monkeypatch):
 def test_channels_last_changes_no_feature():
     encoder, images = ImageEncoder((4, 84, 84)), torch.rand(3, 4, 84, 84)
     torch.testing.assert_close(encoder(images), torch.nn.Sequential(*encoder)(images), atol=1e-5, rtol=1e-4)
+
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+LAYOUTS = {
+    "rows": lambda rows, columns: torch.randn(rows, columns),
+    "columns": lambda rows, columns: torch.randn(columns, rows).T,
+    "slice": lambda rows, columns: torch.randn(rows + 2, columns + 3)[1:-1, 2:-1],
+    "sliced columns": lambda rows, columns: torch.randn(columns + 2, rows + 3)[1:-1, 2:-1].T,
+    "every other": lambda rows, columns: torch.randn(2 * rows, 2 * columns)[::2, ::2],
+    "one row": lambda rows, columns: torch.randn(columns).expand(rows, columns),
+    "one column": lambda rows, columns: torch.randn(rows, 1).expand(rows, columns),
+    "one number": lambda rows, columns: torch.randn(()).expand(rows, columns),
+}
+
+
+@needs_onednn
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_onednns_product_is_torchs_in_any_layout(right, monkeypatch):
+    linear = torch.ops.mkldnn._linear_pointwise
+    monkeypatch.setattr(linear, "default", spy := mock.Mock(wraps=linear.default))
+    for left in LAYOUTS.values():
+        a, b = left(70, 130), LAYOUTS[right](130, 90)
+        torch.testing.assert_close(found := onednn.product(a, b), a @ b, atol=1e-4, rtol=1e-4)
+        weights = spy.call_args.args[1]
+        assert found.is_contiguous() and (weights.is_contiguous() or weights.T.is_contiguous())
+
+
+@needs_onednn
+@pytest.mark.parametrize("compiler", [traced_only, pytest.param(nullcontext, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("suited", [True, False])
+def test_a_graphs_large_products_go_to_onednn_only_where_that_pays(suited, compiler, monkeypatch):
+    layer, heads = torch.nn.Linear(256, 256), (torch.randn(2, 256, 256) / 16).requires_grad_()
+
+    def gradients(x):
+        loss = torch.bmm(layer(x).tanh().expand(2, -1, -1), heads).square().mean()
+        return torch.autograd.grad(loss, [layer.weight, layer.bias, heads])
+
+    monkeypatch.setattr(onednn, "suits_processor", lambda: suited)
+    with compiler():
+        (step := compilation.Compiled(gradients, "the update"))(torch.randn(64, 256))
+    with torch.profiler.profile() as profile:
+        found = step(x := torch.randn(64, 256))
+    torch.testing.assert_close(list(found), list(gradients(x)))
+    # The layer's output and gradient, and for each head its output and two gradients.
+    assert sum(event.name == "lightning_rl::product" for event in profile.events()) == 8 * suited
 
 
 def test_successors_features_are_those_of_the_true_successors():

@@ -21,7 +21,7 @@ IMPORTED = """
 torch:_foreach_norm torch:_foreach_lerp_ torch:_fused_adam_ torch:ops.aten._foreach_norm.Scalar
 torch:ops.aten.add_.Tensor._schema.is_mutable torch._inductor:standalone_compile torch._subclasses:FakeTensor
 torch._inductor.output_code:CompiledFxGraph.__call__ torch:Tensor._backward_hooks
-sys:_current_frames torch:_foreach_add_
+sys:_current_frames torch:_foreach_add_ torch:ops.mkldnn._linear_pointwise.default
 torch._dynamo torch.utils._pytree:tree_flatten torch.utils._pytree:tree_unflatten
 torch.utils._python_dispatch:TorchDispatchMode torch.utils._python_dispatch:_disable_current_modes
 torch.distributed._functional_collectives:all_reduce torch.distributed._functional_collectives:wait_tensor
