@@ -33,7 +33,8 @@ class Products(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         if name in PRODUCTS and name.endswith("mm") and onednn.is_quicker(*args[-2:]):  # As when compiled.
-            self.calls.append((onednn.product, args[-2:], {}))
+            stacks = (part.unsqueeze(0) if part.ndim == 2 else part for part in args[-2:])
+            self.calls += [(onednn.product, pair, {}) for pair in zip(*stacks, strict=True)]
         elif name in PRODUCTS:
             self.calls.append((func, args, kwargs or {}))
         return func(*args, **(kwargs or {}))
