@@ -31,6 +31,7 @@ from .data.collect.runners import Runners as Runners
 from .data.datasets.recording import record as record
 from .data.offline import OfflineDataModule as OfflineDataModule
 from .data.online import EnvDataModule as EnvDataModule
+from .envs.agents.options import Agents as Agents
 from .envs.tasks import Task as Task
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError

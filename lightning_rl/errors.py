@@ -52,6 +52,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[close[0]]}?" if close else ""
 
 
+def one_agent_only(what: str) -> ConfigError:
+    return ConfigError(f"{what} cannot be combined with several agents.")
+
+
 def missing_extra(what: str, extra: str) -> ConfigError:
     """Names the packages themselves, since a user who installed a wheel has no project folder."""
     from importlib import metadata

@@ -117,7 +117,9 @@ class Evaluation(RunCallback):
         if source := run.data.source:
             copies = copies_for(self._share(run), source, run.data.num_envs)
             timeout = run.data.timeout if self.background and self.cadence.enabled else None
-            self._evaluator = Evaluator(run.algorithm.policy, source, copies, timeout, run.data.sharing())
+            self._evaluator = Evaluator(
+                run.player(training=False), source, copies, timeout, run.data.sharing()
+            )
             if self._pending is not None:
                 self._evaluator.begin(self._job(run, source, *self._pending[:2]))
         if (
@@ -170,9 +172,9 @@ class Evaluation(RunCallback):
         if source is not None:
             copies = copies_for(self._share(run), source, run.data.num_envs)
             with closing(
-                Evaluator(run.algorithm.policy, source, copies, None, run.data.sharing())
+                Evaluator(run.player(training=False), source, copies, None, run.data.sharing())
             ) as evaluator:
-                job = self._job(run, source, step, weights_of(run.algorithm.policy))
+                job = self._job(run, source, step, weights_of(run.player(training=False)))
                 seed = run.data.own_seed(TESTING) if testing else job.play.seed
                 evaluator.begin(job._replace(play=job.play._replace(seed=seed), keep_rollouts=False))
                 played = self._collect(run, evaluator, step)[0]
@@ -203,7 +205,7 @@ class Evaluation(RunCallback):
                         EvaluationResult(clock.step, -losses[HELD_OUT_LOSS], [], metrics=losses)
                     )
                 return
-            job = self._job(run, source, clock.step, weights_of(algorithm.policy))
+            job = self._job(run, source, clock.step, weights_of(run.player(training=False)))
             self._pending = (
                 clock.step,
                 job.weights,
@@ -220,6 +222,8 @@ class Evaluation(RunCallback):
         (step, _, state), self._pending = self._pending, None
         with clock.timing("evaluate"):
             played, rollouts = self._collect(run, evaluator, step)
+        if run.roster is not None:
+            rollouts = list(map(run.roster.own_steps, rollouts))
         metrics = self._summary(run, played, "eval")
         self.step, self.score = step, metrics["eval/return"]
         self.scores = [metrics[f"task/{task.name}/eval_return"] for task in run.tasks]
@@ -265,7 +269,7 @@ class Evaluation(RunCallback):
         with drawing(run.algorithm, "videos", "a video") as folder:
             try:
                 path = folder / f"step_{run.clock.step:09d}.gif"
-                record_video(path, run.data.source, run.algorithm.policy, play, job.contexts)
+                record_video(path, run.data.source, run.player(training=False), play, job.contexts)
             except Exception as error:  # A renderer's trouble should not cost the run.
                 reason = error if isinstance(error, LightningRLError) else repr(error)
                 notices.warning(f"No videos will be recorded. {reason}")

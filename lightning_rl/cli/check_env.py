@@ -4,6 +4,7 @@ import argparse
 import json
 import shlex
 import sys
+import textwrap
 from typing import Any
 
 from lightning_rl.cli import program
@@ -86,9 +87,17 @@ def _describe(report: dict[str, Any], flags: dict[str, Any]) -> str:
 
     for found in report["findings"]:
         row(f"{found['level'].capitalize()}:", found["message"])
-    if spaces := report["spaces"]:
-        row("Observations:", spaces["observation"])
-        row("Actions:", spaces["action"] + ", masked" * spaces["masked"])
+    if report["spaces"]:
+        if agents := report.get("agents"):
+            row("Agents:", "take turns" if agents["turn_based"] else "act at once")
+        for name, spaces in (agents["policies"] if agents else {"": report["spaces"]}).items():
+            if name:
+                row(
+                    "Policy:",
+                    f"{name}, for {textwrap.shorten(', '.join(spaces['agents']), 80, placeholder=' …')}",
+                )
+            row("Observations:", spaces["observation"])
+            row("Actions:", spaces["action"] + ", masked" * spaces["masked"])
         row("Algorithms:", ", ".join(name for name, why in report["algorithms"].items() if why is None))
         for name, why in report["algorithms"].items():
             if why:

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from lightning_rl.cli.common.options import (
 )
 from lightning_rl.cli.common.parser import Parser, count, repeats, whole
 from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.config.layers import flag_value
 from lightning_rl.errors import ConfigError
 
 EPISODES, WATCHED_EPISODES = 20, 3
@@ -36,6 +38,13 @@ def parser() -> Parser:
     add("--max_steps", type=count, metavar="N", help="cut a longer episode; default: as in training")
     add("--task", metavar="NAME", help="play only this task; default: --eval.task, or else each")
     add("--context", type=whole, metavar="N", help="a meta-learner's steps per task; default: as in training")
+    add(
+        "--agents.opponents",
+        dest="opponents",
+        type=partial(flag_value, "agents.opponents"),
+        metavar="LIST",
+        help="for a run of self-play; default: as in training",
+    )
     acting = parser.add_mutually_exclusive_group().add_argument
     acting("--deterministic", action="store_true", help="take the most likely action")
     acting("--sampled", action="store_true", help="sample actions; default: as training evaluated")
@@ -85,11 +94,18 @@ def main(args: list[str]) -> None:
 
 
 def _evaluate(options: argparse.Namespace, uri: str) -> dict[str, Any]:
+    from lightning_rl.core.policy import Policy
     from lightning_rl.evaluation.stored_run import evaluate_run, source_for
     from lightning_rl.runs.loading import build_policy, load_checkpoint
 
     saved = load_checkpoint(options.run, options.checkpoint or "last", uri)
-    source, policy = source_for(saved, options), build_policy(saved, options.trust_code)
+    source = source_for(saved, options)
+    if "agents" in saved:
+        from lightning_rl.data.agents.stored import stored_team
+
+        policy: Policy = stored_team(saved, source, options.trust_code, uri)
+    else:
+        policy = build_policy(saved, options.trust_code)
     if policy.infers_task:
         from lightning_rl.algorithms.meta_awac.contexts import stored_contexts
 
@@ -126,6 +142,12 @@ def _describe(result: dict[str, Any]) -> str:
     ]
     if "success_rate" in metrics:
         lines.append(f"  Success: {metrics['success_rate']:.1%} of the episodes")
+    returns = {x.split("/")[1]: mean for x, mean in metrics.items() if x.startswith("policy/")}
+    if len(returns) > 1 and "wins" not in metrics:
+        lines.append(f"  Each:    {', '.join(f'{name} {mean:,.2f}' for name, mean in returns.items())}")
+    for prefix in (x.removesuffix("wins") for x in metrics if re.fullmatch("opponent/.*/wins", x)):
+        shares = ", ".join(f"{metrics[prefix + name]:.1%} {name}" for name in ("wins", "draws", "losses"))
+        lines.append(f"  Against {prefix.split('/')[1]}: {shares}")
     if result["tasks"]:
         lines.append(
             f"  Tasks:   {', '.join(f'{name} {mean:,.2f}' for name, mean in result['tasks'].items())}"

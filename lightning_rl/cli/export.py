@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_rl.cli.common.options import RUN_HELP, add_checkpoint_options, checkpoint_name
 from lightning_rl.cli.common.parser import Parser
 from lightning_rl.cli.common.results import Results, add_result_options, chatter_to_stderr
+from lightning_rl.envs.agents.options import as_name
 from lightning_rl.errors import ConfigError, LightningRLError
 from lightning_rl.runs import store
 from lightning_rl.runs.credentials import check_uri
@@ -25,6 +26,7 @@ def parser() -> Parser:
     add = parser.add_argument
     add("run", metavar="RUN", help=RUN_HELP)
     add_checkpoint_options(parser)
+    add("--agent", metavar="NAME", help="an agent or a policy, where the run learned several policies")
     add("--output", type=Path, metavar="FILE", help=f"a .onnx or .pt2 file; default: {DEFAULT_OUTPUT}")
     add("--register", metavar="NAME", help="add a version of this model to MLflow's registry")
     add_result_options(parser)
@@ -56,11 +58,13 @@ def main(args: list[str]) -> None:
         from lightning_rl.runs.loading import build_policy, load_checkpoint
 
         saved = load_checkpoint(options.run, options.checkpoint or "last", results.uri)
-        graph = PolicyGraph(build_policy(saved, options.trust_code))
+        graph = PolicyGraph(build_policy(saved, options.trust_code, agent=options.agent))
         suffixes = [options.output.suffix] if options.output else []
         exported = {x: export(graph, x) for x in {*suffixes, *([".onnx"] if options.register else [])}}
     about = {"checkpoint": which, "step": saved["step"], "env_steps": saved["env_steps"]}
     about["env"] = saved["config"]["data"].get("env")
+    if options.agent is not None:
+        about["agent"] = options.agent
     result = about | graph.describe() | {"output": None, "model_uri": None}
     result["max_error"] = max(file.max_error for file in exported.values())
     files = {}
@@ -71,7 +75,8 @@ def main(args: list[str]) -> None:
         except OSError as error:
             raise ConfigError(f"Cannot write {options.output}: {error.strerror}.") from error
         result["output"] = str(options.output)
-        files[f"exports/step_{saved['step']:09d}/{options.output.name}"] = content
+        of_agent = "" if options.agent is None else f"{as_name(options.agent) or 'agent'}/"
+        files[f"exports/step_{saved['step']:09d}/{of_agent}{options.output.name}"] = content
     try:
         if options.register:
             result["model_uri"] = _register(results, options, graph, exported[".onnx"].content, about)

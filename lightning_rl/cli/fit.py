@@ -69,6 +69,7 @@ Train an agent. The same command with the same --run_dir resumes it.
   --explore.bonus NAME          add curiosity: rnd, icm, episodic or landmarks; and --coverage.enabled true
   --goals.relabel future        learn from the goals that were reached (HER)
   --vae.latents N               act on the latents of a VAE that learns from replay
+  --agents.self_play true       in a PettingZoo environment; and --agents.policies, --agents.central_critic
   --extensions PATH             add an Extension of your own, and then its options: --extensions.help PATH
   --runners.count N             collect in this many processes; --runners.max_lag 1 lets them work ahead
   --runners.engine ray          run them on Ray; --runners.ray_address joins a cluster
@@ -302,6 +303,7 @@ def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
         data, policy = cli.datamodule.options, cli.model.policy
         code = (
             named_code(data)
+            or cli.datamodule.source.agents.code()
             or foreign_code(policy.describe())
             or (policy.infers_task and recipe_code(data["dataset"]))
         )

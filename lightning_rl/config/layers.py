@@ -17,7 +17,13 @@ from lightning_rl.errors import ConfigError
 DEFAULT_PRESET = "ppo/cartpole"
 DEFAULT_MODEL, DEFAULT_OFFLINE_MODEL = "PPO", "IQL"
 #: Options that hold whatever the user puts in them.
-FREE_FORM = ("data.env_kwargs", "model.encoder_kwargs", "model.critic_encoder_kwargs", "mlflow.tags")
+FREE_FORM = (
+    "data.env_kwargs",
+    "model.encoder_kwargs",
+    "model.critic_encoder_kwargs",
+    "mlflow.tags",
+    "agents.policies",
+)
 #: Data options that only make sense with the algorithm that they were written for.
 TIED_TO_MODEL = {
     "num_envs",
@@ -33,7 +39,7 @@ EXTENSIONS = "extensions"
 #: Flags that refer to the class named by the flag before them.
 CLASS_ARGUMENTS = ("trainer.callbacks.", "trainer.logger.")
 #: The headings besides `model`, and an option of each.
-SECTIONS = {"data": "env", "runners": "count", "trainer": "accelerator"}
+SECTIONS = {"data": "env", "runners": "count", "agents": "self_play", "trainer": "accelerator"}
 SECTIONS |= {key: section.example for key, section in CALLBACKS.items()}
 
 

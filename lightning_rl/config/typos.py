@@ -14,8 +14,9 @@ from lightning_rl.errors import PACKAGE, ConfigError, suggest
 TOP_LEVEL = ("seed", "steps", "run_dir", "init_from", "init_weights", "extensions", "threads")
 ONLINE, OFFLINE = "lightning_rl.data.online:EnvDataModule", "lightning_rl.data.offline:OfflineDataModule"
 #: Arguments that the command line fills from other options.
-LINKED = ("data.seed", "data.steps", "data.runners")
+LINKED = ("data.seed", "data.steps", "data.runners", "data.agents")
 RUNNERS = "lightning_rl.data.collect.runners:Runners"
+AGENTS = "lightning_rl.envs.agents.options:Agents"
 
 
 def no_such_option(name: str, known: Collection[str], algorithm: str) -> ConfigError:
@@ -37,7 +38,7 @@ def refuse_typos(config: dict[str, Any]) -> None:
     if (algorithm := config["model"]["class_path"]) not in ALGORITHMS:
         return
     owners = {key: section.callback for key, section in CALLBACKS.items()}
-    owners |= {"data": OFFLINE if is_offline(config) else ONLINE, "runners": RUNNERS}
+    owners |= {"data": OFFLINE if is_offline(config) else ONLINE, "runners": RUNNERS, "agents": AGENTS}
     owners["model"] = ALGORITHMS[algorithm]
     for name in flatten(config):
         section, option, *_ = [*name.split("."), ""]

@@ -64,6 +64,8 @@ class Algorithm(Lifecycle):
     needs: Needs
     #: Where `lr_schedule` ends, as a share of each rate.
     _final_lr_share = 0.0
+    #: For a partner: the algorithm that the trainer has. In a tuple, so that it is no child module.
+    _leader: tuple["Algorithm", ...] = ()
 
     def __init__(
         self,
@@ -225,16 +227,11 @@ class Algorithm(Lifecycle):
     def training_step(self, batch: Round, batch_idx: int) -> None:
         rollout, earlier = batch.rollout, self.clock.updates
         progress = min((self.clock.step - batch.steps) / self.clock.budget, 1.0)
+        roster = run_of(self.trainer).roster
         with self.clock.timing("update"):
-            self.anneal(progress)
-            for optimizer in self._every_optimizer() if self.lr_schedule != "constant" else ():
-                settle_rates(optimizer)
-            if self._modes:
-                self._learn_in_modes(batch, progress)
-            else:
-                self._learn_from(batch, progress)
-            self._share_buffers()
-            self._check_finite(self.meter.settle())
+            (self.learn_round if roster is None else roster.learn)(batch, progress)
+        if roster is not None:
+            roster.after_round()
         if rollout is None and self.clock.updates != earlier + batch.updates:
             raise TrainingError(
                 f"On a data set the budget counts updates, so {type(self).__name__}.update must call `learn` "
@@ -244,6 +241,17 @@ class Algorithm(Lifecycle):
         set_logging_step(self.trainer, self.clock.step)
         if self.clock.over:
             self.trainer.should_stop = True
+
+    def learn_round(self, batch: Round, progress: float) -> None:
+        self.anneal(progress)
+        for optimizer in self._every_optimizer() if self.lr_schedule != "constant" else ():
+            settle_rates(optimizer)
+        if self._modes:
+            self._learn_in_modes(batch, progress)
+        else:
+            self._learn_from(batch, progress)
+        self._share_buffers()
+        self._check_finite(self.meter.settle())
 
     def on_train_batch_end(self, *args: object) -> None:
         self._modes.rest()  # A callback may have called `train`.
@@ -264,7 +272,8 @@ class Algorithm(Lifecycle):
         return rollout
 
     def _every_optimizer(self) -> list[torch.optim.Optimizer]:
-        return [*self.trainer.optimizers, *(x for part in self._extensions.values() for x in part.optimizers)]
+        extensions = (self._leader[0] if self._leader else self)._extensions.values()
+        return [*self.trainer.optimizers, *(x for part in extensions for x in part.optimizers)]
 
     def _learn_from(self, batch: Round, progress: float) -> None:
         if batch.replay is None:

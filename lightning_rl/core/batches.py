@@ -28,6 +28,10 @@ class Episode:
     task: int | None = None
     #: `info`'s `is_success` or `success` at its last step; None if none of its steps had either.
     success: float | None = None
+    #: With several agents, an episode is a game: the mean return of each policy's agents, by its name.
+    returns: dict[str, float] = field(default_factory=dict)
+    #: In an evaluation of self-play: whom the game was against.
+    opponent: str | None = None
 
 
 @dataclass
@@ -221,8 +225,10 @@ class Round:
     """
 
     def __init__(self, rollout: Rollout | None, replay: BatchSource | None, updates: int = 0) -> None:
-        #: These two are this rank's own. The rest is about all ranks together.
+        #: These three are this rank's own. The rest is about all ranks together.
         self.rollout, self.replay = rollout, replay
+        #: Where several policies learn, `rollout` is the first one's, and these are the others'.
+        self.others: Sequence[Rollout] = ()
         self.steps, self.total_reward = 0, 0.0
         self.episodes: list[Episode] = []
         #: The steps of this round that come after the warm-up.

@@ -228,6 +228,8 @@ class Lifecycle(Reporting):
         run, checkpoint["config"] = run_of(self.trainer), self.describe_run()
         checkpoint["add_ons"] = [key for key in CALLBACKS if key in run.add_ons]
         run.data.stamp(checkpoint)
+        if run.roster is not None:
+            checkpoint["agents"] = run.roster.describe()
         checkpoint["meter"] = self.meter.state_dict()
         checkpoint["unreported"] = {name: (at, float(x)) for name, (at, x) in self._unreported.items()}
         to_stored_keys(checkpoint, run.data, callbacks_of(self.trainer))

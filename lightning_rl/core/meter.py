@@ -1,6 +1,7 @@
 """Means of per-update metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,14 +14,24 @@ class Meter:
     def __init__(self) -> None:
         self._pending: dict[str, list[Tensor]] = {}
         self._totals: dict[str, tuple[float, int]] = {}
+        self._prefix = ""
+
+    @contextmanager
+    def under(self, prefix: str) -> Iterator[None]:
+        """For a while, put a prefix before the names that are added."""
+        self._prefix = prefix
+        try:
+            yield
+        finally:
+            self._prefix = ""
 
     def add(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Count values into the means that are logged next."""
         for name, value in metrics.items():
             if isinstance(value, Tensor):
-                self._pending.setdefault(name, []).append(value)
+                self._pending.setdefault(self._prefix + name, []).append(value)
             else:
-                self._count(name, value, 1)
+                self._count(self._prefix + name, value, 1)
 
     def _count(self, name: str, total: float, count: int) -> None:
         earlier_total, earlier_count = self._totals.get(name, (0.0, 0))

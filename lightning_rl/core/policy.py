@@ -42,6 +42,8 @@ class Policy(KeepsArguments, Perception):
     recorded: tuple[str, ...] = ()
     #: Whether it is a meta-learner's, which must be given a task's context before it plays.
     infers_task = False
+    #: Whether its acting is compiled in a run that compiles.
+    compiles = True
 
     def __init__(
         self,

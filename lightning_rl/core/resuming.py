@@ -15,6 +15,7 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.imports import import_object
 
 FIXED = {"seed", "model", "init_from", "init_weights", "mlflow.experiment", "runners.count", "eval.task"}
+FIXED_FOR_AGENTS = {"policies", "central_critic", "self_play", "pool_size"}
 # These two step the same adapters, so a run can move between them.
 INTERCHANGEABLE = {"in_process", "subprocess"}
 # Sections that act only through further training.
@@ -23,6 +24,7 @@ LEARNING = {
     "model",
     "data",
     "runners",
+    "agents",
     "extensions",
     *(key for key, part in CALLBACKS.items() if part.learning),
 }
@@ -60,6 +62,8 @@ def _is_fixed(name: str, old: Any, new: Any, in_model: Collection[str], adjustab
         return {old, new} != INTERCHANGEABLE
     if section == "data":
         return option not in adjustable
+    if section == "agents":
+        return option in FIXED_FOR_AGENTS
     if section == "extensions":
         was, now = ([last_name(entry["class_path"]) for entry in listed] for listed in (old, new))
         kinds = [import_object(entry["class_path"]) for entry in new if "<" not in entry["class_path"]]

@@ -20,6 +20,7 @@ from lightning_rl.spaces import Spaces
 
 if TYPE_CHECKING:
     from lightning_rl.core.algorithm import Algorithm
+    from lightning_rl.core.policy import Policy
 
 P = ParamSpec("P")
 Score = Literal["return", "success_rate"]
@@ -165,6 +166,24 @@ class LatentSpace(Protocol):
         """Latents from the prior."""
 
 
+class Roster(Protocol):
+    """The policies of several agents."""
+
+    def player(self, training: bool) -> "Policy":
+        """All of them as one, for training or for evaluation."""
+
+    def own_steps(self, joint: Rollout) -> Rollout:
+        """What the algorithm's policy did in an evaluation's games."""
+
+    def learn(self, batch: Round, progress: float) -> None:
+        """Have each learning policy make its updates."""
+
+    def after_round(self) -> None: ...
+
+    def describe(self) -> dict[str, Any]:
+        """Their part of every checkpoint."""
+
+
 @dataclass(eq=False)
 class Run:
     """Callbacks offer and subscribe in `setup`. From `ready` on, they may rely on what the others offered."""
@@ -188,6 +207,7 @@ class Run:
     evaluation: Evaluating | None = None
     criterion: Criterion | None = None
     latent_space: LatentSpace | None = None
+    roster: Roster | None = None
     #: The option of the one callback that chooses among the tasks.
     tasks_claimed_by: str = ""
     #: The sections that change what is learned, and that a resumed run therefore cannot turn off.
@@ -211,6 +231,10 @@ class Run:
     built: bool = False
     #: The evaluation that Lightning's validation hooks are being told of.
     validating: EvaluationResult | None = None
+
+    def player(self, training: bool) -> "Policy":
+        """What a collector plays."""
+        return self.algorithm.policy if self.roster is None else self.roster.player(training)
 
     @property
     def knows_success(self) -> bool:

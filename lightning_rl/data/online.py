@@ -14,10 +14,12 @@ import torch
 
 from lightning_rl.config.schema import MAX_ROWS, Count, Finite, Positive, Proportion, Whole, at_most
 from lightning_rl.core.algorithm import Algorithm
-from lightning_rl.core.batches import ReplayNeeds, Round
+from lightning_rl.core.batches import ReplayNeeds, Rollout, Round
 from lightning_rl.core.memory import Part
 from lightning_rl.core.randomness import own_randomness
 from lightning_rl.core.run import Run, Sharing
+from lightning_rl.data.agents.refusals import check_agents, check_extensions
+from lightning_rl.data.agents.roster import Roster, enlist
 from lightning_rl.data.collect.collector import BYTES_PER_STEP, Collector
 from lightning_rl.data.collect.runners import RunnerPool, Runners
 from lightning_rl.data.datasets.prefill import Prefilled, open_prefill
@@ -29,12 +31,21 @@ from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.data.rounds import RoundDataModule, Rounds, Seed, round_sizes
 from lightning_rl.data.task_setting import TaskSetting
 from lightning_rl.envs.adapters.opening import as_batch, is_single, open_batch, open_spaces
+from lightning_rl.envs.agents.options import Agents
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import DATASET, GLOBALS, REPLAY, TRAINING, seed_globals
 from lightning_rl.envs.source import Autoreset, Vectorization
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.errors import CheckpointError, ConfigError, RunnerLost, TrainingError, notice_once, notices
+from lightning_rl.errors import (
+    CheckpointError,
+    ConfigError,
+    RunnerLost,
+    TrainingError,
+    notice_once,
+    notices,
+    one_agent_only,
+)
 from lightning_rl.runs.folder import SEGMENTS, RunFolder
 from lightning_rl.spaces import Spaces
 
@@ -81,6 +92,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         random_ages: Start a simulator's episodes at random ages, so that their time limits do not coincide.
         single_instance: Evaluate in the training copies, and never try to make the environment again.
         columns: Which arrays or columns of the `prefill` hold what, as for `OfflineDataModule`.
+        agents: Who plays the agents of a PettingZoo environment.
     """
 
     adjustable_options = frozenset(
@@ -121,6 +133,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         random_ages: bool = False,
         single_instance: bool = False,
         columns: dict[str, Any] | None = None,
+        agents: Agents | None = None,
     ) -> None:
         super().__init__(EnvDataModule, arguments := dict(locals()), offline=False)
         if rollout_steps and rollout_episodes:
@@ -136,6 +149,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self.replay: Replay | SequenceReplay | None = None
         self.collector: Collector | RunnerPool | None = None
         self.prefill: Sampler | None = None
+        self._roster: Roster | None = None
         self._probed: EnvBatch | None = None
         self._prefill_name = prefill
         self._saved: dict[str, Any] | None = None
@@ -155,7 +169,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             self._probed = envs
         else:
             envs.close()
-        return envs.spaces.has_images or torch.device(envs.device).type == "cuda"
+        seen = [envs.spaces] if envs.seating is None else [side.spaces for side in envs.seating.learners]
+        return any(spaces.has_images for spaces in seen) or torch.device(envs.device).type == "cuda"
 
     def _plan_shares(self, algorithm: Algorithm) -> list[int]:
         count, usual = self.runners.count or 1, 1 if self.source.lifelong else algorithm.needs.num_envs
@@ -189,7 +204,11 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             notice_once("--data.random_ages has no effect without a batched simulator.")
         if envs.num_envs != self._shares[0]:  # The user's own batch keeps its size, in every runner.
             self._shares = [envs.num_envs] * count
-        self.spaces, self.num_envs = envs.spaces.with_images(algorithm.images_option), sum(self._shares)
+        if envs.seating is not None:
+            check_agents(algorithm, envs.seating, self.agents, options)
+        self._roster = roster = enlist(self.current_run, envs.seating, self.agents)
+        own = envs.spaces if roster is None else roster.lead.spaces
+        self.spaces, self.num_envs = own.with_images(algorithm.images_option), sum(self._shares)
         if options["num_envs"] not in (None, self.num_envs):
             raise ConfigError(
                 f"--data.num_envs is {options['num_envs']}, but {self.source.name} has {self.num_envs}."
@@ -202,7 +221,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self.rollout_steps = options["rollout_steps"] or default_steps
         regular = envs.always_valid and not self.runners.count
         self.round_steps = regular * self.rollout_steps * self.num_envs * self.clock.ranks.size or 1
-        self._count_rollouts()
+        self._count_rollouts(envs.spaces)
         self.warmup_steps, self.replay = 0, None
         if needs.replay is not None:
             self._open_replay(algorithm, needs.replay, self._device)
@@ -212,10 +231,10 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         part = Part(count * bytes_each, f"{count:,} environments", "--data.num_envs")
         self.current_run.memory.add("environments", part)
 
-    def _count_rollouts(self) -> None:
+    def _count_rollouts(self, spaces: Spaces) -> None:
         """Observations and their successors, as they come and stacked; and each step's own tensors."""
         steps, rounds = self.rollout_steps, 1 + self.runners.max_lag
-        row = 4 * (self.spaces.frame_bytes + 4 * self.spaces.action_size + 8)
+        row = 4 * (spaces.frame_bytes + 4 * spaces.action_size + 8)
         size = rounds * steps * (self.num_envs * row + BYTES_PER_STEP)
         what = f"rollouts of {steps:,} steps in {self.num_envs:,} environments"
         self.current_run.memory.add("rollouts", Part(size, what, "--data.rollout_steps or --data.num_envs"))
@@ -241,7 +260,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             self.spaces,
             needs,
             options["buffer_size"],
-            self.num_envs,
+            self.num_envs * (self._roster.lead.size if self._roster else 1),
             algorithm.frame_stack,
             device=device
             if options["buffer_device"] == "model"
@@ -282,11 +301,14 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             if saved is None:
                 for part in algorithm.perceptions():
                     self.prefill.measure(part.preprocess)
+        if self._roster is not None:
+            check_extensions(algorithm, self._roster.seating)
         assert self.envs is not None
+        policy = self.current_run.player(training=True)
         if self.runners.count:
-            self.collector = RunnerPool(self.source, self._shares, self.runners, algorithm)
+            self.collector = RunnerPool(self.source, self._shares, self.runners, algorithm, policy)
         else:
-            self.collector = Collector(self.envs, algorithm.policy, algorithm.compile_update)
+            self.collector = Collector(self.envs, policy, algorithm.compile_update)
         try:
             lost = self.collector.start(self.own_seed(TRAINING), self.task_mix, saved)
         except TrainingError as error:
@@ -347,6 +369,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         with clock.timing("collect"):
             batch = self._collect(self.collector)
             clock.env_steps += batch.steps
+            for own in () if self._roster is None else self._roster.share_out(batch):
+                self._clip(own)
             if self.replay is not None and batch.rollout is not None:
                 if (begun := batch.rollout.first.numpy(force=True)[0]).any():
                     # A replaced runner or a failed restore abandons episodes without ending them.
@@ -355,7 +379,18 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         if self.prefill is not None and isinstance(self.replay, Replay):
             batch.replay = Prefilled(self.replay, self.prefill, self.options["prefill_share"])
         batch.earning_steps = max(clock.env_steps - max(before, self._emptied_at + self.warmup_steps), 0)
+        # An agent that seldom acts may not have a sequence yet.
+        if (
+            self._roster
+            and isinstance(self.replay, SequenceReplay)
+            and clock.ranks.any(not self.replay.ready)
+        ):
+            batch.earning_steps = 0
         return batch
+
+    def _clip(self, rollout: Rollout) -> None:
+        if self.reward_clip:
+            rollout.reward.clamp_(-self.reward_clip, self.reward_clip)
 
     def _collect(self, collector: Collector | RunnerPool) -> Round:
         """This rank's rollout, with what all ranks did. If any failed, all raise its error."""
@@ -370,8 +405,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             located = self._locate(error, collector.steps_taken)
             ranks.gather(located)
             raise located from error
-        if self.reward_clip:
-            rollout.reward.clamp_(-self.reward_clip, self.reward_clip)
+        self._clip(rollout)
         batch = Round(rollout, self.replay)
         offset = ranks.rank * self.num_envs
         episodes = [replace(e, env=e.env + offset) for e in rollout.episodes] if offset else rollout.episodes
@@ -482,4 +516,6 @@ def collecting(run: Run, option: str) -> EnvDataModule:
     """For a part that needs the replay, or chooses what is collected. `option` is what turned it on."""
     if not isinstance(run.data, EnvDataModule):
         raise collects_nothing(option)
+    if run.roster is not None:
+        raise one_agent_only(option)
     return run.data

@@ -20,6 +20,7 @@ from lightning_rl.core.run import DataSource, Run, Sharing
 from lightning_rl.core.trainer import check_ranks, check_trainer, equip, leave_mps, trial_rounds
 from lightning_rl.data.collect.runners import Runners
 from lightning_rl.data.datasets.table import Table
+from lightning_rl.envs.agents.options import Agents
 from lightning_rl.envs.seeding import derive_seed, seed_globals
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError, notice_once, notices
@@ -49,7 +50,7 @@ class RoundDataModule(LightningDataModule):
     def __init__(self, kind: type, arguments: dict[str, Any], offline: bool) -> None:
         super().__init__()
         self.kind, self.seeded = kind, arguments["seed"] is not None
-        given = {name: arguments[name] for name in options_of(kind) if name != "runners"}
+        given = {name: arguments[name] for name in options_of(kind) if name not in ("runners", "agents")}
         check_options(kind, "", {name: given[name] for name in ("seed", "steps")})
         check_options(kind, "data", given)
         # Not `save_hyperparameters`, which would put a factory in the checkpoint as a pickle.
@@ -57,6 +58,7 @@ class RoundDataModule(LightningDataModule):
             kind, "data", {name: x for name, x in given.items() if name not in options_of(EnvSource)}
         )
         self.runners: Runners = arguments.get("runners") or Runners()
+        self.agents: Agents = arguments.get("agents") or Agents()
         self.timeout, self.clock = self.runners.timeout, Clock(int(given["steps"]), offline=offline)
         self._weights_only, self._set_up_by = False, 0
         self._saved_rng: dict[str, Any] | None = None
@@ -154,7 +156,7 @@ class RoundDataModule(LightningDataModule):
 
     def describe(self) -> dict[str, Any]:
         data = {name: value for name, value in self.options.items() if name not in ("seed", "steps")}
-        return {"data": data, "runners": asdict(self.runners)}
+        return {"data": data, "runners": asdict(self.runners), "agents": self.agents.describe()}
 
     def dataset(self) -> dict[str, Any] | None:
         if (table := self.table) is None:

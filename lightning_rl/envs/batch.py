@@ -13,6 +13,8 @@ if TYPE_CHECKING:  # An environment's own process imports this, and needs no tor
     import torch
     from torch import Tensor
 
+    from lightning_rl.envs.agents.seating import Seating
+
 Array = TypeVar("Array")
 
 
@@ -70,6 +72,8 @@ class EnvBatch(abc.ABC):
     #: A mask that the environment has, and that this adapter cannot reach; and what to do about it.
     unread_mask: str | None = None
     frames_per_second: float = 30
+    #: Where each row is a game of several agents: how they lie in the spaces.
+    seating: "Seating | None" = None
     _seed = 0
 
     @abc.abstractmethod

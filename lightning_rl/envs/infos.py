@@ -15,6 +15,8 @@ from lightning_rl.envs.reading import END_REASON, LOG_PREFIX, Arrays
 SUCCESS = f"{LOG_PREFIX}lightning_rl.success"
 #: The prefix of numbers that are carried to `Rollout.carried`, in the order of their names, and not logged.
 CARRIED = f"{LOG_PREFIX}lightning_rl.carried."
+#: With several agents: the prefix of what a step adds to the mean return of one policy's agents.
+RETURN_OF = f"{LOG_PREFIX}lightning_rl.return_of."
 #: Gymnasium-Robotics and Stable-Baselines3 use the first; Meta-World, ManiSkill and TorchRL the second.
 SUCCESS_KEYS = ("is_success", "success")
 #: What a vector environment adds about the step before a reset.

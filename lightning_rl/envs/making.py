@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import importlib.util
 import inspect
 import sys
 import warnings
@@ -52,6 +53,9 @@ def resolve(env: str | Factory) -> str | Factory:
     if not isinstance(env, str):
         raise ConfigError("Pass an id, or a function that makes the environment: each copy must be its own.")
     module_name, _, name = env.rpartition(":")
+    package = (module_name or name).partition(".")[0]
+    if package in ("pettingzoo", "mpe2") and importlib.util.find_spec(package) is None:
+        raise missing_extra(env, "pettingzoo")
     module = import_module(module_name) if module_name else None
     for prefix, (package, extra) in FAMILIES.items():
         if name.startswith(prefix) or (extra == "atari" and "NoFrameskip-" in name):

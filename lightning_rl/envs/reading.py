@@ -159,24 +159,23 @@ def _read_leaf(leaf: Leaf, part: ArrayLike, batch: tuple[int, ...]) -> np.ndarra
     return stored
 
 
-def check_values(spaces: Spaces, arrays: Arrays) -> None:
+def check_values(spaces: Spaces, arrays: Arrays, whose: str = "") -> None:
     """Refuse a batch with a NaN, an infinity or a discrete value outside its space."""
     for leaf in spaces.inputs:
         array = arrays[leaf.name]
         if leaf.kind == "discrete":
-            check_all(
-                (array >= leaf.low) & (array <= leaf.high), array, label(leaf.path), " outside its space"
-            )
+            within = (array >= leaf.low) & (array <= leaf.high)
+            check_all(within, array, label(leaf.path), " outside its space", whose)
         elif (
             array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size
         ):  # `all` is slower.
-            check_all(np.isfinite(array), array, label(leaf.path))
+            check_all(np.isfinite(array), array, label(leaf.path), whose=whose)
 
 
-def check_all(good: np.ndarray, values: np.ndarray, what: str, why: str = "") -> None:
+def check_all(good: np.ndarray, values: np.ndarray, what: str, why: str = "", whose: str = "") -> None:
     if not good.all():
         where = tuple(np.argwhere(~good)[0])
-        raise EnvironmentFault(f"the {what} of copy {where[0]} holds {values[where]}{why}")
+        raise EnvironmentFault(f"the {what} of {whose or f'copy {where[0]}'} holds {values[where]}{why}")
 
 
 def has_options(spaces: Spaces, mask: np.ndarray) -> np.ndarray:

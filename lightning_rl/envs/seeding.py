@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 SEEDS = 2**30
 # The streams of a seed. A changed number changes what every seed gives.
 TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE, DATASET, CONTEXT, TESTING = range(8)
-REPORTING, RECORDING, SPACES = 100, 2000, 3000
+REPORTING, RECORDING, SPACES, RATING = 100, 2000, 3000, 4000
 
 
 def derive_seed(*keys: int) -> int:
@@ -25,7 +25,7 @@ def derive_seed(*keys: int) -> int:
 
 def seed_spaces(env: "gym.Env", seed: int) -> None:
     """An environment may draw from its own spaces, as for a random opponent, which `reset` does not seed."""
-    spaces = (
+    spaces = vars(env).get("agents_spaces") or (
         getattr(x, f"{kind}_space", None) for x in (env, env.unwrapped) for kind in ("observation", "action")
     )
     for place, space in enumerate({id(space): space for space in spaces if space is not None}.values()):

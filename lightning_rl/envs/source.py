@@ -19,11 +19,16 @@ from lightning_rl.config.schema import (
 )
 from lightning_rl.envs import making
 from lightning_rl.envs.adapters.envpool import make_pool
+from lightning_rl.envs.agents.games import is_pettingzoo, open_game
+from lightning_rl.envs.agents.joint import JointEnv
+from lightning_rl.envs.agents.options import Agents
+from lightning_rl.envs.agents.seating import seat
 from lightning_rl.envs.making import make_native
+from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.scores import mark_listed
 from lightning_rl.envs.tasks import Task, TaskMix, read_tasks
 from lightning_rl.envs.variants import ShowTask
-from lightning_rl.errors import ConfigError
+from lightning_rl.errors import ConfigError, one_agent_only
 from lightning_rl.imports import plain
 from lightning_rl.spaces import Spaces
 from lightning_rl.spaces.bounds import narrowed
@@ -54,6 +59,7 @@ class EnvSource:
     action_bounds: Positive | tuple[Finite, Finite] | None = None
     autoreset: Autoreset | None = None
     random_ages: bool = False
+    agents: Agents = field(default_factory=Agents)
     #: What the weights that will act here were trained on, if they exist already.
     like: Spaces | None = field(default=None, compare=False)
 
@@ -115,7 +121,27 @@ class EnvSource:
             kwargs = {"num_envs": num_envs} | kwargs if making.accepts(target, "num_envs") else kwargs
         inner = making.construct(self.name, lambda: making.call_with_copies(build, *args, **kwargs))
         mark_listed(env := making.apply_wrappers(inner, self.wrappers), inner)
+        if is_pettingzoo(env):
+            return making.construct(self.name, lambda: self._as_one(env))
+        if changed := self.agents.changed():
+            raise ConfigError(
+                f"--agents.{changed[0]} needs a PettingZoo environment, and {self.name} is not one."
+            )
         return ShowTask(env, len(self.tasks)) if self.task_id and isinstance(env, gym.Env) else env
+
+    def _as_one(self, env: Any) -> JointEnv:
+        refused = {"tasks": self.tasks, "lifelong": self.lifelong, "raw_returns": self.raw_returns}
+        refused["action_repeat"] = self.action_repeat > 1
+        if option := next(filter(refused.get, refused), None):
+            raise one_agent_only(f"--data.{option}")
+        try:
+            game = open_game(env, self.agents.central_critic)
+        except EnvironmentFault as error:
+            raise ConfigError(f"Cannot make {self.name}: {error}.") from error
+        seating = seat(game, self.agents, self.action_masks, self.bounded)
+        if self.action_bounds is not None and not any(side.own.continuous for side in seating.sides):
+            raise ConfigError("--data.action_bounds needs continuous actions, and no agent has any.")
+        return JointEnv(game, seating, tuple(self.info_keys))
 
     def make_task(self, task: Task) -> gym.Env:
         """One environment built with a task's id and arguments. Its attributes are not yet changed."""
@@ -143,5 +169,5 @@ class EnvSource:
 ENV_OPTIONS = [
     x
     for x in options_of(EnvSource)
-    if x not in ("time_limit_jitter", "lifelong", "only_task", "random_ages", "like")
+    if x not in ("time_limit_jitter", "lifelong", "only_task", "random_ages", "agents", "like")
 ]

@@ -9,10 +9,12 @@ from typing import Any
 
 from lightning_rl.config.registry import AGENTS, ALGORITHMS
 from lightning_rl.core.batches import Episode
+from lightning_rl.core.policy import Policy
 from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.collect.episodes import count_ends
 from lightning_rl.data.collect.whole_episodes import CUT, MAX_EPISODE_STEPS, Play, frozen_collector
 from lightning_rl.envs.adapters.opening import Opener, as_batch, is_single, open_batch, opened
+from lightning_rl.envs.agents.joint import JointEnv
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.check.contract import Finding, check_contract, check_rendering, finding
 from lightning_rl.envs.check.resume import check_resume
@@ -20,6 +22,8 @@ from lightning_rl.envs.check.speed import recommend, time_envs, time_layouts
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.evaluation.playing import play_tasks
 from lightning_rl.policies.random import RandomPolicy
+from lightning_rl.policies.team import Team
+from lightning_rl.spaces import Spaces
 
 RESUME_STEPS = 400
 #: The random policy may play this many times as long as one speed measurement.
@@ -36,7 +40,8 @@ def examine(source: EnvSource, options: argparse.Namespace) -> dict[str, Any]:
     report["startup_seconds"] = time.perf_counter() - start
     if single := is_single(env):
         with contextlib.closing(env):
-            findings += check_contract(env, source.action_masks, 4 * options.seconds)
+            if not isinstance(env, JointEnv):  # That one checks each agent's values at every step.
+                findings += check_contract(env, source.action_masks, 4 * options.seconds)
     try:
         with contextlib.ExitStack() as cleanup:
             envs = open_batch(source, 1) if single else as_batch(source, env, 1)
@@ -66,17 +71,15 @@ def _try_training_parts(
 ) -> None:
     """Fill in `report` step by step, so that a failure keeps what was learned before it."""
 
-    spaces = envs.spaces
+    sides = envs.seating.sides if envs.seating else []
+    every = [side.own for side in sides] or [envs.spaces]
     opener: Opener = (lambda *_: contextlib.nullcontext(envs)) if envs.resident else opened
-    report["spaces"] = {
-        "observation": " ".join(str(spaces.observation.space).split()),
-        "action": " ".join(str(spaces.action.space).split()),
-        "masked": spaces.masked,
-    }
-    report["algorithms"] = {
-        name: pkgutil.resolve_name(ALGORITHMS[name]).refusal(spaces) for name in AGENTS if name in ALGORITHMS
-    }
-    for name in spaces.observation.skipped:
+    report["spaces"] = _describe(every[0])
+    if envs.seating:
+        policies = {x.name: {"agents": list(map(str, x.agents))} | _describe(x.own) for x in sides}
+        report["agents"] = {"turn_based": envs.seating.turn_based, "policies": policies}
+    report["algorithms"] = {name: _refusal(name, every) for name in AGENTS if name in ALGORITHMS}
+    for name in dict.fromkeys(name for spaces in every for name in spaces.observation.skipped):
         findings.append(Finding("warning", f"The agent does not see text, so it ignores {name}."))
 
     if envs.resident:
@@ -99,8 +102,30 @@ def _try_training_parts(
             f"No episode ended within {random['length']:,.0f} steps. If none does, set --data.time_limit."
         )
         findings.append(Finding("warning", message))
-    if random["min"] == random["max"] == 0:
+    if random["min"] == random["max"] == 0 and not sides:  # The mean of a zero-sum game always is.
         findings.append(Finding("warning", "Every random episode scored 0, so exploration may be hard."))
+
+
+def _describe(spaces: Spaces) -> dict[str, Any]:
+    return {
+        "observation": " ".join(str(spaces.observation.space).split()),
+        "action": " ".join(str(spaces.action.space).split()),
+        "masked": spaces.masked,
+    }
+
+
+def _refusal(name: str, every: list[Spaces]) -> str | None:
+    """`every` has the spaces of each policy."""
+    kind = pkgutil.resolve_name(ALGORITHMS[name])
+    if len(every) > 1 and kind().needs.replay is not None:
+        return "it learns only one policy. Use PPO."
+    return next(filter(None, map(kind.refusal, every)), None)
+
+
+def _random_policy(envs: EnvBatch) -> Policy:
+    if envs.seating is None:
+        return RandomPolicy(envs.spaces)
+    return Team(envs.seating, {side.name: RandomPolicy(side.own) for side in envs.seating.sides})
 
 
 def _play_randomly(
@@ -111,7 +136,7 @@ def _play_randomly(
     max_steps = max(1, min(MAX_EPISODE_STEPS, int(rate * seconds)))
     with contextlib.ExitStack() as cleanup:
         policy, at_once = (
-            RandomPolicy(envs.spaces),
+            _random_policy(envs),
             min(options.episodes, envs.num_envs) if envs.resident else 1,
         )
         if envs.resident:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -24,6 +25,7 @@ from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
 from lightning_rl.errors import notice_once
 from lightning_rl.evaluation.video import Video
+from lightning_rl.policies.team import Team
 
 
 def copies_for(episodes: int, source: EnvSource, training_copies: int) -> int:
@@ -48,17 +50,21 @@ def play_tasks(
     keep: Callable[[Rollout], None] | None = None,
     on_step: Callable[[], None] | None = None,
 ) -> list[Episode]:
-    """Each mix gets all the episodes, on the same seeds. A meta-learner is first shown the mix's context."""
-    played = []
+    """Each mix, or each opponent, gets all the episodes, on the same seeds.
+
+    A meta-learner is first shown the mix's context.
+    """
+    played, opponents = [], collector.policy.opponents if isinstance(collector.policy, Team) else None
     for place, mix in enumerate(mixes):
         collector.assign(mix)
         if contexts:
             collector.policy.condition(contexts[place])
-        with own_randomness(play.seed):
-            for episodes, wave in play_waves(collector, play, keep is not None, on_step):
-                played += episodes
-                if keep is not None and wave is not None:
-                    keep(wave)
+        for opponent in opponents.each_alone() if opponents else [None]:
+            with own_randomness(play.seed):
+                for episodes, wave in play_waves(collector, play, keep is not None, on_step):
+                    played += [replace(episode, opponent=opponent) for episode in episodes]
+                    if keep is not None and wave is not None:
+                        keep(wave)
     return played
 
 

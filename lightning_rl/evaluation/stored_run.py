@@ -14,6 +14,7 @@ from lightning_rl.core.batches import Transitions
 from lightning_rl.core.policy import Policy
 from lightning_rl.data.collect.episodes import by_task, mean_return, summarize
 from lightning_rl.data.collect.whole_episodes import CUT, MAX_COPIES, MAX_EPISODE_STEPS, Play
+from lightning_rl.envs.agents.options import Agents
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import read_tasks
@@ -31,7 +32,22 @@ def source_for(saved: dict[str, Any], options: argparse.Namespace) -> EnvSource:
     trained = saved["config"].get("eval") or {}
     only = options.task or (None if "data.tasks" in options.overrides else trained.get("task"))
     _check_tasks(source, data.get("tasks") or [], options.overrides)
-    return dataclasses.replace(source, only_task=None if only is None else str(only))
+    return dataclasses.replace(
+        source, only_task=None if only is None else str(only), agents=_agents_for(saved, options)
+    )
+
+
+def _agents_for(saved: dict[str, Any], options: argparse.Namespace) -> Agents:
+    """A stored policy takes an agent's own observation, so no state is read for a critic."""
+    given = (saved["config"].get("agents") or {}) | {"central_critic": False}
+    if options.opponents is not None and not given.get("self_play"):
+        raise ConfigError("--agents.opponents is for a run of --agents.self_play, and this is not one.")
+    stored = Agents(**given | ({} if options.opponents is None else {"opponents": None}))
+    if not options.trust_code and (code := [path for paths in stored.code().values() for path in paths]):
+        raise ConfigError(
+            f"This checkpoint names code to import: {', '.join(code)}. If you trust it, pass --trust_code."
+        )
+    return stored if options.opponents is None else dataclasses.replace(stored, opponents=options.opponents)
 
 
 def evaluate_run(
@@ -63,7 +79,12 @@ def evaluate_run(
         "env_steps": saved["env_steps"],
         "env": source.name,
         "overrides": flatten(options.overrides)
-        | {name: x for name in ("task", "context", "max_steps") if (x := vars(options)[name]) is not None},
+        | {name: x for name in ("task", "context", "max_steps") if (x := vars(options)[name]) is not None}
+        | (
+            {}
+            if options.opponents is None
+            else {"opponents": "+".join(x.name for x in source.agents.fixed_opponents())}
+        ),
         "deterministic": deterministic,
         "seed": options.seed,
         "episodes": len(played),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_rl.config.schema import NonNegative, Positive, Proportion, check_options
 from lightning_rl.core.policy import Policy
+from lightning_rl.envs.making import accepts
 from lightning_rl.envs.reading import fault_from, masks_as_given
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.functional.tensors import Observation, State
@@ -99,6 +100,8 @@ class BehaviourPolicy(Policy):
         self.function: Any = None
         if self.trained is None and chosen != RANDOM:
             self.function = import_object(chosen) if isinstance(chosen, str) else chosen
+        #: A mask that is not in the observation goes to a function with an argument of its name.
+        self._takes_mask = spaces.masked and not spaces.mask_leaves and accepts(self.function, MASK)
 
     def initial_state(self, batch: int) -> State:
         state = {} if self.trained is None else self.trained.initial_state(batch)
@@ -124,8 +127,12 @@ class BehaviourPolicy(Policy):
     def _ask(self, obs: Observation, count: int) -> Tensor:
         rows = (raw_leaves(self.spaces, {k: v[env] for k, v in obs.items()}) for env in range(count))
         shown = [nest(self.spaces.observation.space, row) for row in rows]
+        beside: list[dict[str, Any]] = [{}] * count
+        if self._takes_mask:
+            beside = [{MASK: mask} for mask in masks_as_given(self.spaces, obs[MASK].numpy())[MASK]]
         try:
-            leaves = zip(*(self.spaces.action.flatten(self.function(one)) for one in shown), strict=True)
+            chosen = (self.function(one, **more) for one, more in zip(shown, beside, strict=True))
+            leaves = zip(*map(self.spaces.action.flatten, chosen), strict=True)
             return self.action_map.invert([torch.from_numpy(np.array(leaf, float)) for leaf in leaves])
         except Exception as error:
             raise ConfigError(

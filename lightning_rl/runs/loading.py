@@ -104,9 +104,40 @@ def _find(given: Mapping[str, Any], trust_code: bool, model: str, path: str) -> 
         raise ConfigError(f"{error} If it has moved, use load_policy(RUN, classes=[{name}]).") from error
 
 
-def build_policy(saved: dict[str, Any], trust_code: bool = False, classes: Classes = ()) -> Policy:
+def learned_policies(saved: dict[str, Any]) -> dict[str, Any]:
+    """Of a run with several agents, by their names; none for any other."""
+    return saved.get("agents", {}).get("policies", {})
+
+
+def one_policy(saved: dict[str, Any], agent: str | None = None) -> dict[str, Any]:
+    """A checkpoint that holds nothing but the policy of this agent, or of this name."""
+    if not (policies := learned_policies(saved)) and agent is not None:
+        raise ConfigError(f"This run has one agent, so there is no {agent} to choose.")
+    known = {name: entry for entry in policies.values() for name in entry["agents"]} | policies
+    if agent is None and len(policies) > 1:
+        raise ConfigError(
+            f"This run learned the policies {', '.join(policies)}. Choose one with agent=NAME (--agent on "
+            "the command line)."
+        )
+    if agent is not None and str(agent) not in known:
+        hint = suggest(str(agent), known) or f" It learned {', '.join(policies)}."
+        raise ConfigError(f"This run learned no policy for {agent}.{hint}")
+    usual = next(iter(policies.values()), {"policy": saved["policy"], "prefix": "policy."})
+    entry = usual if agent is None else known[str(agent)]
+    weights = weights_under(saved["state_dict"], entry["prefix"])
+    return {
+        "policy": entry["policy"],
+        "state_dict": {f"policy.{name}": part for name, part in weights.items()},
+        "config": {"model": {"class_path": saved.get("config", {}).get("model", {}).get("class_path", "")}},
+    }
+
+
+def build_policy(
+    saved: dict[str, Any], trust_code: bool = False, classes: Classes = (), agent: str | None = None
+) -> Policy:
     """The policy inside a checkpoint's content."""
-    description, model = saved["policy"], saved.get("config", {}).get("model", {}).get("class_path", "")
+    saved = one_policy(saved, agent)
+    description, model = saved["policy"], saved["config"]["model"]["class_path"]
     find = partial(_find, _by_name(classes), trust_code, model)
     spaces, make = Spaces.from_description(description["spaces"]), find(description["class"])
     call = restore(description.get("arguments", {}), spaces, find)
@@ -137,6 +168,7 @@ def load_policy(
     trust_code: bool = False,
     tracking_uri: str | None = None,
     classes: Classes = (),
+    agent: str | None = None,
 ) -> Policy:
     """A trained policy, on the CPU. Nothing is unpickled.
 
@@ -147,5 +179,6 @@ def load_policy(
         tracking_uri: Where to look up an MLflow run id. Default: as for training.
         classes: Your own classes and functions, to use instead of importing those of the same names; or a
             mapping from the names in the file to them. A `functools.partial` overrides saved arguments.
+        agent: The name of an agent, or of a policy, where the run learned several policies.
     """
-    return build_policy(load_checkpoint(run, checkpoint, tracking_uri), trust_code, classes)
+    return build_policy(load_checkpoint(run, checkpoint, tracking_uri), trust_code, classes, agent)

@@ -1,5 +1,6 @@
 """A run's policy as an MLflow model. Stored models name this module, so it cannot move."""
 
+import functools
 import platform
 import shutil
 import tempfile
@@ -36,12 +37,24 @@ def log_policy(client: "MlflowClient", run: "Run", checkpoint: Path, about: Mapp
 
 class LoggedPolicy:
     def __init__(self, path: str) -> None:
-        from lightning_rl.runs.loading import load_policy
+        from lightning_rl.runs.loading import build_policy, learned_policies, load_checkpoint
 
-        self.policy = load_policy(path, trust_code=True)  # An MLflow model names the code to run anyway.
+        # An MLflow model names the code to run anyway.
+        build = functools.partial(build_policy, saved := load_checkpoint(path), trust_code=True)
+        self.policy: Any = {}
+        if len(several := learned_policies(saved)) < 2:
+            self.policy = build()
+            return
+        for name, entry in several.items():
+            self.policy |= dict.fromkeys([name, *entry["agents"]], build(agent=name))
 
     def predict(self, observation: Any) -> Any:
-        """The likeliest action for one observation or a batch, as at the start of an episode."""
+        """The likeliest action for one observation or a batch, as at the start of an episode.
+
+        With several policies, both are dicts by agent.
+        """
+        if isinstance(self.policy, dict):
+            return {agent: self.policy[str(agent)].predict(seen)[0] for agent, seen in observation.items()}
         return self.policy.predict(observation)[0]
 
     def get_raw_model(self) -> Any:

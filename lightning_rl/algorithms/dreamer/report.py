@@ -16,7 +16,7 @@ from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.clock import Cadence
 from lightning_rl.core.randomness import own_randomness
 from lightning_rl.core.run import EvaluationResult, Run, run_of
-from lightning_rl.data.online import collecting
+from lightning_rl.data.online import EnvDataModule
 from lightning_rl.data.replay.sequences import SequenceReplay, Sequences
 from lightning_rl.envs.seeding import REPORTING, derive_seed
 from lightning_rl.errors import ConfigError
@@ -90,7 +90,7 @@ class Report(RunCallback):
             seed = derive_seed(run.data.seed, REPORTING, clock.env_steps)
             with clock.timing("log"), own_randomness(seed), torch.no_grad():
                 for name, replay in {
-                    "train": cast(SequenceReplay, collecting(run, "A report").replay),
+                    "train": cast(SequenceReplay, cast(EnvDataModule, run.data).replay),
                     "eval": self.replay,
                 }.items():
                     if replay.ready:

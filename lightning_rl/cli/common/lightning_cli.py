@@ -45,6 +45,7 @@ from lightning_rl.data.collect.runners import Runners
 from lightning_rl.data.offline import OfflineDataModule
 from lightning_rl.data.online import EnvDataModule
 from lightning_rl.data.pairing import collects_nothing
+from lightning_rl.envs.agents.options import Agents
 from lightning_rl.errors import ConfigError, LightningRLError, suggest
 from lightning_rl.imports import import_object, path_of, plain
 from lightning_rl.runs.credentials import public_options
@@ -58,6 +59,8 @@ UNTYPED = {
     "data.columns": dict | None,
     "data.wrappers": list,
     "data.tasks": list,
+    "agents.policies": dict | None,
+    "agents.opponents": str | dict | list | None,
     "schedule.start": dict | None,
     "schedule.end": dict | None,
 }
@@ -163,8 +166,9 @@ class FitCLI(UnseededCLI):
             if "enabled" in section.switches:
                 last_group(parser).add_argument(f"--{key}.enabled", type=bool, help="Whether to.")
         parser.add_class_arguments(Runners, "runners")
-        if not self.offline:
-            parser.link_arguments("runners", "data.runners", apply_on="instantiate")
+        parser.add_class_arguments(Agents, "agents")
+        for key in () if self.offline else ("runners", "agents"):
+            parser.link_arguments(key, f"data.{key}", apply_on="instantiate")
         parser.link_arguments("seed", "data.seed")
         parser.link_arguments("steps", "data.steps")
         parser.set_defaults({"data.wrappers": [], "data.tasks": [], "data.info_keys": []})
@@ -255,8 +259,9 @@ class FitCLI(UnseededCLI):
         saves = config.trainer.enable_checkpointing is not False
         if not saves and (changed := self._changed("checkpoint")) and config.checkpoint[changed[0]]:
             raise ConfigError(f"--checkpoint.{changed[0]} needs --trainer.enable_checkpointing.")
-        if self.offline and (changed := self._changed("runners")):
-            raise collects_nothing(f"--runners.{changed[0]}")
+        for key in ("runners", "agents"):
+            if self.offline and (changed := self._changed(key)):
+                raise collects_nothing(f"--{key}.{changed[0]}")
         try:
             sections = {key: self._is_on(key) and config[key].as_dict() for key in CALLBACKS}
             sections["checkpoint"] = saves and sections["checkpoint"]

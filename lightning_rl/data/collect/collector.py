@@ -47,6 +47,7 @@ class Collector:
         # For a small network, dispatching each operation costs far more than computing it, so compiling pays.
         # Waking other threads for one step's elementwise work would only slow it.
         alone: dict[str, Any] = {"cpp.threads": 1}
+        compiled = compiled and policy.compiles
         self._usual = Compiled(self._forward, "acting", **alone) if compiled else self._forward
 
     def begin(self, seed: int) -> None:

@@ -1,6 +1,7 @@
 """Episode statistics."""
 
 import copy
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from lightning_rl.core.batches import Episode, Rollout
+from lightning_rl.envs.agents.options import OPPONENT
 from lightning_rl.envs.batch import Step
-from lightning_rl.envs.infos import CARRIED, SUCCESS
+from lightning_rl.envs.infos import CARRIED, RETURN_OF, SUCCESS
 from lightning_rl.envs.lifelong import WINDOW
 from lightning_rl.envs.positions import COLUMNS
 from lightning_rl.envs.reading import LOG_PREFIX, Arrays
@@ -21,6 +23,7 @@ from lightning_rl.envs.tasks import TASK
 from lightning_rl.errors import notice_once
 
 REWARD_CHANGE = 0.01
+OUTCOMES = {"wins": 1.0, "draws": 0.5, "losses": 0.0}
 #: Each end reason is a metric, so an environment may have only this many besides ours.
 MAX_REASONS, OTHER = 20, "other"
 OWN_REASONS = ("terminated", "time_limit", "cut", WINDOW, OTHER)
@@ -107,14 +110,15 @@ class EpisodeTracker:
 
     def finish(self, env: int, reason: str) -> Episode:
         episode, logs = self.running[env], dict[str, float]()
+        sides = [key for key in episode["logs"] if key.startswith(RETURN_OF)]
+        returns = {key.removeprefix(RETURN_OF): episode["logs"].pop(key)[0] for key in sides}
         for key, (total, count, top) in episode["logs"].items():
             name = key.removeprefix(LOG_PREFIX)
             logs |= {f"{name}_mean": total / count, f"{name}_max": top, f"{name}_sum": total}
         self.drop(env)
         rate = episode["changes"] / max(episode["length"] - 1, 1)
-        return Episode(
-            env, episode["return"], episode["length"], reason, rate, logs, success=episode.get("success")
-        )
+        success = episode.get("success")
+        return Episode(env, episode["return"], episode["length"], reason, rate, logs, None, success, returns)
 
 
 def _log_columns(steps: Sequence[Step[Tensor]], shape: tuple[int, ...]) -> Arrays:
@@ -169,7 +173,30 @@ def summarize(
         for name, value in episode.logs.items():
             logs[name].append(value)
     metrics |= {f"log/{name}": statistics.fmean(values) for name, values in logs.items()}
+    metrics |= _of_games(episodes)
     return {f"{group}/{name}": value for name, value in metrics.items()}
+
+
+def _of_games(games: Sequence[Episode]) -> dict[str, float]:
+    """With several agents: each policy's return, and how self-play's games ended."""
+    names = games[0].returns
+    metrics = {f"policy/{x}/return": statistics.fmean(game.returns[x] for game in games) for x in names}
+    if OPPONENT not in names:
+        return metrics
+    groups = {"": games} | {
+        f"opponent/{name}/": [game for game in games if game.opponent == name]
+        for name in dict.fromkeys(game.opponent for game in games if game.opponent)
+    }
+    for prefix, played in groups.items():
+        counts = Counter(map(outcome, played))
+        metrics |= {prefix + name: counts[score] / len(played) for name, score in OUTCOMES.items()}
+    return metrics
+
+
+def outcome(game: Episode) -> float:
+    """Of a game of self-play: 1 if the learner's return beat its opponents' mean, ½ if level, else 0."""
+    own, theirs = game.total_reward, game.returns[OPPONENT]
+    return OUTCOMES["draws"] if math.isclose(own, theirs, abs_tol=1e-9) else float(own > theirs)
 
 
 def by_task(episodes: Sequence[Episode], count: int) -> list[list[Episode]]:

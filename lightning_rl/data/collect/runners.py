@@ -23,6 +23,7 @@ from lightning_rl.config.schema import (
 )
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Rollout
+from lightning_rl.core.policy import Policy
 from lightning_rl.data.collect.collector import Collector
 from lightning_rl.data.collect.messages import load_weights, weights_of
 from lightning_rl.data.collect.worker import Engine, Worker, WorkerLost
@@ -91,9 +92,11 @@ class RunnerPool:
     #: Which step of a round failed is known only to its runner.
     steps_taken = 0
 
-    def __init__(self, source: EnvSource, sizes: list[int], options: Runners, algorithm: Algorithm) -> None:
+    def __init__(
+        self, source: EnvSource, sizes: list[int], options: Runners, algorithm: Algorithm, policy: Policy
+    ) -> None:
         self._source, self._sizes, self.options, self._algorithm = source, sizes, options, algorithm
-        self._clock = algorithm.clock
+        self._policy, self._clock = policy, algorithm.clock
         self._tasks: TaskMix | None = None
         self._workers: list[Worker] = []
         #: Rounds to come, oldest first: the request, and each runner's job or what it delivered.
@@ -121,10 +124,9 @@ class RunnerPool:
         return sum(self._ask_all(lambda index: self._begin(index, snapshots[index])))
 
     def _launch(self, index: int) -> Worker:
-        policy = self._algorithm.policy
         compiled = self._algorithm.compile_update
         seed = derive_seed(self._seed, index)
-        return Worker(policy, self._source, self._sizes[index], self.options.engine, seed, compiled)
+        return Worker(self._policy, self._source, self._sizes[index], self.options.engine, seed, compiled)
 
     def _begin(self, index: int, saved: dict[str, Any] | None) -> Future:
         seed = derive_seed(self._seed, index, self._round, self._restarts)
@@ -136,7 +138,7 @@ class RunnerPool:
     def collect(self, steps: int, episodes: int, random_steps: int) -> Rollout:
         if self.lost is not None:
             raise self.lost
-        lag, weights = self.options.max_lag, weights_of(self._algorithm.policy)
+        lag, weights = self.options.max_lag, weights_of(self._policy)
         on_policy = self._algorithm.needs.replay is None and hasattr(self._algorithm.policy, "log_prob")
         while (position := len(self._ahead)) <= lag:
             random, corrected = max(random_steps - position * steps, 0), on_policy and position > 0

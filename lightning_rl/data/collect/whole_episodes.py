@@ -11,6 +11,7 @@ from lightning_rl.data.collect.collector import Collector
 from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.seeding import derive_seed
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.policies.team import Team
 
 MAX_COPIES = 20
 MAX_EPISODE_STEPS = 10_000
@@ -30,7 +31,12 @@ def frozen_collector(policy: Policy, source: EnvSource, num_envs: int, seed: int
     """With environments of its own, and a copy of the policy. `seed` is for what making them draws."""
     with own_randomness(seed), ExitStack() as on_failure:
         envs = on_failure.enter_context(closing(open_batch(source.for_evaluation(policy.spaces), num_envs)))
-        collector = Collector(envs, policy.copy_for(envs.spaces, source.name))
+        if envs.seating is None or isinstance(policy, Team):
+            played = policy.copy_for(envs.spaces, source.name)
+        else:  # It plays every agent.
+            sides = envs.seating.sides
+            played = Team(envs.seating, {x.name: policy.copy_for(x.own, str(x.agents[0])) for x in sides})
+        collector = Collector(envs, played)
         on_failure.pop_all()
     return collector
 

@@ -15,6 +15,7 @@ from lightning_rl.envs.adapters.copies import AdoptedCopies, LocalCopies, Subpro
 from lightning_rl.envs.adapters.reset_modes import reset_mode
 from lightning_rl.envs.adapters.vectors import WholeVector, remarks_within, vector_mask_method
 from lightning_rl.envs.adapters.workers import in_each, start_workers
+from lightning_rl.envs.agents.joint import JointEnv
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.lifelong import LifelongEnv
 from lightning_rl.envs.reading import find_spaces, mask_method, remark_on_masks
@@ -22,7 +23,7 @@ from lightning_rl.envs.remarks import remarks_on
 from lightning_rl.envs.restorable import RestorableEnv
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.errors import ConfigError, notice_once
+from lightning_rl.errors import ConfigError, notice_once, one_agent_only
 from lightning_rl.spaces import MASK, Spaces
 
 OPTIONS: dict[str, Any] = {"copy": False, "autoreset_mode": AutoresetMode.SAME_STEP}
@@ -78,7 +79,10 @@ def as_batch(source: EnvSource, env: Any, num_envs: int, weigh: Weigh | None = N
             raise ConfigError(
                 f"--data.autoreset is for vector environments, and {source.name} is a single one."
             )
-        return _copies(source, env, [source.make] * num_envs, source.vectorization == "subprocess", weigh)
+        copies = _copies(source, env, [source.make] * num_envs, source.vectorization == "subprocess", weigh)
+        if isinstance(env, JointEnv):
+            copies.seating, copies.takes_tasks = env.seating, False
+        return copies
     if source.tasks or source.lifelong:
         env.close()
         raise _not_single(source, "tasks" if source.tasks else "lifelong")
@@ -94,7 +98,8 @@ def as_batch(source: EnvSource, env: Any, num_envs: int, weigh: Weigh | None = N
 
     if not isinstance(env, EnvBase):
         raise ConfigError(
-            f"{source.name} made a {type(env).__name__}, not a Gymnasium, TorchRL or rsl_rl environment."
+            f"{source.name} made a {type(env).__name__}, not a Gymnasium, PettingZoo, TorchRL or rsl_rl "
+            "environment."
         )
     _refuse_frame_options(source)
     if not env.batch_size:
@@ -107,7 +112,10 @@ def opened(source: EnvSource, num_envs: int) -> AbstractContextManager[EnvBatch]
 
 
 def open_spaces(source: EnvSource) -> Spaces:
+    """For a data set, which holds one agent's steps."""
     with closing(open_batch(source, 1)) as envs:
+        if envs.seating is not None:
+            raise one_agent_only("A data set")
         return envs.spaces
 
 

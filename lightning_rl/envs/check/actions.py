@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rl.envs.agents.seating import Seating
+from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.functional.tensors import Observation
 from lightning_rl.spaces import MASK, Leaf, Spaces
 
@@ -37,3 +39,23 @@ class RandomActions:
         ends = np.where(leaf.bounded, low, near - 1), np.where(leaf.bounded, high, near + 1)
         values = self.rng.uniform(*ends, (batch, *leaf.shape)).clip(low, high)
         return values if leaf.dtype.kind == "f" else values.round()
+
+
+class RandomMoves:
+    """The same for each seat of several agents."""
+
+    def __init__(self, seating: Seating, seed: int) -> None:
+        self._seating, self._actions = seating, [RandomActions(side.own, seed) for side in seating.sides]
+
+    def suit(self, obs: Observation) -> list[Tensor]:
+        return [
+            leaf.unflatten(0, (-1, side.size))
+            for side, actions in zip(self._seating.sides, self._actions, strict=True)
+            for leaf in actions.suit(
+                {k: obs[x].flatten(0, 1) for k, x in self._seating.fields[side.name].items()}
+            )
+        ]
+
+
+def random_actions(envs: EnvBatch, seed: int) -> RandomActions | RandomMoves:
+    return RandomActions(envs.spaces, seed) if envs.seating is None else RandomMoves(envs.seating, seed)

@@ -7,14 +7,14 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from lightning_rl.envs.adapters.opening import Opener, opened
 from lightning_rl.envs.batch import EnvBatch
-from lightning_rl.envs.check.actions import RandomActions
+from lightning_rl.envs.check.actions import random_actions
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.functional.tensors import Observation, to_arrays
 
 
 def _play(envs: EnvBatch, obs: Observation, steps: int, seed: int) -> tuple[list[Any], Observation]:
     """What the copies showed and paid, and what they show now."""
-    actions, seen = RandomActions(envs.spaces, seed), []
+    actions, seen = random_actions(envs, seed), []
     for _ in range(steps):
         step = envs.step(actions.suit(obs))
         seen.append(to_arrays((obs := step.obs, step.reward, step.terminated, step.truncated)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning_rl.backend.limits import usable_cores
 from lightning_rl.envs.adapters.opening import Opener, opened
-from lightning_rl.envs.check.actions import RandomActions
+from lightning_rl.envs.check.actions import random_actions
 from lightning_rl.envs.check.contract import Finding, finding
 from lightning_rl.envs.source import EnvSource, Vectorization
 
@@ -35,7 +35,7 @@ class Timing(NamedTuple):
 def time_envs(source: EnvSource, num_envs: int, seconds: float, opener: Opener = opened) -> Timing:
     began, resets, steps = time.perf_counter(), list[float](), list[float]()
     with opener(source, num_envs) as envs:
-        obs, actions = envs.reset(0), RandomActions(envs.spaces, 0)
+        obs, actions = envs.reset(0), random_actions(envs, 0)
         startup = time.perf_counter() - began
         while not resets or time.perf_counter() < began + startup + seconds / 10:
             start, obs = time.perf_counter(), envs.reset(0)

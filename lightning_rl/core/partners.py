@@ -1,0 +1,59 @@
+"""More instances of an algorithm, each of which learns one more policy in the same rounds."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
+
+from lightning.pytorch import LightningModule
+from torch.optim import Optimizer
+
+from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.errors import ConfigError
+from lightning_rl.spaces import Spaces
+
+
+def new_partner(leader: Algorithm) -> Algorithm:
+    """With the leader's options, and no networks yet."""
+    try:
+        return type(leader)(**leader.hparams)
+    except TypeError as error:
+        raise ConfigError(
+            f"Each further policy needs a {type(leader).__name__} that is made from its hparams: {error}"
+        ) from error
+
+
+def build_partner(partner: Algorithm, spaces: Spaces) -> None:
+    partner._use_groups(partner.asked_groups.or_usual(spaces, partner.group_options))
+    partner.build(spaces)
+    partner._modes.note_built(partner)
+
+
+def optimizers_of(partner: Algorithm) -> Sequence[Optimizer]:
+    made = partner.configure_optimizers()
+    listed = list(made) if isinstance(made, list | tuple) else [made]
+    if not all(isinstance(optimizer, Optimizer) for optimizer in listed):
+        raise ConfigError(
+            "With several learning policies, configure_optimizers must return only optimisers. For a "
+            "schedule, use --model.lr_schedule."
+        )
+    # Lightning's would be the leader's.
+    cast(Any, partner).optimizers = partial(_given, listed[0] if len(listed) == 1 else listed)
+    return cast(list[Optimizer], listed)
+
+
+def _given(value: Any, *args: object, **kwargs: object) -> Any:
+    return value
+
+
+def follow(partner: Algorithm, leader: Algorithm, prefix: str) -> None:
+    """Once training starts: share the leader's run, and log under `prefix`."""
+    LightningModule.trainer.fset(partner, leader.trainer)  # type: ignore[attr-defined]
+    partner.clock, partner.meter, partner.compile_update = leader.clock, leader.meter, leader.compile_update
+    partner._clipping, partner._gradient_hooks = leader._clipping, leader._gradient_hooks
+    partner._leader = (leader,)
+    cast(Any, partner).log = partial(_log, leader, prefix)
+    partner._modes.take_over(partner)
+
+
+def _log(leader: Algorithm, prefix: str, name: str, *args: Any, **options: Any) -> None:
+    leader.log(prefix + name, *args, **options)

@@ -1,0 +1,1 @@
+"""A PettingZoo environment as one Gymnasium environment, whose observation and action cover all agents."""
