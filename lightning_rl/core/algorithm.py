@@ -229,7 +229,7 @@ class Algorithm(Lifecycle):
         progress = min((self.clock.step - batch.steps) / self.clock.budget, 1.0)
         roster = run_of(self.trainer).roster
         with self.clock.timing("update"):
-            (self.learn_round if roster is None else roster.learn)(batch, progress)
+            (self._learn_round if roster is None else roster.learn)(batch, progress)
         if roster is not None:
             roster.after_round()
         if rollout is None and self.clock.updates != earlier + batch.updates:
@@ -242,7 +242,7 @@ class Algorithm(Lifecycle):
         if self.clock.over:
             self.trainer.should_stop = True
 
-    def learn_round(self, batch: Round, progress: float) -> None:
+    def _learn_round(self, batch: Round, progress: float) -> None:
         self.anneal(progress)
         for optimizer in self._every_optimizer() if self.lr_schedule != "constant" else ():
             settle_rates(optimizer)

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from torch.optim import Optimizer
 
 from lightning_rl.core.algorithm import Algorithm
+from lightning_rl.core.batches import Round
 from lightning_rl.errors import ConfigError
 from lightning_rl.spaces import Spaces
 
@@ -53,6 +54,12 @@ def follow(partner: Algorithm, leader: Algorithm, prefix: str) -> None:
     partner._leader = (leader,)
     cast(Any, partner).log = partial(_log, leader, prefix)
     partner._modes.take_over(partner)
+
+
+def learn(learner: Algorithm, batch: Round, progress: float, prefix: str) -> None:
+    """The leader's or a partner's updates, with their metrics under `prefix`."""
+    with learner.meter.under(prefix):
+        learner._learn_round(batch, progress)
 
 
 def _log(leader: Algorithm, prefix: str, name: str, *args: Any, **options: Any) -> None:

@@ -139,7 +139,15 @@ def navigation(reader, capfd):
     assert reader.names["action"] in maze.action_space
 
 
+@contextlib.contextmanager
+def agents(reader, capfd):
+    yield
+    assert "take turns" in (printed := capfd.readouterr().out) and "Against perfect: " in printed
+    assert reader.names["action"] in (0, 1) and Path("nim.onnx").stat().st_size
+
+
 AROUND = {
+    "agents.md": agents,
     "datasets.md": with_a_run,
     "evaluating.md": evaluating,
     "export.md": export,

@@ -129,8 +129,7 @@ class Roster(Extension):
             for side in sides[1:]:
                 partners.follow(self._learner(side), leader, _prefix(side))
         for side, own in zip(sides, [batch, *(Round(x, None) for x in batch.others)], strict=True):
-            with leader.meter.under(_prefix(side) if batch.others else ""):
-                self._learner(side).learn_round(own, progress)
+            partners.learn(self._learner(side), own, progress, _prefix(side) if batch.others else "")
 
     def after_round(self) -> None:
         if self._self_play is not None:
