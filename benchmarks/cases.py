@@ -28,6 +28,7 @@ SHORT = "--steps 50_000 --eval.every 2500 --eval.episodes 5"
 #: More than the published SAC gets from twice the steps.
 AIM = (6300, "aim")
 POLE = Case("CartPole-v1", "DQN", "--config zoo/dqn-cartpole", (500, "RL Zoo"), seeds=5, first_seed=401)
+BALANCE = Case("cartpole-balance", "DreamerV3, cpu", "--config dreamer/balance", (490, "published"))
 
 CASES = {
     "sac-cheetah": Case(
@@ -65,5 +66,11 @@ CASES = {
         )
         for task, score in {"cartpole-swingup": 861, "walker-walk": 708, "cheetah-run": 310}.items()
     },
-    "dreamer-balance": Case("cartpole-balance", "DreamerV3", "--config dreamer/balance", (490, "published")),
+    "dreamer-balance": BALANCE,
+    # That size's own rate and warm-up are for a million steps, and this run makes under 800 updates.
+    "dreamer-1m-balance": BALANCE._replace(
+        label="DreamerV3, 1m",
+        line=f"{BALANCE.line} --model.size 1m --model.lr 1e-3 --model.lr_warmup 20 "
+        "--ratio.replayed_per_step 32",
+    ),
 }

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_rl.core.callback import RunCallback
 from lightning_rl.core.run import Run, run_of
 from lightning_rl.errors import CheckpointError, ConfigError, notices
-from lightning_rl.runs.loading import load_checkpoint
+from lightning_rl.runs.loading import learned_policies, load_checkpoint, policy_of, weights_under
 from lightning_rl.spaces import Spaces
 
 
@@ -41,6 +41,23 @@ class EarlierRun:
         return None if trainer.ckpt_path is not None else read or self._load(run_of(trainer))
 
 
+def _weights_for(run: Run, saved: dict[str, Any]) -> dict[str, Any]:
+    """Under this run's names. A policy takes the one of its name, or else the one that played its agents."""
+    theirs, learned = saved["state_dict"], learned_policies(saved)
+    if run.roster is None:
+        if len(learned) > 1:
+            raise ConfigError(f"--init_from cannot choose among the policies {', '.join(learned)}.")
+        return theirs
+    renamed = {}
+    for name, entry in run.roster.describe()["policies"].items():
+        source = name if name in learned else policy_of(saved, entry["agents"])
+        old, new = (
+            x.removesuffix("policy.") for x in (learned[source]["prefix"] if source else "", entry["prefix"])
+        )
+        renamed |= {new + key: part for key, part in weights_under(theirs, old).items()}
+    return renamed
+
+
 class WarmStart(RunCallback):
     """Copies weights and normalisers; optimisers, replay and counters start afresh. A resumed run skips it.
 
@@ -60,7 +77,7 @@ class WarmStart(RunCallback):
         if (taken := self._earlier.take(trainer)) is None:
             return
         (saved, was), algorithm = taken, run_of(trainer).algorithm
-        theirs, now = saved["state_dict"], algorithm.policy.spaces
+        theirs, now = _weights_for(run_of(trainer), saved), algorithm.policy.spaces
         mine = {name: value for name, value in algorithm.state_dict().items() if "_extra_state" not in name}
         # A run may add an extension, which then begins untrained.
         mine = {name: mine[name] for name in mine if name in theirs or not name.startswith("extensions.")}

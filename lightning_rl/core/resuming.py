@@ -15,7 +15,7 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.imports import import_object
 
 FIXED = {"seed", "model", "init_from", "init_weights", "mlflow.experiment", "runners.count", "eval.task"}
-FIXED_FOR_AGENTS = {"policies", "central_critic", "self_play", "pool_size"}
+FIXED_FOR_AGENTS = {"policies", "central_critic", "self_play", "opponents", "pool_size"}
 # These two step the same adapters, so a run can move between them.
 INTERCHANGEABLE = {"in_process", "subprocess"}
 # Sections that act only through further training.

@@ -30,7 +30,7 @@ from lightning_rl.data.replay.sequences import SequenceReplay
 from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.data.rounds import RoundDataModule, Rounds, Seed, round_sizes
 from lightning_rl.data.task_setting import TaskSetting
-from lightning_rl.envs.adapters.opening import as_batch, is_single, open_batch, open_spaces
+from lightning_rl.envs.adapters.opening import as_batch, is_single, learners_spaces, open_batch, opened
 from lightning_rl.envs.agents.options import Agents
 from lightning_rl.envs.batch import EnvBatch
 from lightning_rl.envs.reading import EnvironmentFault
@@ -157,7 +157,8 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self._shelved: dict[str, Any] | None = None
 
     def probe_spaces(self) -> Spaces:
-        return open_spaces(self.source)
+        with opened(self.source, 1) as envs:
+            return learners_spaces(envs)[0]
 
     def wants_gpu(self, algorithm: Algorithm) -> bool:
         """A simulator is kept for `setup`, since a process may be able to make it only once."""
@@ -169,8 +170,10 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             self._probed = envs
         else:
             envs.close()
-        seen = [envs.spaces] if envs.seating is None else [side.spaces for side in envs.seating.learners]
-        return any(spaces.has_images for spaces in seen) or torch.device(envs.device).type == "cuda"
+        return (
+            any(spaces.has_images for spaces in learners_spaces(envs))
+            or torch.device(envs.device).type == "cuda"
+        )
 
     def _plan_shares(self, algorithm: Algorithm) -> list[int]:
         count, usual = self.runners.count or 1, 1 if self.source.lifelong else algorithm.needs.num_envs
@@ -206,9 +209,11 @@ class EnvDataModule(TaskSetting, RoundDataModule):
             self._shares = [envs.num_envs] * count
         if envs.seating is not None:
             check_agents(algorithm, envs.seating, self.agents, options)
-        self._roster = roster = enlist(self.current_run, envs.seating, self.agents)
-        own = envs.spaces if roster is None else roster.lead.spaces
-        self.spaces, self.num_envs = own.with_images(algorithm.images_option), sum(self._shares)
+        self._roster = enlist(self.current_run, envs.seating, self.agents)
+        self.spaces, self.num_envs = (
+            learners_spaces(envs)[0].with_images(algorithm.images_option),
+            sum(self._shares),
+        )
         if options["num_envs"] not in (None, self.num_envs):
             raise ConfigError(
                 f"--data.num_envs is {options['num_envs']}, but {self.source.name} has {self.num_envs}."
@@ -506,10 +511,10 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self._close()  # Lightning skips `teardown` after an error.
 
     def _close(self) -> None:
-        opened = self.collector or (None if self.runners.count else self.envs)
+        held = self.collector or (None if self.runners.count else self.envs)
         self.collector = self.envs = None
-        if opened is not None:
-            opened.close()
+        if held is not None:
+            held.close()
 
 
 def collecting(run: Run, option: str) -> EnvDataModule:

@@ -10,6 +10,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
 import gymnasium as gym
@@ -68,7 +69,12 @@ def resolve(env: str | Factory) -> str | Factory:
     if module is not None and hasattr(module, name):
         return getattr(module, name)
     if module is None and "." in name and "-" not in name.rpartition(".")[2]:
-        return import_object(name)
+        if isinstance(found := import_object(name), ModuleType):
+            factory = next((x for x in ("parallel_env", "env") if x in vars(found)), "FACTORY")
+            raise ConfigError(
+                f"{name} is a module. Name the function that makes the environment: {name}:{factory}"
+            )
+        return found
     try:
         namespace, base, version = parse_env_id(name)
         if version is None and (latest := find_highest_version(namespace, base)) is not None:

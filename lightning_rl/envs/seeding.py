@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 SEEDS = 2**30
 # The streams of a seed. A changed number changes what every seed gives.
 TRAINING, REPLAY, EVALUATION, GLOBALS, IMPORTANCE, DATASET, CONTEXT, TESTING = range(8)
-REPORTING, RECORDING, SPACES, RATING = 100, 2000, 3000, 4000
+REPORTING, RECORDING, SPACES, RATING, SEATS = 100, 2000, 3000, 4000, 5000
 
 
 def derive_seed(*keys: int) -> int:

@@ -28,6 +28,8 @@ from lightning_rl.spaces import Spaces
 RESUME_STEPS = 400
 #: The random policy may play this many times as long as one speed measurement.
 PLAY_SHARE = 20
+SPARSE = "Every random episode scored 0, so exploration may be hard."
+ZERO_SUM = "The agents' mean return was always 0. If the game is zero-sum, add --agents.self_play true."
 
 
 def examine(source: EnvSource, options: argparse.Namespace) -> dict[str, Any]:
@@ -102,8 +104,8 @@ def _try_training_parts(
             f"No episode ended within {random['length']:,.0f} steps. If none does, set --data.time_limit."
         )
         findings.append(Finding("warning", message))
-    if random["min"] == random["max"] == 0 and not sides:  # The mean of a zero-sum game always is.
-        findings.append(Finding("warning", "Every random episode scored 0, so exploration may be hard."))
+    if random["min"] == random["max"] == 0:
+        findings.append(Finding("warning", ZERO_SUM if sides else SPARSE))
 
 
 def _describe(spaces: Spaces) -> dict[str, Any]:

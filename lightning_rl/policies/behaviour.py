@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_rl.config.schema import NonNegative, Positive, Proportion, check_options
 from lightning_rl.core.policy import Policy
 from lightning_rl.envs.making import accepts
-from lightning_rl.envs.reading import fault_from, masks_as_given
+from lightning_rl.envs.reading import EnvironmentFault, fault_from, masks_as_given
 from lightning_rl.errors import ConfigError, suggest
 from lightning_rl.functional.tensors import Observation, State
 from lightning_rl.imports import import_object
@@ -133,7 +133,12 @@ class BehaviourPolicy(Policy):
         try:
             chosen = (self.function(one, **more) for one, more in zip(shown, beside, strict=True))
             leaves = zip(*map(self.spaces.action.flatten, chosen), strict=True)
-            return self.action_map.invert([torch.from_numpy(np.array(leaf, float)) for leaf in leaves])
+            arrays = [np.array(leaf, float) for leaf in leaves]
+            for leaf, array in zip(self.spaces.action.leaves, arrays, strict=True):
+                given = array.reshape(count, *leaf.shape)
+                if leaf.kind == "discrete" and (outside := (given < leaf.low) | (given > leaf.high)).any():
+                    raise EnvironmentFault(f"it gave {given[outside][0]:g}")
+            return self.action_map.invert(list(map(torch.from_numpy, arrays)))
         except Exception as error:
             raise ConfigError(
                 f"The policy's function must map an observation to an action in {self.spaces.action.space}, "

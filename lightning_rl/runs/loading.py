@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -107,6 +107,19 @@ def _find(given: Mapping[str, Any], trust_code: bool, model: str, path: str) -> 
 def learned_policies(saved: dict[str, Any]) -> dict[str, Any]:
     """Of a run with several agents, by their names; none for any other."""
     return saved.get("agents", {}).get("policies", {})
+
+
+def policy_of(saved: dict[str, Any], agents: Iterable[str]) -> str | None:
+    """The name of the policy that played these agents; None if the run has only one."""
+    if len(policies := learned_policies(saved)) < 2:
+        return None
+    agents = list(agents)
+    if len(names := [name for name, x in policies.items() if not set(x["agents"]).isdisjoint(agents)]) != 1:
+        raise ConfigError(
+            f"The run learned {', '.join(policies)}, and {len(names) or 'none'} of them played "
+            f"{', '.join(agents)}. Choose one by its name."
+        )
+    return names[0]
 
 
 def one_policy(saved: dict[str, Any], agent: str | None = None) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """What is stored of each agent's moves."""
 
+import random
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 
 import lightning_rl as rl
 from lightning_rl import Agents, ConfigError, TrainingError
@@ -177,8 +181,61 @@ def test_a_central_critic_reads_the_state_or_else_every_observation(env, state):
         assert torch.equal(seen.argmax(-1), rollout.obs["observation"])
 
 
-def broken(kind, **methods):
-    return type("Broken", (kind,), methods)
+def test_the_seat_does_not_follow_the_games_own_draws():
+    class Coin(games.Higher):
+        def reset(self, seed=None, options=None):
+            super().reset()
+            starter = random.Random(seed).choice(self.agents)
+            return {agent: int(agent == starter) for agent in self.agents}, {}
+
+    _, (rollout,) = played(Coin, 200, agents=Agents(self_play=True), rollout_steps=200)
+    assert 70 < rollout.obs["observation"].sum() < 130
+
+
+def central(env, steps, **data):
+    return played(
+        env, steps, rl.PPO(hidden=[4]), agents=Agents(central_critic=True), rollout_steps=steps, **data
+    )[1]
+
+
+def test_reading_every_observation_for_the_critic_leaves_the_actors_alone():
+    (rollout,) = central(Scripted, 7)
+    own = replace(rollout, **{x: {"own": getattr(rollout, x)["observation"]} for x in ("obs", "next_obs")})
+    assert [moves([own], column) for column in range(4)] == list(ON_PAPER.values())
+
+
+@pytest.mark.parametrize(
+    ("state", "final"),
+    [
+        (lambda self: np.float32([self.time]), 4),
+        (lambda self: np.float32([self.time + 0 * len(self.agents[0])]), 3),
+        (lambda self: np.float32([self.time for _ in self.agents[:1]]), 3),
+    ],
+)
+def test_a_game_that_is_over_need_not_have_a_state(state, final):
+    (rollout,) = central(variant(Lives, state=state), 4)
+    assert rollout.next_obs["central_state"][:, 0, 0].tolist() == [1, 2, 3, final]
+
+
+def test_a_state_that_is_no_method_is_not_called():
+    assert central(variant(Lives, state={}), 4)[0].obs["central_state"].shape[-1] == 6
+
+
+def test_a_mask_that_only_a_later_mover_has_is_found():
+    def draw(self):
+        Relay.draw(self)
+        self.does, self.infos["x_1"] = {"x_0": Discrete(2), "x_1": Discrete(3)}, {"action_mask": [0, 0, 1]}
+
+    def __init__(self):
+        Relay.__init__(self)
+        self.reset()
+
+    watch, _ = played(variant(Relay, draw=draw, __init__=__init__), 12, rollout_steps=12)
+    assert watch.rounds[0].others[0].action.unique().tolist() == [2]
+
+
+def variant(kind, **methods):
+    return type("Variant", (kind,), methods)
 
 
 def forget_to_pass(self, action):
@@ -203,17 +260,20 @@ def mask_all(self):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (broken(Scripted, step=forget_to_pass), "selects c again after its end"),
-        (broken(Scripted, step=drop_everyone), "dropped a without a last turn"),
-        (broken(Scripted, MOVES=(("a", {"b": np.nan}), ("b", {}))), "the reward of b is nan"),
+        (variant(Scripted, step=forget_to_pass), "selects c again after its end"),
+        (variant(Scripted, step=drop_everyone), "dropped a without a last turn"),
+        (variant(Scripted, MOVES=(("a", {"b": np.nan}), ("b", {}))), "the reward of b is nan"),
         (
-            broken(Scripted, observe=lambda self, agent: np.zeros(2 + self.time)),
+            variant(Scripted, observe=lambda self, agent: np.zeros(2 + self.time)),
             "for b, observation has shape",
         ),
-        (broken(Scripted, observe=lambda self, agent: np.full(2, [0, np.inf][self.time])), "of b holds inf"),
-        (broken(Scripted, possible_agents=("a", "b", "c"), observe=lambda *_: np.zeros(2)), "d is not among"),
-        (broken(Relay, draw=mask_late), "for x_0, it gives an action mask, but reset"),
-        (broken(Relay, draw=mask_all), "mask of x_1 allows nothing"),
+        (variant(Scripted, observe=lambda self, agent: np.full(2, [0, np.inf][self.time])), "of b holds inf"),
+        (
+            variant(Scripted, possible_agents=("a", "b", "c"), observe=lambda *_: np.zeros(2)),
+            "d is not among",
+        ),
+        (variant(Relay, draw=mask_late), "for x_0, it gives an action mask, but reset"),
+        (variant(Relay, draw=mask_all), "mask of x_1 allows nothing"),
     ],
 )
 def test_a_broken_game_is_named_with_its_agent(env, message):
@@ -223,4 +283,4 @@ def test_a_broken_game_is_named_with_its_agent(env, message):
 
 def test_a_game_must_list_its_agents():
     with pytest.raises(ConfigError, match="must list its `possible_agents`"):
-        played(broken(Lives, possible_agents=()), 4)
+        played(variant(Lives, possible_agents=()), 4)

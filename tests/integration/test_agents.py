@@ -13,6 +13,7 @@ from PIL import Image
 
 import lightning_rl as rl
 from lightning_rl import Agents, ConfigError
+from lightning_rl.config.files import read_yaml
 from lightning_rl.envs.controllers import minimax
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.functional.ratings import performance_rating
@@ -69,6 +70,9 @@ def test_agents_are_grouped_by_pattern_and_else_by_their_spaces(env, policies, e
         (f"--data.env {SPREAD} --agents.policies '{{agent_0: {{run: x, sample: true}}}}'", "mean sampled"),
         (f"--data.env {SPREAD} --agents.policies '{{agent_0: {{run: x, epsilon: 2}}}}'", "epsilon must be"),
         (f"--data.env {SPREAD} --agents.policies.agent_0 opponent", "cannot call a policy opponent"),
+        (f"--data.env {SPREAD} --agents.policies \"{{agent_0: {{run: ''}}}}\"", "run must be a path"),
+        (f"--data.env {GAMES}:Echo --agents.policies.left_0.function {GAMES}:highest", "but: it gave 4"),
+        ("--data.env mpe2.simple_spread_v4", "is a module. .*_v4:parallel_env"),
         (f"--data.env {SPREAD} --agents.pool_size 3", "--agents.pool_size needs --agents.self_play"),
         (f"--data.env {SPREAD} --agents.selfplay true", "Did you mean --agents.self_play"),
         (f"--data.env {SPREAD} {SELF_PLAY} --agents.opponents '[random, random]'", "Two of .* called random"),
@@ -109,7 +113,7 @@ def test_agents_are_grouped_by_pattern_and_else_by_their_spaces(env, policies, e
 def test_what_does_not_work_is_refused_by_name(line, message):
     with pytest.raises(ConfigError, match=message):
         fit(f"{line} --steps 200")
-    assert not Path("run").exists()
+    assert "it gave" in message or not Path("run").exists()
 
 
 RESUMED = {
@@ -269,6 +273,27 @@ def test_a_frozen_run_plays_on_after_it_is_deleted(capsys):
     assert metrics["policy/earlier/return"] == pytest.approx((doors == np.arange(3)).mean(), abs=0.1)
 
 
+def test_another_runs_policies_are_matched_by_name_or_else_by_agent():
+    line = f"{PPO} --data.env {GAMES}:Echo --data.env_kwargs.agents 3 --eval.every 0 --steps 16"
+    fit(f"{line} --agents.policies '{{left_0: x, left_1: y, left_2: z}}'", "earlier")
+    still = "--init_from earlier --model.lr 1e-30 --seed 1"
+    fit(f"{line} {still} --agents.policies '{{left_0: random, left_1: new, left_2: x}}'")
+    for now, before in (("new", "y"), ("x", "x")):
+        heads = (rl.load_policy(run, agent=name).head for run, name in (("run", now), ("earlier", before)))
+        torch.testing.assert_close(*(head.state_dict() for head in heads))
+    for other in (still, "--agents.policies '{\"left_[01]\": {run: earlier}}'"):
+        with pytest.raises(ConfigError, match=r"learned x, y, z, and [23] of them played left_0, left_1"):
+            fit(f"{line} {other}", "other")
+
+
+@pytest.mark.heavy
+def test_a_sweep_varies_self_play(quick_workers):
+    line = f"{PPO} --data.env {GAMES}:Higher {SELF_PLAY} --mlflow.enabled false --sweep_dir s"
+    command(f"sweep {line} --seeds 1 --jobs 1 --grid agents.latest_share=0.2,0.8")
+    configs = [read_yaml(path.with_name("config.yaml")) for path in Path("s").rglob("summary.json")]
+    assert sorted(config["agents"]["latest_share"] for config in configs) == [0.2, 0.8]
+
+
 def test_a_shared_policy_plays_other_numbers_of_agents(capsys):
     fit(f"{PPO} --data.env {GAMES}:Echo --agents.central_critic true --model.lr 0.03 --steps 256")
     assert evaluate("run --trust_code --data.env_kwargs.agents 5", capsys)["return"] == pytest.approx(3)
@@ -300,7 +325,8 @@ def test_check_env_describes_each_policy(capsys):
         assert line in text
     command(f"check-env {TICTACTOE} --seconds 0.02 --max_envs 1 --json --mlflow.enabled false")
     report = json.loads(capsys.readouterr().out)
-    assert report["agents"]["turn_based"] and report["resume"]["exact"] and not report["findings"]
+    assert report["agents"]["turn_based"] and report["resume"]["exact"]
+    assert ["zero-sum" in found["message"] for found in report["findings"]] == [True]
     assert report["random"]["length"] >= 5  # An illegal move would end a game sooner.
 
 

@@ -92,7 +92,7 @@ class Scripted(Turns):
 
 
 class Lives(Game, ParallelEnv):
-    """In four steps, `a` lives throughout, `b` dies after two, and `c` joins after one. A step pays its time."""
+    """In four steps, `a` lives on, `b` dies after two, and `c` joins after one. It pays the time."""
 
     possible_agents = ("a", "b", "c")
     sees, does = Box(0, 2000, (2,)), Discrete(2)

@@ -77,7 +77,7 @@ def _check(extra: list[str], recipes: dict[str, Recipe], ask: Ask) -> dict[str, 
             config["mlflow"]["tracking_uri"] = cli.config.mlflow.tracking_uri  # With its password.
             with tempfile.TemporaryDirectory() as scratch:
                 cli.build(scratch)
-            if (data := configs.digest(config["data"])) not in spaces:
+            if (data := configs.digest({key: config[key] for key in ("data", "agents")})) not in spaces:
                 spaces[data] = cli.datamodule.probe_spaces()
             if reason := cli.algorithm.refusal(spaces[data]):
                 raise ConfigError(f"{cli.algorithm.__name__} cannot serve {fit.subject(config)}: {reason}")

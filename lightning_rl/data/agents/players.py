@@ -10,7 +10,7 @@ from lightning_rl.errors import ConfigError
 from lightning_rl.policies.behaviour import Behaviour, BehaviourPolicy
 from lightning_rl.policies.opponents import Opponents
 from lightning_rl.policies.team import Team
-from lightning_rl.runs.loading import build_policy, learned_policies, load_checkpoint, one_policy
+from lightning_rl.runs.loading import build_policy, load_checkpoint, one_policy, policy_of
 
 
 class FixedPlayers:
@@ -36,8 +36,7 @@ class FixedPlayers:
     def _of_run(self, player: Player, run: str, side: Side) -> Policy:
         if (key := repr((run, player.checkpoint, player.agent, side.name))) not in self.frozen:
             saved = load_checkpoint(run, player.checkpoint, self._tracking_uri)
-            usual = str(side.agents[0]) if len(learned_policies(saved)) > 1 else None
-            self.frozen[key] = one_policy(saved, player.agent or usual)
+            self.frozen[key] = one_policy(saved, player.agent or policy_of(saved, map(str, side.agents)))
         return build_policy(
             self.frozen[key], player.trust_code if self._trust_code is None else self._trust_code
         )

@@ -10,7 +10,7 @@ from lightning_rl.envs.agents.seating import Side
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigError
 from lightning_rl.policies.team import Team
-from lightning_rl.runs.loading import build_policy, learned_policies
+from lightning_rl.runs.loading import build_policy, learned_policies, policy_of
 
 
 def stored_team(saved: dict[str, Any], source: EnvSource, trust_code: bool, tracking_uri: str | None) -> Team:
@@ -21,8 +21,7 @@ def stored_team(saved: dict[str, Any], source: EnvSource, trust_code: bool, trac
         seating = env.seating
 
     def learner(side: Side) -> Policy:
-        names = learned_policies(saved)
-        agent = None if len(names) == 1 else side.name if side.name in names else str(side.agents[0])
+        agent = side.name if side.name in learned_policies(saved) else policy_of(saved, map(str, side.agents))
         return build_policy(saved, trust_code, agent=agent).copy_for(side.own, str(side.agents[0]))
 
     fixed = FixedPlayers(dict(saved["agents"]["frozen"]), tracking_uri, trust_code)

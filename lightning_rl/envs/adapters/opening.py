@@ -111,6 +111,11 @@ def opened(source: EnvSource, num_envs: int) -> AbstractContextManager[EnvBatch]
     return closing(open_batch(source, num_envs))
 
 
+def learners_spaces(envs: EnvBatch) -> list[Spaces]:
+    """Those of each policy that learns."""
+    return [envs.spaces] if envs.seating is None else [side.spaces for side in envs.seating.learners]
+
+
 def open_spaces(source: EnvSource) -> Spaces:
     """For a data set, which holds one agent's steps."""
     with closing(open_batch(source, 1)) as envs:

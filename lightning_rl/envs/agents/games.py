@@ -1,6 +1,7 @@
 """PettingZoo's two interfaces as one: after each step, the agents that have news."""
 
 import abc
+import contextlib
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.errors import ConfigError
+from lightning_rl.spaces import MASK
 
 Agent = Hashable
 
@@ -56,8 +58,11 @@ class Game(abc.ABC):
             agent: (env.observation_space(agent), env.action_space(agent)) for agent in self.agents
         }
         self.state_space: gym.Space | None = None
-        #: The first turns of an episode, which show where masks are given.
-        self.opening = list(self.reset(0))
+        infos = {turn.agent: turn.info for turn in self.reset(0)}
+        #: The agents that act first; and those whose `info` has a mask then.
+        self.starters = set(infos)
+        infos |= env.infos if self.turn_based else {}
+        self.masked = {agent for agent, info in infos.items() if MASK in (info or ())}
         if with_state:
             self._find_state()
 
@@ -72,17 +77,29 @@ class Game(abc.ABC):
         """Of every agent that has one now."""
 
     def _find_state(self) -> None:
-        try:
-            self._has_state, state = True, self.env.state()
-        except NotImplementedError:
-            self._has_state, state = False, self._side_by_side()
-        declared = getattr(self.env, "state_space", None) if self._has_state else None
-        self.state_space = gym.spaces.Box(-np.inf, np.inf, np.shape(state)) if declared is None else declared
+        self._has_state = False
+        if callable(self.env.state):  # PettingZoo's own rock-paper-scissors keeps its moves under that name.
+            with contextlib.suppress(NotImplementedError):
+                self._last_state, self._has_state = self.env.state(), True
+        if self._has_state and (declared := getattr(self.env, "state_space", None)) is not None:
+            self.state_space = declared
+        else:
+            first = self._last_state if self._has_state else self._side_by_side()
+            self.state_space = gym.spaces.Box(-np.inf, np.inf, np.shape(first))
 
     def _state(self) -> Any:
         if self.state_space is None:
             return None
-        return self.env.state() if self._has_state else self._side_by_side()
+        if not self._has_state:
+            return self._side_by_side()
+        if self.env.agents:
+            self._last_state = self.env.state()
+            return self._last_state
+        # A time limit bootstraps from the final state, but a game with no agents left need not have one.
+        with contextlib.suppress(Exception):
+            if np.shape(final := self.env.state()) == np.shape(self._last_state):
+                return final
+        return self._last_state
 
     def _side_by_side(self) -> np.ndarray:
         """All agents' observations as one vector, with zeros for the absent."""
@@ -155,8 +172,9 @@ class TurnBasedGame(Game):
                 raise EnvironmentFault(
                     f"it selects {agent} again after its end. Have step(None) call _was_dead_step"
                 )
+            state = self._state()  # First, since it may observe the others in the same arrays.
             seen, reward, terminated, truncated, info = env.last()
-            yield Turn(agent, seen, reward, bool(terminated), bool(truncated), info or {}, self._state())
+            yield Turn(agent, seen, reward, bool(terminated), bool(truncated), info or {}, state)
             if not (terminated or truncated):
                 return
             passed.add(agent)

@@ -31,6 +31,7 @@ from lightning_rl.envs.reading import (
     has_options,
     read_observation,
 )
+from lightning_rl.envs.seeding import SEATS, derive_seed
 from lightning_rl.spaces import MASK, Spaces
 
 
@@ -73,7 +74,9 @@ class JointEnv(gym.Env):
         self._seats: dict[Agent, tuple[Side, int, int]] = {}
         for side in self.seating.sides:
             free = [agent for agent in side.agents if agent not in self._seats]
-            chosen = free if len(free) == side.size else random.Random(seed).sample(free, side.size)
+            chosen = free
+            if len(free) > side.size:  # Not by the game's own seed, with which it may choose who starts.
+                chosen = random.Random(derive_seed(seed or 0, SEATS)).sample(free, side.size)
             start = self.seating.seats[side.name].start
             self._seats |= {agent: (side, place, start + place) for place, agent in enumerate(chosen)}
 

@@ -62,14 +62,14 @@ def read_player(option: str, given: Any) -> Player:
         if key in ("trust_code", "sampled") and not isinstance(value, bool):
             raise ConfigError(f"A player's {key} must be true or false, but is {value}.")
     if "run" in given:
-        if not isinstance(given["run"], str | os.PathLike):
-            raise ConfigError(f"A player's run must be a path or an MLflow run id, but is {given['run']}.")
+        if not (isinstance(given["run"], str | os.PathLike) and given["run"]):
+            raise ConfigError(f"A player's run must be a path or an MLflow run id, but is {given['run']!r}.")
         given = {**given, "run": os.fspath(given["run"])}
         usual = PurePath(given["run"]).name
-    elif isinstance(given["function"], str) or callable(given["function"]):
+    elif (isinstance(given["function"], str) and given["function"]) or callable(given["function"]):
         usual = re.split("[.:]", plain(given["function"]))[-1]
     else:
-        raise ConfigError(f"A player's function must be an import path, but is {given['function']}.")
+        raise ConfigError(f"A player's function must be an import path, but is {given['function']!r}.")
     player = Player(**{**given, "name": as_name(str(given.get("name", usual))) or "fixed"})
     check_options(Player, f"agents.{option}", vars(player))
     return player

@@ -13,7 +13,7 @@ from lightning_rl.envs.agents.games import Agent, Game
 from lightning_rl.envs.agents.options import OPPONENT, Agents, Player, as_name
 from lightning_rl.envs.reading import find_spaces
 from lightning_rl.errors import ConfigError, suggest
-from lightning_rl.spaces import MASK, Layout, Spaces
+from lightning_rl.spaces import Layout, Spaces
 from lightning_rl.spaces.layout import children
 
 #: The name of the joint observation's first array, which has a row for each seat.
@@ -174,8 +174,8 @@ def _spaces_of(
     observation, action = game.spaces[agents[0]]
     kinds = {leaf.kind == "discrete" for leaf in Layout(action).leaves}
     # Agents that have had no turn yet are taken to be like those that have.
-    turns = [turn for turn in game.opening if turn.agent in agents] or game.opening
-    in_info = True in kinds and any(MASK in turn.info for turn in turns)
+    masked = game.masked if game.starters.isdisjoint(agents) else game.masked.intersection(agents)
+    in_info = True in kinds and bool(masked)
     return find_spaces(observation, bounded(action) if False in kinds else action, in_info, use_masks)
 
 
