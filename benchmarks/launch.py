@@ -120,10 +120,10 @@ def run_ours(
 
 
 def run_peer(
-    python: str, arguments: Sequence[object], seed: int, limit: float | None = None
+    python: str, arguments: Sequence[object], seed: int, limit: float | None = None, module: str = "peers"
 ) -> tuple[Finished, dict[str, Any]]:
-    """Train with `benchmarks.peers`; returns the measurement and what the peer printed."""
-    finished = measure([python, "-m", "benchmarks.peers", *arguments, "--seed", seed], limit)
+    """Train with that module of this package; returns the measurement and what the peer printed."""
+    finished = measure([python, "-m", f"benchmarks.{module}", *arguments, "--seed", seed], limit)
     return finished, finished.last_json_line()
 
 

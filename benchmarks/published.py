@@ -1,8 +1,6 @@
 """Scores on the field's own benchmarks. Each run's curve is kept in `recorded/`, which reports read."""
 
 import argparse
-import contextlib
-import io
 import json
 import shlex
 import statistics
@@ -15,8 +13,7 @@ from benchmarks import curves, launch, report, trials
 from benchmarks.cases import CASES, Case
 from benchmarks.report import RECORDED
 from benchmarks.trials import Result
-from benchmarks.workloads import CURVES, EVALUATION_SEED_OFFSET, SCORE_EPISODES, first_seeds
-from lightning_rl import cli
+from benchmarks.workloads import CURVES, SCORE_EPISODES, first_seeds
 from lightning_rl.config.files import presets, read_yaml
 from lightning_rl.runs.folder import RunFolder, read_json
 from lightning_rl.runs.journal import read_curve
@@ -26,12 +23,8 @@ Record = dict[str, Any]
 
 def run_ours(case: Case, seed: int, folder: Path) -> Result:
     summary = trials.train(shlex.split(case.line), seed, folder)
-    # The last checkpoint, in the run's own environment, on episodes that no evaluation has seen.
-    scoring = f"--episodes {SCORE_EPISODES} --seed {EVALUATION_SEED_OFFSET + seed} --mlflow.enabled false"
-    with contextlib.redirect_stdout(printed := io.StringIO()):
-        cli.run(["evaluate", str(folder), *scoring.split(), "--json", "--trust_code"])
     return {
-        "returns": [json.loads(printed.getvalue())["metrics"][case.metric]],
+        "returns": [trials.evaluate(folder, SCORE_EPISODES, seed)[case.metric]],
         "env_steps": summary["env_steps"],
         "seconds": summary["wall_seconds"],
         "curve": read_curve(RunFolder(folder).metrics, f"eval/{case.metric}"),

@@ -16,17 +16,28 @@ CONTENDERS = ["ours", "sb3"]
 Run = dict[str, Any]
 
 
-def race_ours(preset: str, threshold: float, every: int, seed: int, folder: Path, store: str) -> Run:
-    flags = ["--config", preset, "--solved.at", threshold, "--solved.by", "evaluation"]
-    flags += ["--eval.episodes", SOLVED_EPISODES, "--eval.every", every, "--eval.video", "never"]
-    finished, summary = launch.run_ours(flags, seed, folder / preset / str(seed), store)
+def race_ours(
+    line: str,
+    threshold: float,
+    every: int,
+    seed: int,
+    folder: Path,
+    store: str,
+    episodes: int = SOLVED_EPISODES,
+) -> Run:
+    """`line` is a preset's name, and any flags."""
+    flags = ["--config", *line.split(), "--solved.at", threshold, "--solved.by", "evaluation"]
+    flags += ["--eval.episodes", episodes, "--eval.every", every, "--eval.video", "never"]
+    finished, summary = launch.run_ours(flags, seed, folder / line / str(seed), store)
     step = summary["solved_at_step"] if summary["status"] == "solved" else None
     return {"solved_at_step": step, "env_steps": summary["env_steps"], "seconds": finished.seconds}
 
 
-def race_peer(arguments: Sequence[object], seed: int, python: str, limit: float | None) -> Run:
+def race_peer(
+    arguments: Sequence[object], seed: int, python: str, limit: float | None, module: str = "peers"
+) -> Run:
     try:
-        finished, result = launch.run_peer(python, arguments, seed, limit)
+        finished, result = launch.run_peer(python, arguments, seed, limit, module)
     except subprocess.TimeoutExpired:
         return {"solved_at_step": None, "seconds": limit}
     return result | {"seconds": finished.seconds}

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import multiprocessing
 import os
 import shutil
@@ -54,6 +55,16 @@ def train(flags: Sequence[object], seed: int, run_dir: Path) -> Result:
     args = [*flags, *quiet, "--threads", 1, "--seed", seed, "--run_dir", run_dir]
     with redirect_stdout(io.StringIO()):
         return fit(read_request(list(map(str, args))))
+
+
+def evaluate(run_dir: Path, episodes: int, seed: int) -> dict[str, float]:
+    """The last checkpoint's metrics, in the run's own environment, on episodes that no evaluation has seen."""
+    from lightning_rl import cli
+
+    scoring = f"--episodes {episodes} --seed {EVALUATION_SEED_OFFSET + seed} --mlflow.enabled false"
+    with redirect_stdout(printed := io.StringIO()):
+        cli.run(["evaluate", str(run_dir), *scoring.split(), "--json", "--trust_code"])
+    return json.loads(printed.getvalue())["metrics"]
 
 
 def train_and_read(flags: Sequence[object], name: str, seed: int, run_dir: Path) -> Result:

@@ -210,7 +210,7 @@ SOLVED = {
     ),
 }
 
-# SBX's side of `benchmarks.race`. Each has the settings of our preset for that algorithm, which are made for
+# SBX's side of the race on HalfCheetah. Each has the settings of our preset for that algorithm, which are made for
 # a short run on a CPU, and SAC has TQC's learning rate and warm-up. SBX's own critics for CrossQ are 1,024
 # wide.
 RACE = {
@@ -226,6 +226,29 @@ RACE = {
     )
     for algorithm in ("SAC", "TQC", "CrossQ")
 }
+
+# TorchRL's side of the race on the particle world, with the settings of `marl/spread`.
+SPREAD = Task(
+    algorithm="MAPPO",
+    env="mpe2.simple_spread_v4:parallel_env",
+    steps=400_000,
+    num_envs=40,
+    settings={
+        "rollout_steps": 25,
+        "lr": 2e-3,
+        "gamma": 0.9,
+        "gae_lambda": 0.7,
+        "epochs": 6,
+        "batch_size": 500,
+        "entropy_coef": 0.03,
+    },
+    threshold=-15,
+    every=40_000,
+    seeds=3,
+    threads=1,
+)
+#: In an evaluation. One game's return has a standard deviation of about 5.
+SPREAD_GAMES = 100
 
 # Keyed by our preset. The Zoo's LunarLander and Hopper are older versions of the environments.
 # A preset that was changed after its scores on seeds 101–105 were seen is reported on others.

@@ -9,7 +9,9 @@ model:
     gae_lambda: 0.3
     epochs: 4
     batch_size: 256
-    entropy_coef: 0.2
+    # Against advantages in the game's own units, this keeps every opening in play, so all get an answer.
+    entropy_coef: 0.15
+    normalize_advantages: false
     hidden: [128, 128]
     activation: relu
     normalize_observations: false
