@@ -67,7 +67,7 @@ CASES = {
         for task, score in {"cartpole-swingup": 861, "walker-walk": 708, "cheetah-run": 310}.items()
     },
     "dreamer-balance": BALANCE,
-    # That size's own rate and warm-up are for a million steps, and its long sequences would leave few updates.
+    # That size's own rate and warm-up are for a million steps, and long sequences would leave few updates.
     "dreamer-1m-balance": BALANCE._replace(
         label="DreamerV3, 1m",
         line=f"{BALANCE.line} --model.size 1m --model.lr 1e-3 --model.lr_warmup 20 --model.length 16 "

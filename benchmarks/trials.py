@@ -58,7 +58,7 @@ def train(flags: Sequence[object], seed: int, run_dir: Path) -> Result:
 
 
 def evaluate(run_dir: Path, episodes: int, seed: int) -> dict[str, float]:
-    """The last checkpoint's metrics, in the run's own environment, on episodes that no evaluation has seen."""
+    """The last checkpoint's metrics, in the run's own environment, on episodes that no evaluation saw."""
     from lightning_rl import cli
 
     scoring = f"--episodes {episodes} --seed {EVALUATION_SEED_OFFSET + seed} --mlflow.enabled false"

@@ -210,9 +210,9 @@ SOLVED = {
     ),
 }
 
-# SBX's side of the race on HalfCheetah. Each has the settings of our preset for that algorithm, which are made for
-# a short run on a CPU, and SAC has TQC's learning rate and warm-up. SBX's own critics for CrossQ are 1,024
-# wide.
+# SBX's side of the race on HalfCheetah. Each has the settings of our preset for that algorithm, which are
+# made for a short run on a CPU, and SAC has TQC's learning rate and warm-up. SBX's own critics for CrossQ are
+# 1,024 wide.
 RACE = {
     algorithm.lower(): Task(
         algorithm=algorithm,

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
@@ -25,8 +25,9 @@ from lightning_rl.data.collect.runners import RunnerPool, Runners
 from lightning_rl.data.datasets.prefill import Prefilled, open_prefill
 from lightning_rl.data.datasets.sampling import Sampler
 from lightning_rl.data.pairing import check_online, collects_nothing, refuse_extensions
-from lightning_rl.data.replay import shelf
+from lightning_rl.data.replay.saving import ReplaySaver, unshelve
 from lightning_rl.data.replay.sequences import SequenceReplay
+from lightning_rl.data.replay.shelf import Shelf
 from lightning_rl.data.replay.transitions import Replay
 from lightning_rl.data.rounds import RoundDataModule, Rounds, Seed, round_sizes
 from lightning_rl.data.task_setting import TaskSetting
@@ -37,16 +38,8 @@ from lightning_rl.envs.reading import EnvironmentFault
 from lightning_rl.envs.seeding import DATASET, GLOBALS, REPLAY, TRAINING, seed_globals
 from lightning_rl.envs.source import Autoreset, Vectorization
 from lightning_rl.envs.tasks import TaskMix
-from lightning_rl.errors import (
-    CheckpointError,
-    ConfigError,
-    RunnerLost,
-    TrainingError,
-    notice_once,
-    notices,
-    one_agent_only,
-)
-from lightning_rl.runs.folder import SEGMENTS, RunFolder
+from lightning_rl.errors import ConfigError, RunnerLost, TrainingError, notice_once, notices, one_agent_only
+from lightning_rl.runs.folder import RunFolder
 from lightning_rl.spaces import Spaces
 
 #: The fewest steps of a simulator's round, by default: enough for advantages, or to share its read-backs.
@@ -153,8 +146,7 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self._probed: EnvBatch | None = None
         self._prefill_name = prefill
         self._saved: dict[str, Any] | None = None
-        #: Within `shelving`: what stands for the replay in a checkpoint.
-        self._shelved: dict[str, Any] | None = None
+        self._saver = ReplaySaver()
 
     def probe_spaces(self) -> Spaces:
         with opened(self.source, 1) as envs:
@@ -435,37 +427,16 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         size = len(self.replay)
         return super().metrics() | {"replay/size": size, "replay/fill": size / self.replay.capacity}
 
-    @contextmanager
-    def shelving(self, folder: Path) -> Iterator[shelf.Shelf | None]:
+    def shelving(self, folder: Path) -> AbstractContextManager[Shelf | None]:
         """Within this, a checkpoint only names a large replay's segments, and the caller must write them."""
-        replay, ranks = self.replay, self.clock.ranks
-        if replay is None or sum(ranks.gather(replay.filled_bytes)) < shelf.INLINE_BYTES:
-            yield None
-            return
-        self._shelved = replay.state_dict(planned := shelf.Shelf(folder)) | {"shelved": True}
-        try:
-            yield planned
-        finally:
-            self._shelved = None
-
-    def _unshelve(self, replay: Replay | SequenceReplay, state: dict[str, Any]) -> None:
-        """From beside the checkpoint that is being resumed. If any rank fails, all raise its error."""
-        assert self.trainer is not None and self.trainer.ckpt_path is not None
-        folder, problem = Path(self.trainer.ckpt_path).resolve().with_name(SEGMENTS), None
-        borrowed = folder.resolve() != RunFolder(self.current_run.path).segments.resolve()
-        try:
-            replay.load_state_dict(state, shelf.Shelf(folder, borrowed))
-        except CheckpointError as error:
-            problem = error
-        if problem := next(filter(None, self.clock.ranks.gather(problem)), None):
-            raise problem
+        return self._saver.shelving(self.replay, folder, self.clock.ranks)
 
     def state_dict(self) -> dict[str, Any]:
         if self._weights_only:
             return {}
         own = {
             "collector": self._saved if self.collector is None else self.collector.snapshot(),
-            "replay": None if self.replay is None else self._shelved or self.replay.state_dict(),
+            "replay": self._saver.state_of(self.replay),
             "prefill": None if self.prefill is None else self.prefill.state_dict(),
             "rng": self._randomness(),
         }
@@ -491,7 +462,9 @@ class EnvDataModule(TaskSetting, RoundDataModule):
         self._saved, self._saved_rng = own["collector"], own["rng"]
         self.task_mix = state_dict["tasks"] and TaskMix.from_description(state_dict["tasks"])
         if self.replay is not None and "shelved" in own["replay"]:
-            self._unshelve(self.replay, own["replay"])
+            assert self.trainer is not None and self.trainer.ckpt_path is not None
+            run = RunFolder(self.current_run.path)
+            unshelve(self.replay, own["replay"], Path(self.trainer.ckpt_path), run, ranks)
         elif self.replay is not None:
             self.replay.load_state_dict(own["replay"])
         if self.prefill is not None:
