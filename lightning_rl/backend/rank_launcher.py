@@ -111,7 +111,7 @@ class RankLauncher(_SubprocessScriptLauncher):
                 raise
             except _RankLost as lost:
                 end_all(self._children, EXIT_SECONDS)
-                reasons = sorted(path.read_text() for path in Path(meeting).glob("error*"))
+                reasons = sorted(path.read_text("utf-8") for path in Path(meeting).glob("error*"))
                 raise TrainingError(" ".join(reasons) or str(lost)) from lost
             finally:
                 end_all(self._children, EXIT_SECONDS)
@@ -143,5 +143,6 @@ def _serve(pipe: Connection, train: Callable[[str], None], run_dir: str, threads
         # Rank 0 usually has the same error. If not, it reports this one.
         if not isinstance(error, _RankLost):
             rank = os.environ["LOCAL_RANK"]
-            Path(os.environ[MEETING], f"error{rank}").write_text(f"Learner rank {rank} failed: {error}")
+            report = Path(os.environ[MEETING], f"error{rank}")
+            report.write_text(f"Learner rank {rank} failed: {error}", "utf-8")
         sys.exit(1)

@@ -10,6 +10,7 @@ import faulthandler
 import math
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -30,7 +31,7 @@ _watching: list[Child] = []
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
     """For the main thread of a program of ours: an event loop would want the descriptor for itself."""
-    if os.name != "posix":
+    if sys.platform == "win32":
         yield
         return
     _watching.append(child := Child("service", _watch, os.getpid()))
@@ -64,7 +65,7 @@ def _tell(byte: bytes) -> None:
 def _ask_for_stack(parent: int) -> None:
     import psutil
 
-    if psutil.Process(parent).status() != psutil.STATUS_STOPPED:
+    if sys.platform != "win32" and psutil.Process(parent).status() != psutil.STATUS_STOPPED:
         os.kill(parent, signal.SIGURG)
 
 
@@ -87,5 +88,5 @@ def _watch(pipe: Connection, parent: int) -> None:
             polls_left = STRETCH ** (rank - 1) / POLL_SECONDS if rank else math.inf
         elif byte[0] in STOP_SIGNALS:
             first, second = min(first, now), min(second, now if now > first + ECHO_SECONDS else math.inf)
-    if os.getppid() == parent:
+    if sys.platform != "win32" and os.getppid() == parent:
         os.kill(parent, signal.SIGKILL)

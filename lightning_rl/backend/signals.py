@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ def handling(number: int, handler: Any) -> Iterator[None]:
 @contextmanager
 def signals_held() -> Iterator[None]:
     """Processes started in here inherit the mask, so no signal kills them before they can ignore it."""
-    if not hasattr(signal, "pthread_sigmask"):
+    if sys.platform == "win32":
         yield
         return
     resource_tracker.ensure_running()  # Starting it later would clear the mask.
@@ -43,7 +44,7 @@ def ignore_signals() -> None:
     """In a process that was started under `signals_held`."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    if hasattr(signal, "pthread_sigmask"):
+    if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 

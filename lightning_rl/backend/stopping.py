@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import signal
+import sys
 import threading
 import time
 from types import FrameType
@@ -87,6 +88,8 @@ def say(text: str) -> None:
 
 def _leave_dead_terminal() -> None:
     """Or else the next line of progress would raise, and cost the save."""
+    if sys.platform == "win32":  # It has no hang-up.
+        return
     outputs = select.poll()
     for handle in (1, 2):
         outputs.register(handle, select.POLLHUP | select.POLLERR)

@@ -21,6 +21,7 @@ from lightning_rl.runs import segments
 from lightning_rl.runs.checkpoint_io import AtomicCheckpointIO, read_checkpoint
 from lightning_rl.runs.folder import RunFolder, write_bytes
 from lightning_rl.runs.pending_save import PendingSave
+from lightning_rl.runs.sharing import move_over
 
 DEFAULT_SECONDS = 120.0
 #: Ahead of an evaluation: the least work that is worth a save, and the share of its time that this may take.
@@ -100,9 +101,9 @@ class Checkpoints(RunCallback, Checkpoint):
 
     def _restore_best(self) -> None:
         if self._best_is_discarded:
-            self.folder.best.replace(self.folder.discarded_best)
+            move_over(self.folder.best, self.folder.discarded_best)
         if self._recalled == self.folder.saved_best:
-            self.folder.saved_best.replace(self.folder.best)
+            move_over(self.folder.saved_best, self.folder.best)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signals.override_lightning(trainer)

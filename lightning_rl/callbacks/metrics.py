@@ -1,6 +1,7 @@
 """The periodic report on training."""
 
 import re
+import sys
 import time
 from dataclasses import asdict
 from functools import partial
@@ -29,7 +30,7 @@ LIGHTNINGS_INTERVAL = 50
 
 def process_age() -> float:
     started = psutil.Process().create_time()
-    if hasattr(time, "CLOCK_BOOTTIME"):  # Linux rounds the boot time to a second; this cancels it.
+    if sys.platform == "linux":  # It rounds the boot time to a second; this cancels it.
         return time.clock_gettime(time.CLOCK_BOOTTIME) - (started - psutil.boot_time())
     return time.time() - started
 

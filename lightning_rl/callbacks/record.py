@@ -21,6 +21,7 @@ from lightning_rl.runs.credentials import hide
 from lightning_rl.runs.folder import RunFolder, read_record, write_json, write_text
 from lightning_rl.runs.journal import Journal, read_entries, rewind
 from lightning_rl.runs.request import adopt, load_request, new_token
+from lightning_rl.runs.sharing import delete, move_over
 from lightning_rl.runs.summary import summarize_run
 
 
@@ -119,10 +120,10 @@ class RunRecord(RunCallback):
                 if folder.metrics.exists():  # Another run's, which ended before its first step.
                     stale += [folder.metrics, folder.tracking, folder.delivered]
                 elif folder.config.exists():  # The user's own.
-                    folder.config.replace(folder.config.with_suffix(".original.yaml"))
+                    move_over(folder.config, folder.config.with_suffix(".original.yaml"))
             self._discard(algorithm.clock)
             for path in stale:
-                path.unlink(missing_ok=True)
+                delete(path)
             self._journal = Journal(folder.metrics)
             write_text(folder.config, dump_yaml(algorithm.describe_run()))
             self._begin_attempt(algorithm)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import io
 import logging
 import os
 import sys
@@ -76,6 +77,8 @@ def main() -> None:
 @contextlib.contextmanager
 def as_program() -> Iterator[None]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it cannot encode a λ or a −.
+        sys.stdout.reconfigure(errors="backslashreplace")
     notices.addHandler(logging.StreamHandler(_Stderr()))
     notices.propagate = False
     try:

@@ -24,6 +24,7 @@ from lightning_rl.runs.keys import Keys
 from lightning_rl.runs.link import COPY_TAG, Link
 from lightning_rl.runs.pyfunc import log_policy
 from lightning_rl.runs.recovery import summary_of
+from lightning_rl.runs.sharing import for_long_reading
 
 ENTRIES_PER_WRITE = 200
 CURVES = "the curves"
@@ -144,8 +145,7 @@ class Delivery:
         from mlflow.entities import RunTag
 
         link, held = self.link, self._held
-        entries = read_entries(self.folder.metrics, link.state["offset"])
-        while chunk := list(itertools.islice(entries, ENTRIES_PER_WRITE)):
+        while chunk := self._unsent_entries():
             check_attempt(self.folder, link.attempt)  # After reading, so the lines were this attempt's.
             if link.branch_if_taken():
                 return False
@@ -167,14 +167,19 @@ class Delivery:
             return False
         return True
 
+    def _unsent_entries(self) -> list[tuple[dict[str, Any], int]]:
+        """The next few. The journal is closed again, since a resume may have to replace it."""
+        with contextlib.closing(read_entries(self.folder.metrics, self.link.state["offset"])) as entries:
+            return list(itertools.islice(entries, ENTRIES_PER_WRITE))
+
     def _upload(self, path: Path, root: Path) -> None:
         if not path.is_file():
             return
         name, stat = path.relative_to(root).as_posix(), path.stat()
         stamp, sent = [stat.st_mtime_ns, stat.st_size], self.link.state["files"]
         if stamp not in (sent.get(name), self._tried.get(name)):
-            with self._refusable(name):
-                self.client.log_artifact(self.run_id, str(path), name.rpartition("/")[0] or None)
+            with self._refusable(name), for_long_reading(path) as readable:
+                self.client.log_artifact(self.run_id, str(readable), name.rpartition("/")[0] or None)
                 self.link.save(files=sent | {name: stamp})
             self._tried[name] = stamp
 

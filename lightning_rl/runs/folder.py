@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from lightning_rl.config.files import RUN_CONFIG
 from lightning_rl.config.scalars import unescape
 from lightning_rl.errors import CheckpointError, ConfigError, notice_once
+from lightning_rl.runs.sharing import move_over
 from lightning_rl.version import FORMAT_VERSION
 
 #: The folder beside a checkpoint that holds its segments.
@@ -29,7 +30,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        move_over(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

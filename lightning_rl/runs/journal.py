@@ -4,14 +4,14 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning_rl.runs.folder import write_bytes
 
 
-def read_entries(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+def read_entries(path: Path, offset: int = 0) -> Generator[tuple[dict[str, Any], int], None, None]:
     """Each whole line from a byte offset on, with the offset after it.
 
     An entry has `step`, `time` (Unix seconds), `seconds` (since the run began) and `metrics`.

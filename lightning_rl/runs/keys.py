@@ -2,23 +2,33 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Container, Mapping
 from typing import TypeVar
 
 MAX_LENGTH = 250
+#: Whether MLflow takes them on this system.
+COLONS = sys.platform != "win32"
 T = TypeVar("T")
 
 
-def safe_key(name: str) -> str:
+def safe_key(name: str, colons: bool | None = None) -> str:
     """A name that MLflow accepts. Different names can have the same one."""
-    parts = re.sub(r"[^\w .:/-]", "_", name).split("/")
+    refused = r"[^\w .:/-]" if (COLONS if colons is None else colons) else r"[^\w ./-]"
+    parts = re.sub(refused, "_", name).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts).lstrip(".")[:MAX_LENGTH]
 
 
-def distinct_key(name: str) -> str:
+def distinct_key(name: str, colons: bool | None = None) -> str:
     """For a name whose `safe_key` another has taken."""
     suffix = f"-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
-    return safe_key(name)[: MAX_LENGTH - len(suffix)] + suffix
+    return safe_key(name, colons)[: MAX_LENGTH - len(suffix)] + suffix
+
+
+def key_among(keys: Container[str], name: str) -> str:
+    """The key that a run gave to a name, on whichever system it ran."""
+    spellings = (spell(name, colons) for spell in (distinct_key, safe_key) for colons in (True, False))
+    return next((key for key in spellings if key in keys), safe_key(name))
 
 
 class Keys:

@@ -1,7 +1,6 @@
 """Finishing a save while training goes on."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +8,7 @@ from lightning_rl.backend.ranks import Ranks
 from lightning_rl.runs import segments
 from lightning_rl.runs.checkpoint_io import failing_clearly
 from lightning_rl.runs.folder import RunFolder, sync_folder
+from lightning_rl.runs.sharing import move_over
 
 POLL_SECONDS = 0.05
 
@@ -57,7 +57,7 @@ class PendingSave:
         folder = self._folder
         with failing_clearly(folder.last):
             sync_folder(folder.segments)
-            os.replace(folder.staged, folder.last)
+            move_over(folder.staged, folder.last)
             sync_folder(folder.last.parent)
         segments.prune(folder.segments, self._named)
 

@@ -14,7 +14,7 @@ from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError, 
 from lightning_rl.runs import store
 from lightning_rl.runs.folder import RunFolder, read_json
 from lightning_rl.runs.journal import read_curve
-from lightning_rl.runs.keys import distinct_key, safe_key
+from lightning_rl.runs.keys import key_among
 from lightning_rl.runs.link import UID_TAG
 from lightning_rl.runs.recovery import config_of, summary_of
 from lightning_rl.studies import configs
@@ -164,6 +164,6 @@ def _download(client: "MlflowClient", run: "entities.Run", metric: str) -> Run |
             reason = store.describe_error(error, client.tracking_uri).replace(f"{scratch}{os.sep}", "its ")
             notices.warning(f"Run {run_id} is left out, since {reason}")
             return None
-    key = distinct_key(metric) if distinct_key(metric) in run.data.metrics else safe_key(metric)
+    key = key_among(run.data.metrics, metric)
     points = {point.step: point.value for point in client.get_metric_history(run_id, key)}
     return Run(run_id, options, summary, sorted(points.items()))

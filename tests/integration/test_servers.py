@@ -11,6 +11,7 @@ import traceback
 import zipfile
 from pathlib import Path
 
+import psutil
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
@@ -93,6 +94,20 @@ def test_a_refused_artifact_holds_up_nothing_else(refusal, proxy, client, caplog
     proxy.rule = lambda path, body: None
     command("sync run")
     assert the_run(client)[1] == artifacts | {"big.bin"}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("readers_block", [True, False])
+def test_on_windows_delivery_keeps_no_file_open_while_it_waits(readers_block, proxy, client, monkeypatch):
+    """The other case shows that an open file would be noticed."""
+    monkeypatch.setattr("lightning_rl.runs.sharing.READERS_BLOCK", readers_block)
+    monkeypatch.setattr("lightning_rl.runs.delivery.ENTRIES_PER_WRITE", 1)
+    home, held = fit(LINE).path.resolve(), set()
+    proxy.rule = lambda *_: held.update(Path(file.path) for file in psutil.Process().open_files())
+    command(f"sync run --mlflow.tracking_uri {proxy.uri}")
+    names = {path.name for path in held if path.is_relative_to(home) and not path.name.endswith(".lock")}
+    assert "policy.ckpt" in the_run(client)[1]
+    assert not names if readers_block else "policy.ckpt" in names
 
 
 @pytest.mark.heavy
