@@ -348,3 +348,17 @@ def test_a_run_from_python_describes_its_functions():
     callbacks, trainer = [rl.RunRecord(), rl.Checkpoints()], {"default_root_dir": "run"}
     train(rl.PPO(), games.Signal, 16, callbacks, trainer=trainer, agents=Agents({"speaker_0": games.honest}))
     assert f"function: {GAMES}.honest" in RunFolder("run").config.read_text()
+
+
+@pytest.mark.parametrize("images", ["none", "first", "last"])
+def test_a_board_is_read_as_in_training_when_its_run_is_evaluated_or_played_against(images, capsys):
+    env = "pettingzoo.classic.connect_four_v3:env"
+    game = f"{PPO} --data.env {env} --agents.self_play true"
+    fit(f"{game} --model.images {images} --agents.rating_games 0")
+    assert len(rl.evaluate_policy(rl.load_policy("run"), env, 2)) == 2
+    fit(f"{game} --agents.rating_games 0 --agents.opponents '{{run: run}}'", "rival")
+    for folder in ("run", "rival"):
+        capsys.readouterr()
+        command(f"evaluate {folder} --episodes 2 --json --trust_code --mlflow.enabled false")
+        metrics = json.loads(capsys.readouterr().out)["metrics"]
+        assert metrics["wins"] + metrics["draws"] + metrics["losses"] == 1

@@ -22,7 +22,8 @@ def stored_team(saved: dict[str, Any], source: EnvSource, trust_code: bool, trac
 
     def learner(side: Side) -> Policy:
         agent = side.name if side.name in learned_policies(saved) else policy_of(saved, map(str, side.agents))
-        return build_policy(saved, trust_code, agent=agent).copy_for(side.own, str(side.agents[0]))
+        policy = build_policy(saved, trust_code, agent=agent)
+        return policy.copy_for(side.own.like(policy.spaces), str(side.agents[0]))
 
     fixed = FixedPlayers(dict(saved["agents"]["frozen"]), tracking_uri, trust_code)
     return fixed.team(seating, source.agents, learner)

@@ -35,7 +35,8 @@ def frozen_collector(policy: Policy, source: EnvSource, num_envs: int, seed: int
             played = policy.copy_for(envs.spaces, source.name)
         else:  # It plays every agent.
             sides = envs.seating.sides
-            played = Team(envs.seating, {x.name: policy.copy_for(x.own, str(x.agents[0])) for x in sides})
+            copies = {x.name: policy.copy_for(x.own.like(policy.spaces), str(x.agents[0])) for x in sides}
+            played = Team(envs.seating, copies)
         collector = Collector(envs, played)
         on_failure.pop_all()
     return collector
