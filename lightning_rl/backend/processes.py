@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning_rl.backend.signals import handling, ignore_signals, signals_held
+from lightning_rl.backend.signals import handling, ignore_signals, outlast_signals, signals_held
 
 #: How long a stopped job has to save its checkpoint.
 GRACE_SECONDS = 60.0
@@ -33,7 +33,8 @@ ROOT = str(Path(__file__).resolve().parents[2])
 #: - A `runner` outlasts signals to our group, since the last save needs it, and dies with us.
 #: - A `job` takes those signals itself. If we die, it is asked to stop, so that it saves.
 #: - A `rank` is out of our group, and dies with us.
-#: - A `service` is out of our group and outlives us. It must end when its pipe does.
+#: - A `service` is out of our group, outlasts a scheduler's signals to the whole job, and outlives us. It
+#:   must end when its pipe does.
 #: The first two import the user's script, as `multiprocessing` does, and the others never.
 Role = Literal["runner", "job", "rank", "service"]
 PROGRAM = f"""\
@@ -202,6 +203,8 @@ def _enter(
         _die_with_parent()
         if os.getppid() != parent:
             os._exit(1)
+    elif role == "service":
+        outlast_signals()
     elif role == "job":
         gc.freeze()  # A collection would walk everything that the server imported, and copy its memory.
         multiprocessing.set_start_method("spawn", force=True)  # Or its own runners would join our server.

@@ -48,6 +48,12 @@ def ignore_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
+def outlast_signals() -> None:
+    """Unlike ignoring them, this is not inherited by the programs that we start."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+
+
 def is_signal_exit(error: BaseException) -> bool:
     """Whether it is the exit of a signal's handler. Shells report a signal as 128 + its number."""
     return isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128

@@ -241,4 +241,6 @@ class Checkpoints(RunCallback, Checkpoint):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._active and self._signals.received is not None and not run_of(trainer).clock.over:
             # Lightning's launcher would answer another rank's exit code by killing rank 0.
-            raise Interrupted(128 + self._signals.received if trainer.is_global_zero else 0)
+            stop = Interrupted(128 + self._signals.received if trainer.is_global_zero else 0)
+            stop.add_note("The run is saved. Call fit with ckpt_path='last' to go on.")  # Notebooks show it.
+            raise stop

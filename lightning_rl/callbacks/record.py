@@ -78,7 +78,7 @@ class RunRecord(RunCallback):
         if not self._resumed and any(entry["step"] for entry, _ in read_entries(self.folder.metrics)):
             raise ConfigError(
                 f"{self.folder.path} holds a run, and this one is not resuming from {self.folder.last}. "
-                "Choose another --run_dir (from Python, default_root_dir)."
+                "Choose another --run_dir (from Python, default_root_dir; or resume with ckpt_path='last')."
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

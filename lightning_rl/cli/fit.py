@@ -155,6 +155,10 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
         return _try_out(cli, config, request)
     folder = RunFolder(Path(cli.config.run_dir or _new_folder(config)).expanduser())
     cli.build(str(folder.path), partial(_as_rank, request))
+    if cli.trainer.num_nodes > 1:
+        from lightning_rl.cli.common.shared_folder import SharedFolder
+
+        callbacks = [SharedFolder(), *callbacks]
     cli.trainer.callbacks[-1:-1] = callbacks  # type: ignore[attr-defined]
     cli.model.run_config = config
     if request.typed is not None:
@@ -186,9 +190,9 @@ def fit(request: Request, callbacks: Sequence["Callback"] = ()) -> dict[str, Any
         raise
     finally:
         lock.release()
-        if not existed and {path.name for path in folder.path.iterdir()} <= {".lock"}:
+        if not existed and {path.name for path in folder.path.iterdir()} <= {folder.claim.name}:
             with contextlib.suppress(OSError):  # A refused command leaves nothing behind.
-                (folder.path / ".lock").unlink(missing_ok=True)
+                folder.claim.unlink(missing_ok=True)
                 folder.path.rmdir()
     return _conclude(cli, folder)
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, cast
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
+from lightning_rl.backend.links import watch_links
 from lightning_rl.backend.ranks import Ranks
 from lightning_rl.config.schema import between, check_options, options_of, whole_numbers
 from lightning_rl.core.algorithm import Algorithm
@@ -127,6 +128,8 @@ class RoundDataModule(LightningDataModule):
         algorithm = cast(Algorithm, trainer.lightning_module)
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         check(algorithm, ranks.size)
+        if trainer.num_nodes > 1:
+            watch_links(ranks)
         self.clock, self._saved_rng = Clock(self.clock.budget, ranks, self.clock.offline), None
         how = trainer.state.fn == "fit", trial_rounds(trainer)
         self.current_run = Run(algorithm, data, self.clock, trainer.default_root_dir, *how)

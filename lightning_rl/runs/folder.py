@@ -18,6 +18,7 @@ from lightning_rl.version import FORMAT_VERSION
 
 #: The folder beside a checkpoint that holds its segments.
 SEGMENTS = "replay"
+LOCK = ".lock"
 
 
 @contextmanager
@@ -99,7 +100,7 @@ def claim(path: Path, option: str) -> FileLock:
     """Keep other processes out of a folder. The system drops the claim when ours dies, however it dies."""
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.resolve() / ".lock", timeout=0, is_singleton=True)
+        lock = FileLock(path.resolve() / LOCK, timeout=0, is_singleton=True)
         lock.acquire()
     except Timeout:
         raise ConfigError(
@@ -119,6 +120,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.jsonl"
         self.error = self.path / "error.txt"
+        self.claim = self.path / LOCK
         self.last = self.path / "checkpoints" / "last.ckpt"
         #: A large replay's files, and the next `last.ckpt` while they are being written.
         self.segments = self.path / "checkpoints" / SEGMENTS

@@ -36,7 +36,7 @@ def test_a_child_answers_and_its_death_is_seen(role):
     assert child.receive() == child.pid and child.receive() == "given"
     assert (os.getpgid(child.pid) == os.getpgrp()) == (role == "runner") and child.wait(0) is None
     child.send_signal(signal.SIGTERM)
-    assert child.wait(0.5 if role == "runner" else 60) == (None if role == "runner" else -signal.SIGTERM)
+    assert child.wait(60 if role == "rank" else 0.5) == (-signal.SIGTERM if role == "rank" else None)
     child.kill()
     with pytest.raises(EOFError):
         child.receive()

@@ -12,14 +12,18 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-@contextlib.contextmanager
-def mlflow_server(folder):
-    """Serves the store `mlflow.db` in `folder`, artifacts included, and gives its port."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def mlflow_server(folder, store=None, port=None):
+    """Serves `store`, or `mlflow.db` in `folder`, with the artifacts there. Gives its port, and is killed."""
+    port = port or free_port()
     line = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
-    line += ["--workers", "1", "--backend-store-uri", f"sqlite:///{folder / 'mlflow.db'}"]
+    line += ["--workers", "1", "--backend-store-uri", store or f"sqlite:///{folder / 'mlflow.db'}"]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with open(folder / "server.log", "w") as log:
         options = {"stdout": log, "stderr": log, "start_new_session": True}

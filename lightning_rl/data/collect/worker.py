@@ -20,6 +20,7 @@ from lightning_rl.backend.processes import Child
 from lightning_rl.backend.pulse import PULSE
 from lightning_rl.core.policy import Policy
 from lightning_rl.data.collect.collector import Collector
+from lightning_rl.data.collect.local_code import LocalCode
 from lightning_rl.data.collect.messages import pack, unpack
 from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.making import silence_construction
@@ -131,7 +132,7 @@ class _Process:
 class _RayActor:
     def __init__(self) -> None:
         self._ray = importlib.import_module("ray")
-        self._actor = self._ray.remote(num_cpus=1)(_Server).remote()
+        self._actor = self._ray.remote(num_cpus=1)(_Server).remote(LocalCode.imported())
 
     def call(self, message: bytes) -> bytes:
         return self._ray.get(self._actor.answer.remote(message))
@@ -142,12 +143,16 @@ class _RayActor:
 
 # The rest runs in the worker.
 
+_until_closed = contextlib.ExitStack()
+
 
 class _Server:
     """The first message is the recipe, and each later one a job."""
 
-    def __init__(self) -> None:
+    def __init__(self, code: LocalCode | None = None) -> None:
         torch.set_num_threads(1)
+        if code is not None:
+            _until_closed.enter_context(code.available())
         self._recipe = b""
 
     @functools.cached_property
@@ -184,5 +189,6 @@ def _serve(pipe: Connection) -> None:
 
 
 def _close(collector: Collector) -> None:
-    collector.close()
+    with _until_closed:
+        collector.close()
     sys.stdout.flush()
