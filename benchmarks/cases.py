@@ -70,8 +70,7 @@ CASES = {
     # That size's own rate and warm-up are for a million steps, and long sequences would leave few updates.
     "dreamer-1m-balance": BALANCE._replace(
         label="DreamerV3, 1m",
-        line=f"{BALANCE.line} --model.size 1m --model.lr 1e-3 --model.lr_warmup 20 --model.length 16 "
-        "--ratio.replayed_per_step 32",
-        first_seed=201,
+        line=f"{BALANCE.line} --model.size 1m --model.lr 1e-3 --model.lr_warmup 20 --model.length 16",
+        first_seed=301,
     ),
 }

@@ -29,10 +29,14 @@ KEYS = {
 class Network(nn.Module):
     """A central one reads everyone's observations too, which is what `env.state()` holds."""
 
-    def __init__(self, statistics: RunningValueNorm, outputs: int, central: bool) -> None:
+    def __init__(self, statistics: RunningValueNorm, outputs: int, central: bool, gain: float) -> None:
         super().__init__()
         self.statistics, self.central = statistics, central
         self.layers = MLP((1 + AGENTS * central) * OBSERVED, outputs, num_cells=HIDDEN)
+        linear = [layer for layer in self.layers if isinstance(layer, nn.Linear)]
+        for layer in linear:
+            nn.init.orthogonal_(layer.weight, gain if layer is linear[-1] else 2**0.5)
+            nn.init.zeros_(layer.bias)
 
     def forward(self, observations: Tensor) -> Tensor:
         own = self.statistics.normalize(observations)
@@ -54,6 +58,14 @@ def mean_return(policy: Network, seed: int) -> float:
     return total / AGENTS / SPREAD_GAMES
 
 
+def scale_rewards(rewards: Tensor, returns: RunningValueNorm) -> None:
+    """In place, by the running spread of the discounted return, as ours are. A rollout is whole games."""
+    total = torch.zeros_like(rewards[:, 0])
+    for reward in rewards.unbind(1):
+        returns.update(total := SPREAD.settings["gamma"] * total + reward)
+    rewards /= returns.scale()
+
+
 def train(policy: Network, seed: int) -> Iterator[int]:
     """Yields the steps taken, after each round."""
     settings, round_steps = SPREAD.settings, SPREAD.num_envs * SPREAD.settings["rollout_steps"]
@@ -64,14 +76,15 @@ def train(policy: Network, seed: int) -> Iterator[int]:
         distribution_class=torch.distributions.Categorical,
         return_log_prob=True,
     )
-    critic = TensorDictModule(Network(policy.statistics, 1, central=True), [OBSERVATION], [KEYS["value"]])
+    critic = TensorDictModule(
+        Network(policy.statistics, 1, central=True, gain=1.0), [OBSERVATION], [KEYS["value"]]
+    )
     estimate = MultiAgentGAE(
         gamma=settings["gamma"], lmbda=settings["gae_lambda"], value_network=critic, deactivate_vmap=True
     )
     loss = MAPPOLoss(
         actor,
         critic,
-        value_norm=RunningValueNorm(),
         entropy_coeff=settings["entropy_coef"],
         critic_coeff=0.5,
         loss_critic_type="l2",
@@ -84,7 +97,9 @@ def train(policy: Network, seed: int) -> Iterator[int]:
     envs = SerialEnv(SPREAD.num_envs, lambda: PettingZooWrapper(simple_spread_v4.parallel_env()))
     envs.set_seed(seed)
     rollouts = Collector(envs, actor, frames_per_batch=round_steps, total_frames=SPREAD.steps)
+    returns = RunningValueNorm()
     for number, rollout in enumerate(rollouts, 1):
+        scale_rewards(rollout["next", "agent", "reward"], returns)
         with torch.no_grad():
             rows = estimate(rollout).select(*loss.in_keys, *KEYS.values(), strict=False).reshape(-1)
         for _ in range(settings["epochs"]):
@@ -110,7 +125,7 @@ def main() -> None:
     torch.manual_seed(seed)
     statistics = RunningValueNorm(shape=OBSERVED)
     statistics.update(torch.tensor([[-1.0], [1.0]]).expand(2, OBSERVED))  # A spread of 1 to start from.
-    policy, solved_at_step = Network(statistics, MOVES, central=False), None
+    policy, solved_at_step = Network(statistics, MOVES, central=False, gain=0.01), None
     for steps in train(policy, seed):
         if steps % SPREAD.every == 0:
             print(steps, score := mean_return(policy, seed), file=sys.stderr)

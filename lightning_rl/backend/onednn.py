@@ -39,7 +39,8 @@ def suits_processor() -> bool:
 
 def is_quicker(a: Tensor, b: Tensor) -> bool:
     size = a.shape[-2] * a.shape[-1] * b.shape[-1]
-    return a.dtype == torch.float32 and size >= LARGE and torch.backends.mkldnn.enabled and suits_processor()
+    wanted = a.dtype == torch.float32 and size >= LARGE and bool(torch.backends.mkldnn.enabled)
+    return wanted and suits_processor()
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

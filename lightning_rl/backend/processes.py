@@ -33,8 +33,8 @@ ROOT = str(Path(__file__).resolve().parents[2])
 #: - A `runner` outlasts signals to our group, since the last save needs it, and dies with us.
 #: - A `job` takes those signals itself. If we die, it is asked to stop, so that it saves.
 #: - A `rank` is out of our group, and dies with us.
-#: - A `service` is out of our group, outlasts a scheduler's signals to the whole job, and outlives us. It
-#:   must end when its pipe does.
+#: - A `service` is out of our group, and outlives us. It must end when its pipe does. Unless it sets handlers
+#:   of its own, as Ray does, it outlasts a scheduler's signals to the whole job.
 #: The first two import the user's script, as `multiprocessing` does, and the others never.
 Role = Literal["runner", "job", "rank", "service"]
 PROGRAM = f"""\

@@ -48,7 +48,7 @@ def _weights_for(run: Run, saved: dict[str, Any]) -> dict[str, Any]:
         if len(learned) > 1:
             raise ConfigError(f"--init_from cannot choose among the policies {', '.join(learned)}.")
         return theirs
-    renamed = {}
+    renamed: dict[str, Any] = {}
     for name, entry in run.roster.describe()["policies"].items():
         source = name if name in learned else policy_of(saved, entry["agents"])
         old, new = (

@@ -77,7 +77,8 @@ def main() -> None:
 @contextlib.contextmanager
 def as_program() -> Iterator[None]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it cannot encode a λ or a −.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        # As when it is redirected on Windows, where it cannot encode a λ or a −.
         sys.stdout.reconfigure(errors="backslashreplace")
     notices.addHandler(logging.StreamHandler(_Stderr()))
     notices.propagate = False

@@ -20,7 +20,7 @@ VERBATIM = re.compile(
 TEXT = re.compile(
     VERBATIM.pattern
     + r"""| mlflow\.tracking_uri | model\.((critic_)?encoder | keys) | explore\.bonus | vae\.keys
-    | agents\.(policies\..+|opponents)\.(run | function | agent | name)
+    | agents\.opponents | agents\.(policies\..+|opponents)\.(run | function | agent | name)
     | data\.(info_keys | wrappers | tasks(\.env | \.name)? | (dataset | prefill)(\.policies(\.policy)?)?)
     | trainer\.(logger | callbacks | profiler)\.(name | project | version | experiment_name | run_name
         | tags(\..+)? | save_dir | dirpath | filename | monitor)""",

@@ -64,8 +64,6 @@ class Algorithm(Lifecycle):
     needs: Needs
     #: Where `lr_schedule` ends, as a share of each rate.
     _final_lr_share = 0.0
-    #: For a partner: the algorithm that the trainer has. In a tuple, so that it is no child module.
-    _leader: tuple["Algorithm", ...] = ()
 
     def __init__(
         self,
@@ -229,7 +227,7 @@ class Algorithm(Lifecycle):
         progress = min((self.clock.step - batch.steps) / self.clock.budget, 1.0)
         roster = run_of(self.trainer).roster
         with self.clock.timing("update"):
-            (self._learn_round if roster is None else roster.learn)(batch, progress)
+            (self.learn_from_round if roster is None else roster.learn)(batch, progress)
         if roster is not None:
             roster.after_round()
         if rollout is None and self.clock.updates != earlier + batch.updates:
@@ -242,7 +240,7 @@ class Algorithm(Lifecycle):
         if self.clock.over:
             self.trainer.should_stop = True
 
-    def _learn_round(self, batch: Round, progress: float) -> None:
+    def learn_from_round(self, batch: Round, progress: float) -> None:
         self.anneal(progress)
         for optimizer in self._every_optimizer() if self.lr_schedule != "constant" else ():
             settle_rates(optimizer)
@@ -272,7 +270,7 @@ class Algorithm(Lifecycle):
         return rollout
 
     def _every_optimizer(self) -> list[torch.optim.Optimizer]:
-        extensions = (self._leader[0] if self._leader else self)._extensions.values()
+        extensions = [*self._extensions.values(), *self._leaders_extensions]
         return [*self.trainer.optimizers, *(x for part in extensions for x in part.optimizers)]
 
     def _learn_from(self, batch: Round, progress: float) -> None:

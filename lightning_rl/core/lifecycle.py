@@ -51,6 +51,8 @@ class Lifecycle(Reporting):
     #: The groups that the options name, and those that the networks read.
     asked_groups: Groups
     observation_groups: Groups
+    #: For a partner. In a tuple, so that they are no child modules.
+    _leaders_extensions: tuple[Extension, ...] = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,6 +93,19 @@ class Lifecycle(Reporting):
         self.observation_groups = chosen
         self.policy_options.pop("actor_obs", None)
         self.policy_options |= {"actor_obs": chosen.actor_obs} if chosen.actor_obs else {}
+
+    def build_as_partner(self, spaces: Spaces) -> None:
+        """In place of `setup`, which Lightning calls only on the leader."""
+        self._use_groups(self.asked_groups.or_usual(spaces, self.group_options))
+        self.build(spaces)
+        self._modes.note_built(self)
+
+    def terms_for_partners(self) -> tuple[Clipping | None, list[str], tuple[Extension, ...]]:
+        return self._clipping, self._gradient_hooks, tuple(self._extensions.values())
+
+    def start_as_partner(self, leader: "Lifecycle") -> None:
+        self._clipping, self._gradient_hooks, self._leaders_extensions = leader.terms_for_partners()
+        self._modes.take_over(self)
 
     @property
     def built_for(self) -> Spaces | None:

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from lightning_rl.core.algorithm import Algorithm
 from lightning_rl.core.batches import Round
 from lightning_rl.errors import ConfigError
-from lightning_rl.spaces import Spaces
 
 
 def new_partner(leader: Algorithm) -> Algorithm:
@@ -21,12 +20,6 @@ def new_partner(leader: Algorithm) -> Algorithm:
         raise ConfigError(
             f"Each further policy needs a {type(leader).__name__} that is made from its hparams: {error}"
         ) from error
-
-
-def build_partner(partner: Algorithm, spaces: Spaces) -> None:
-    partner._use_groups(partner.asked_groups.or_usual(spaces, partner.group_options))
-    partner.build(spaces)
-    partner._modes.note_built(partner)
 
 
 def optimizers_of(partner: Algorithm) -> Sequence[Optimizer]:
@@ -50,16 +43,14 @@ def follow(partner: Algorithm, leader: Algorithm, prefix: str) -> None:
     """Once training starts: share the leader's run, and log under `prefix`."""
     LightningModule.trainer.fset(partner, leader.trainer)  # type: ignore[attr-defined]
     partner.clock, partner.meter, partner.compile_update = leader.clock, leader.meter, leader.compile_update
-    partner._clipping, partner._gradient_hooks = leader._clipping, leader._gradient_hooks
-    partner._leader = (leader,)
     cast(Any, partner).log = partial(_log, leader, prefix)
-    partner._modes.take_over(partner)
+    partner.start_as_partner(leader)
 
 
 def learn(learner: Algorithm, batch: Round, progress: float, prefix: str) -> None:
     """The leader's or a partner's updates, with their metrics under `prefix`."""
     with learner.meter.under(prefix):
-        learner._learn_round(batch, progress)
+        learner.learn_from_round(batch, progress)
 
 
 def _log(leader: Algorithm, prefix: str, name: str, *args: Any, **options: Any) -> None:

@@ -162,6 +162,8 @@ class Delivery:
                 self._recall()
                 return True
             link.save(offset=end, checked=None if held.unconfirmed else link.attempt)
+            if len(chunk) < ENTRIES_PER_WRITE:  # A live run may write faster than the server answers.
+                break
         if last and held.unconfirmed:
             link.replace()
             return False

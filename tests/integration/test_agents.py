@@ -14,11 +14,13 @@ from PIL import Image
 import lightning_rl as rl
 from lightning_rl import Agents, ConfigError
 from lightning_rl.config.files import read_yaml
+from lightning_rl.data.agents.stored import stored_team
 from lightning_rl.envs.controllers import minimax
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.functional.ratings import performance_rating
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve, read_entries
+from lightning_rl.runs.loading import load_checkpoint
 from tests.support import games
 from tests.support.games import SPEAKER, SPREAD, TICTACTOE
 from tests.support.helpers import Watch, command, fit, same_weights, train, weights
@@ -355,10 +357,12 @@ def test_a_board_is_read_as_in_training_when_its_run_is_evaluated_or_played_agai
     env = "pettingzoo.classic.connect_four_v3:env"
     game = f"{PPO} --data.env {env} --agents.self_play true"
     fit(f"{game} --model.images {images} --agents.rating_games 0")
-    assert len(rl.evaluate_policy(rl.load_policy("run"), env, 2)) == 2
+    assert len(rl.evaluate_policy(trained := rl.load_policy("run"), env, 2)) == 2
+    team = stored_team(load_checkpoint("run"), EnvSource(env, agents=Agents(self_play=True)), False, None)
+    assert team.players[0].spaces.same_as(trained.spaces)
     fit(f"{game} --agents.rating_games 0 --agents.opponents '{{run: run}}'", "rival")
     for folder in ("run", "rival"):
         capsys.readouterr()
         command(f"evaluate {folder} --episodes 2 --json --trust_code --mlflow.enabled false")
         metrics = json.loads(capsys.readouterr().out)["metrics"]
-        assert metrics["wins"] + metrics["draws"] + metrics["losses"] == 1
+        assert metrics["length"] >= 7

@@ -16,7 +16,7 @@ from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.support.envs import Constant, Counter, Cue
 from tests.support.exploration import MAZE, PPO_IN_MAZE
-from tests.support.helpers import Watch, command, fit, same_weights, train
+from tests.support.helpers import Watch, command, fit, no_warnings, same_weights, train
 from tests.support.ranks import assert_equal_weights, learned, on_two_ranks
 from tests.support.resuming import stop_at
 from tests.support.user_code import CARTPOLE, QUICK, REPLAY, points
@@ -209,7 +209,7 @@ RESUMES = {
 
 
 @pytest.mark.heavy
-@pytest.mark.filterwarnings("error::UserWarning")
+@no_warnings
 @pytest.mark.parametrize(("line", "stops"), RESUMES.values(), ids=RESUMES)
 def test_a_resumed_run_equals_an_uninterrupted_one(line, stops):
     line += " --eval.every 0 --log.every 45"

@@ -19,7 +19,7 @@ from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
 from tests.support.envs import Constant, Match
 from tests.support.habits import Position, Scripted, Talker, TalkingPPO
-from tests.support.helpers import Watch, command, fit, same_weights, traced_only, train
+from tests.support.helpers import Watch, command, fit, no_warnings, same_weights, traced_only, train
 from tests.support.user_code import points
 
 SMALL = {"num_envs": 1, "rollout_steps": 8}
@@ -213,7 +213,7 @@ def test_a_checkpoint_of_a_background_evaluation_has_the_weights_that_were_evalu
         assert all(torch.equal(value, seen[part["step"]][name]) for name, value in part["state_dict"].items())
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@no_warnings
 @pytest.mark.parametrize(
     ("when", "steps"),
     [

@@ -392,3 +392,17 @@ def test_compare_leaves_out_what_it_cannot_read(client, caplog):
     command("compare --experiment lightning_rl --output b --mlflow.enabled false")
     assert sorted(row["eval/return"] for row in rows("b/runs.csv")) == ["3", "4", "5", "6"]
     assert all(f"Run {run_id} is left out" in caplog.text for run_id in ids[:2])
+
+
+def test_delivery_does_not_chase_a_run_that_logs_faster_than_the_store_answers(client, monkeypatch):
+    delivery, journal = Delivery(fit(f"{CARTPOLE} --steps 64"), client.tracking_uri), Journal(RUN.metrics)
+    steps, send = iter(range(100, 105)), delivery.client.log_batch
+
+    def slowly(*args, **kwargs):
+        journal.write({"more": 1}, next(steps, 0), 0)
+        send(*args, **kwargs)
+
+    monkeypatch.setattr(delivery.client, "log_batch", slowly)
+    delivery.push()
+    journal.close()
+    assert next(steps, None) == 101

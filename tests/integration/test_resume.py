@@ -14,14 +14,14 @@ from lightning_rl.errors import CheckpointError, ConfigError
 from lightning_rl.runs.checkpoint_io import read_checkpoint
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_curve
-from tests.support.helpers import fit, same_weights, train, weights
+from tests.support.helpers import fit, no_warnings, same_weights, train, weights
 from tests.support.resuming import fit_with, stop_at
 from tests.support.user_code import CARTPOLE, QUICK, REPLAY, StopAt, Watch, points
 
 RUN = RunFolder("run")
 SHORT = f"{CARTPOLE} --steps 96"
 SMALL_DQN = f"--model DQN {REPLAY} --data.env CartPole-v1"
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = no_warnings
 
 
 def files():

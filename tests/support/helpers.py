@@ -3,6 +3,7 @@ from pathlib import Path
 from unittest import mock
 
 import lightning
+import pytest
 import torch
 
 from lightning_rl import EnvDataModule, cli
@@ -10,6 +11,8 @@ from lightning_rl.core.batches import Rollout
 from lightning_rl.runs.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[2]
+#: But for Lightning's advice on a machine that has SLURM.
+no_warnings = pytest.mark.filterwarnings("error::UserWarning", "ignore:The `srun` command")
 
 
 def command(line):

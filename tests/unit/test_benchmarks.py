@@ -7,6 +7,8 @@ from argparse import Namespace
 import pytest
 
 from benchmarks import curves, dreamer, launch, report, speed, trials
+from lightning_rl.config.files import presets, read_yaml
+from lightning_rl.envs.controllers import minimax
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import Journal
 
@@ -120,3 +122,30 @@ def test_a_stopped_racer_gives_only_a_bound_on_its_time(stopped, median, each):
         "sac", [{"seconds": x, "solved_at_step": None if x == stopped else 5} for x in (10, 20, 30)]
     )
     assert (row["Median, s"], row["Each seed, s"]) == (median, each)
+
+
+def test_every_game_that_tictactoe_can_be_lost_in_is_counted():
+    from benchmarks.agents import games_lost
+
+    def policy(choose):
+        return Namespace(predict=lambda seen: (choose(seen), None))
+
+    assert games_lost(policy(minimax)) == 0
+    assert games_lost(policy(lambda seen: seen["action_mask"].argmax())) > 100
+
+
+def test_the_peer_on_the_particle_world_has_the_presets_settings():
+    from benchmarks.workloads import SPREAD
+
+    preset = read_yaml(presets()["marl/spread"])
+    ours = preset["model"]["init_args"] | preset["data"] | {"steps": preset["steps"]}
+    theirs = SPREAD.settings | {"env": SPREAD.env, "num_envs": SPREAD.num_envs, "steps": SPREAD.steps}
+    assert ours == theirs | {"lr_schedule": "linear"}
+
+
+def test_the_pages_show_the_recorded_races_and_games():
+    from benchmarks import agents, race
+
+    published, games = ((launch.ROOT / "docs" / x).read_text("utf-8") for x in ("published.md", "agents.md"))
+    assert race.table("cheetah") in published and race.table("spread") in games
+    assert agents.table(json.loads(agents.RECORD.read_bytes())) in games

@@ -196,7 +196,7 @@ def test_an_environment_in_the_working_directory(name, monkeypatch):
         ({"env": "CartPole-v1", "wrappers": ["gymnasium.wrappers.TimeLimt"]}, "Did you mean TimeLimit"),
         ({"env": "Pendulum-v1", "vectorization": "native"}, "no native vector form"),
         ({"env": "CartPole-v1", "vectorization": "native", "action_repeat": 2}, "--data.action_repeat needs"),
-        ({"env": dict}, "not a Gymnasium, TorchRL or rsl_rl environment"),
+        ({"env": dict}, "not a Gymnasium, PettingZoo, TorchRL or rsl_rl environment"),
     ],
 )
 def test_a_bad_recipe_gets_a_clear_message(options, message):

@@ -68,7 +68,7 @@ class Roster(Extension):
             self.learners = nn.ModuleDict({_key(side): partners.new_partner(algorithm) for side in others})
             for side in others:
                 self._prepare(self._learner(side), side)
-                partners.build_partner(self._learner(side), self.spaces_of(side))
+                self._learner(side).build_as_partner(self.spaces_of(side))
         if list(self.learners) != list(map(_key, others)) or not all(
             self._learner(side).policy.spaces.same_as(self.spaces_of(side)) for side in others
         ):

@@ -5,47 +5,67 @@ it away from the files beside the code.
 """
 
 import contextlib
+import importlib.util
+import inspect
 import os
 import site
 import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
 
 
+class Source(NamedTuple):
+    module: str
+    #: The file, and the folder that it is imported from, relative to the working folder.
+    path: Path
+    root: Path
+    text: bytes
+
+
 class LocalCode(NamedTuple):
-    home: str
-    #: The folders that modules are imported from, and the source files, relative to `home`.
-    roots: list[str]
-    files: dict[str, bytes]
+    home: Path
+    sources: list[Source]
 
     @classmethod
     def imported(cls) -> "LocalCode":
-        """The `.py` files of each module or package that was imported from within the working folder."""
-        home, roots, files = Path.cwd(), set[Path](), dict[str, bytes]()
-        # A virtual environment, or Python itself, may lie within the working folder.
+        """The Python modules that were imported from within the working folder."""
+        home, sources = Path.cwd(), []
+        # A virtual environment, or Python itself, may lie within it.
         installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-        for name, module in list(sys.modules.items()):
-            if "." in name or name == "lightning_rl" or not (spec := getattr(module, "__spec__", None)):
+        for module in list(sys.modules.values()):
+            spec = inspect.getattr_static(module, "__spec__", None)  # `getattr` would load a lazy one.
+            if not isinstance(spec, ModuleSpec) or spec.name.partition(".")[0] == "lightning_rl":
                 continue
-            for path in map(Path, spec.submodule_search_locations or [spec.origin] * spec.has_location):
-                if path.parent.is_relative_to(home) and not any(map(path.is_relative_to, installed)):
-                    roots.add(path.parent)
-                    sources = path.rglob("*.py") if path.is_dir() else [path] * (path.suffix == ".py")
-                    files |= {x.relative_to(home).as_posix(): x.read_bytes() for x in sources if x.is_file()}
-        return cls(str(home), [root.relative_to(home).as_posix() for root in roots], files)
+            path = Path(os.path.normpath(spec.origin or ""))
+            if (
+                path.suffix == ".py"
+                and path.is_relative_to(home)
+                and not any(map(path.is_relative_to, installed))
+            ):
+                own, depth = path.relative_to(home), spec.name.count(".") + (path.name == "__init__.py")
+                if depth < len(own.parents) and path.is_file():  # Else it was loaded by hand, or is gone.
+                    sources.append(Source(spec.name, own, own.parents[depth], path.read_bytes()))
+        return cls(home, sources)
+
+    def _is_here(self, source: Source) -> bool:
+        """On a shared file system, or in this machine's own checkout or installation."""
+        if os.path.exists(self.home / source.path) or os.path.exists(source.path):
+            return True
+        return importlib.util.find_spec(source.module.partition(".")[0]) is not None
 
     @contextlib.contextmanager
     def available(self) -> Iterator[None]:
-        """Where the originals are missing, work in a copy."""
-        if all(os.path.exists(os.path.join(self.home, name)) for name in self.files):
+        """Where some of it is missing, work in a copy."""
+        if all(map(self._is_here, self.sources)):
             yield
             return
         with tempfile.TemporaryDirectory(prefix="lightning_rl") as copy, contextlib.chdir(copy):
-            for name, source in self.files.items():
-                Path(name).parent.mkdir(parents=True, exist_ok=True)
-                Path(name).write_bytes(source)
-            sys.path += [str(Path(copy, root)) for root in self.roots]
+            for source in self.sources:
+                source.path.parent.mkdir(parents=True, exist_ok=True)
+                source.path.write_bytes(source.text)
+            sys.path += dict.fromkeys(str(copy / source.root) for source in self.sources)
             yield
