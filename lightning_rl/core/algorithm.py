@@ -1,9 +1,9 @@
 """The base of every algorithm: it runs a round, and a subclass says what one update is."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from lightning_rl.config.schema import Count, Positive, Requires, check_options
 from lightning_rl.core.adam import FLUSH_EVERY, Adam
 from lightning_rl.core.batches import Episode, Needs, Rollout, Round, Transitions
 from lightning_rl.core.compiling import Payoff, Work, choose
+from lightning_rl.core.extension import Extension
 from lightning_rl.core.gradients import OWN_CLIPPING, Clipping, apply_gradients, apply_with_hooks
 from lightning_rl.core.groups import Groups, Keys, read_keys
 from lightning_rl.core.lifecycle import Lifecycle
@@ -270,7 +271,8 @@ class Algorithm(Lifecycle):
         return rollout
 
     def _every_optimizer(self) -> list[torch.optim.Optimizer]:
-        extensions = [*self._extensions.values(), *self._leaders_extensions]
+        leader = run_of(self.trainer).algorithm  # Its extensions hold the partners' optimisers too.
+        extensions = cast(Iterable[Extension], leader.extensions.values())
         return [*self.trainer.optimizers, *(x for part in extensions for x in part.optimizers)]
 
     def _learn_from(self, batch: Round, progress: float) -> None:

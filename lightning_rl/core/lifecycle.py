@@ -51,8 +51,6 @@ class Lifecycle(Reporting):
     #: The groups that the options name, and those that the networks read.
     asked_groups: Groups
     observation_groups: Groups
-    #: For a partner. In a tuple, so that they are no child modules.
-    _leaders_extensions: tuple[Extension, ...] = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,11 +98,11 @@ class Lifecycle(Reporting):
         self.build(spaces)
         self._modes.note_built(self)
 
-    def terms_for_partners(self) -> tuple[Clipping | None, list[str], tuple[Extension, ...]]:
-        return self._clipping, self._gradient_hooks, tuple(self._extensions.values())
+    def terms_for_partners(self) -> tuple[Clipping | None, list[str]]:
+        return self._clipping, self._gradient_hooks
 
     def start_as_partner(self, leader: "Lifecycle") -> None:
-        self._clipping, self._gradient_hooks, self._leaders_extensions = leader.terms_for_partners()
+        self._clipping, self._gradient_hooks = leader.terms_for_partners()
         self._modes.take_over(self)
 
     @property

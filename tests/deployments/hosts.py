@@ -5,17 +5,15 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 import uuid
+from functools import partial
 
 import pytest
 
+from tests.support.sweeps import wait_for
 
-def await_true(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+#: Asking a server or a scheduler costs more than looking at a file.
+await_true = partial(wait_for, seconds=240, pause=0.2)
 
 
 class Host:

@@ -64,7 +64,7 @@ def slurm(tmp_path, monkeypatch):
         node.ip("address add 10.77.0.1/32 dev lo")  # With none but 127.0.0.1, SLURM resolves no address.
         node.run("slurmctld")
         node.run("slurmd")
-        await_true(lambda: node.run("sinfo", "-h", "-o", "%t") == "idle", 60)
+        await_true(lambda: node.run("sinfo", "-h", "-o", "%t") == "idle", seconds=60)
         yield node.run
 
 
@@ -87,7 +87,7 @@ def test_a_job_that_is_preempted_twice_and_runs_out_of_time_ends_as_an_undisturb
     await_true(lambda: step() >= 5120)
     slurm("scancel", "--signal", "USR1", job)  # As SLURM does when the job's time is nearly up.
     other, undisturbed = submit()
-    await_true(lambda: not slurm("squeue", "-h"), 400)
+    await_true(lambda: not slurm("squeue", "-h"), seconds=400)
     for number, restarts in ((job, 3), (other, 0)):
         assert {"JobState=COMPLETED", f"Restarts={restarts}"} <= set(
             slurm("scontrol", "show", "job", number).split()

@@ -51,11 +51,11 @@ class Dial(gym.Env):
         return self.reset()[0], self.pay, True, False, {}
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def has_ended(pid):
