@@ -1,4 +1,4 @@
-"""Every cell of the table in docs/combinations.md, tried through the command line."""
+"""Every cell of the table in docs/reference/combinations.md, tried through the command line."""
 
 import contextlib
 import functools

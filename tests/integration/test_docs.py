@@ -12,7 +12,6 @@ import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 
@@ -24,24 +23,14 @@ from lightning_rl.config.files import presets
 from lightning_rl.config.layers import FREE_FORM, read_request
 from lightning_rl.config.registry import ALGORITHMS
 from lightning_rl.runs import store
-from tests.support.helpers import ROOT, command, fit
-from tests.support.manual import PAGES, Reader, check_unrun
+from lightning_rl.runs.folder import RunFolder
+from tests.support.helpers import ROOT
+from tests.support.manual import PAGES, Reader, summaries
+from tests.support.other_programs import check_words
 
-#: They start Ray or several ranks.
-SLOW = {"scaling.md", "studies.md"}
-#: The reader's own code, as the pages name it.
-MODULES = {
-    "my_envs": """
-import gymnasium
-from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
-
-gymnasium.register("Arm-v0", lambda joints=1, **kwargs: PendulumEnv(**kwargs), max_episode_steps=20)
-gymnasium.register("Pole-v0", CartPoleEnv, max_episode_steps=20)
-""",
-    "my_code": "def controller(observation):\n    return -observation[2:].clip(-2, 2)\n",
-}
-TINY = "--steps 16 --data.num_envs 2 --data.rollout_steps 8 --eval.episodes 1 --eval.max_steps 10"
-PENDULUM = f"--config ppo/pendulum {TINY}"
+#: They start Ray or several ranks, or train on every benchmark's suite.
+SLOW = {"guides/train-faster.md", "guides/tune-and-compare.md", "results/scores.md"}
+GUIDES = [page for name, page in PAGES.items() if name.startswith("guides/")]
 
 
 @pytest.fixture
@@ -53,16 +42,12 @@ def reader(monkeypatch, tracking_uri):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
     monkeypatch.syspath_prepend(Path.cwd())
     shutil.copytree(ROOT / "examples", "examples")
-    for name, text in MODULES.items():
-        Path(f"{name}.py").write_text(text)
     yield Reader(monkeypatch)
     for path in Path().rglob("*.py"):
         sys.modules.pop(path.stem, None)
-    for name in ("Arm-v0", "Pole-v0"):
-        gymnasium.registry.pop(name, None)
 
 
-# What a page assumes comes before the `yield`, and what it promises after.
+# How a page is read comes before the `yield`, and what it promises after.
 
 
 @contextlib.contextmanager
@@ -92,51 +77,57 @@ def from_sb3(reader, capfd):
 
 
 @contextlib.contextmanager
-def export(reader, capfd):
+def deploy(reader, capfd):
     reader.tracked = {"export"}
-    fit(PENDULUM, "runs/pendulum")
     yield
     assert reader.names["actions"].shape == (1, 1)
+    assert np.shape(json.loads(reader.others.answer)["predictions"]["action"]) == (1, 1)
 
 
 @contextlib.contextmanager
-def evaluating(reader, capfd):
-    fit(PENDULUM, "runs/pendulum")
+def export(reader, capfd):
+    reader.tracked = {"export"}
     yield
-    assert Path("heavy.mp4").stat().st_size
+    assert reader.names["actions"].shape == (1, 1)
+    policy, state = load_policy("runs/stacked"), None
+    for step, observation in enumerate(np.eye(3, dtype=np.float32)):
+        wanted, state = policy.predict(observation, state)
+        assert reader.names["act"](observation, step == 0) == pytest.approx(wanted, abs=1e-6)
 
 
 @contextlib.contextmanager
-def mlflow(reader, capfd):
-    fit(PENDULUM, "runs/a")
+def evaluate(reader, capfd):
+    yield
+    assert Path("heavy.gif").stat().st_size
+
+
+@contextlib.contextmanager
+def track(reader, capfd):
     yield
     client = store.open_client(store.resolve_uri(None))
     (run,) = client.search_runs([client.get_experiment_by_name("lightning_rl").experiment_id])
-    assert "eval/return" in run.data.metrics
+    assert "eval/return" in run.data.metrics and run.data.tags["idea"] == "baseline"
 
 
 @contextlib.contextmanager
-def with_a_run(reader, capfd):
-    fit(PENDULUM, "runs/a")
+def own_parts(reader, capfd):
+    reader.least_steps = 256
     yield
+    metrics = RunFolder("runs/record").read_summary()["metrics"]
+    assert metrics["record/return"] >= metrics["train/return_max"]
+    assert RunFolder("runs/effort").read_summary()["metrics"]["effort/mean"] > 0
 
 
 @contextlib.contextmanager
-def meta_rl(reader, capfd):
-    steps = np.zeros((5, 2), np.float32)
-    reader.names |= {"observations": steps, "actions": steps, "rewards": steps[:, 0], "observation": steps[0]}
+def offline(reader, capfd):
     yield
     assert reader.names["action"].shape == (2,)
 
 
 @contextlib.contextmanager
-def navigation(reader, capfd):
-    from lightning_rl.envs.wrappers import MiniGridSymbols
-
-    maze = MiniGridSymbols(gymnasium.make("LightningRL/Rooms-v0", random_start=True))
-    reader.names |= {"observation": maze.reset(seed=0)[0], "goal_observation": maze.reset(seed=1)[0]}
+def goals(reader, capfd):
     yield
-    assert reader.names["action"] in maze.action_space
+    assert reader.names["action"] in reader.names["maze"].action_space
 
 
 @contextlib.contextmanager
@@ -147,24 +138,25 @@ def agents(reader, capfd):
 
 
 AROUND = {
-    "agents.md": agents,
-    "datasets.md": with_a_run,
-    "evaluating.md": evaluating,
-    "export.md": export,
-    "from-sb3.md": from_sb3,
-    "meta-rl.md": meta_rl,
-    "mlflow.md": mlflow,
-    "navigation.md": navigation,
-    "offline.md": with_a_run,
+    "guides/deploy-a-policy.md": deploy,
+    "guides/evaluate-a-policy.md": evaluate,
+    "guides/learn-from-data.md": offline,
+    "guides/move-from-stable-baselines3.md": from_sb3,
+    "guides/reach-goals.md": goals,
+    "guides/track-runs.md": track,
+    "guides/train-several-agents.md": agents,
+    "guides/write-a-callback-or-extension.md": own_parts,
+    "reference/export.md": export,
     "tutorial.md": tutorial,
 }
+WITH_COMMANDS = [name for name, page in PAGES.items() if page.blocks or page.commands]
 
 
 @pytest.mark.heavy
 @pytest.mark.usefixtures("quick_workers")
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in PAGES if PAGES[name].blocks],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in WITH_COMMANDS],
 )
 def test_a_page_runs(name, reader, capfd):
     with AROUND[name](reader, capfd) if name in AROUND else contextlib.nullcontext():
@@ -179,15 +171,18 @@ def test_the_tutorial_as_written_learns_to_dock(reader, capfd):
 
 
 @pytest.mark.slow
-def test_the_onnx_loop_carries_a_policys_state(reader):
-    fit(f"{PENDULUM} --model.frame_stack 3")
-    command("export run")
-    (loop,) = [block.text for block in PAGES["export.md"].blocks if "def act(" in block.text]
-    reader.python(loop, "export.md")
-    policy, state = load_policy("run"), None
-    for step, observation in enumerate(np.eye(3, dtype=np.float32)):
-        wanted, state = policy.predict(observation, state)
-        assert reader.names["act"](observation, step == 0) == pytest.approx(wanted, abs=1e-6)
+def test_the_stuck_agent_shows_the_symptoms_that_its_page_names_and_is_cured(reader):
+    reader.in_full = True
+    reader.follow(PAGES["guides/my-agent-doesnt-learn.md"])
+    points = [point["metrics"] for point in reader.names["points"]]
+    assert not any(point.get("train/end/terminated") for point in points)
+    assert -5 < [point["eval/return"] for point in points if "eval/return" in point][-1] <= 0
+    assert {json.loads(text)["status"] for text in summaries()} == {"finished", "solved"}
+
+
+def test_the_guides_are_short_and_each_opens_with_a_command():
+    assert sum(len(page.text.split()) for page in [*GUIDES, PAGES["tutorial.md"]]) < 12_000
+    assert GUIDES and all(re.match(r"# .*\n\n```(sh|python)\n", page.text) for page in GUIDES)
 
 
 def links():
@@ -208,10 +203,13 @@ def test_links_and_anchors_resolve():
     ]
 
 
-def test_every_image_is_shown_and_the_readme_links_every_page():
+def test_every_image_is_shown_and_an_overview_links_every_page():
     assert set(ROOT.glob("docs/images/*")) <= {target for _, target, _ in links()}
-    assert set(ROOT.glob("docs/*.md")) <= {target for page, target, _ in links() if page.name == "README.md"}
-    assert AROUND.keys() | SLOW <= PAGES.keys()
+    overviews = ("index.md", "reference.md", "results/index.md")
+    assert set(ROOT.glob("docs/**/*.md")) <= {
+        target for page, target, _ in links() if page.name in ("README.md", *overviews)
+    }
+    assert AROUND.keys() | SLOW <= set(WITH_COMMANDS)
 
 
 #: git's, MLflow's and Ray's, and one that only shows how flags are written.
@@ -240,7 +238,7 @@ def named_options(page):
     """Those in inline code, also as `.short` after one of their section, or in a table under `--section.`."""
     section = ""
     for code in page.code:
-        if section and re.fullmatch(r"\.[a-z_]+(\.KEY)?", code) and code not in (".gif", ".onnx"):
+        if section and re.fullmatch(r"\.[a-z_]+(\.KEY)?", code) and code not in (".gif", ".npz", ".onnx"):
             yield section + code
             continue
         section = ""
@@ -257,7 +255,7 @@ def test_the_options_named_are_real():
     real = real_options()
     open_ended = tuple(f"--{name}." for name in (*FREE_FORM, "schedule.start", "schedule.end"))
     named = {(page.name, flag) for page in PAGES.values() for flag in named_options(page)}
-    assert {("vae.md", "--vae.frozen"), ("configuration.md", "--eval.every_seconds")} <= named
+    assert {("results/goals.md", "--vae.frozen"), ("reference/options.md", "--eval.every_seconds")} <= named
     assert not [
         f"{page}: {flag}"
         for page, flag in sorted(named)
@@ -289,7 +287,7 @@ def test_the_presets_named_exist():
         for code in page.code
         for name in re.findall(rf"(?<![\w/.])(?:{families})/[\w-]+(?![\w/.-])", code)
     }
-    assert ("performance.md", "zoo/dqn-cartpole") in named
+    assert ("results/scores.md", "zoo/dqn-cartpole") in named
     metrics = r"continual/(task|average|forgetting|\w+_transfer)|explore/(bonus|coverage)"
     assert not [
         f"{page}: {name}" for page, name in named if name not in presets() and not re.fullmatch(metrics, name)
@@ -299,7 +297,7 @@ def test_the_presets_named_exist():
 @pytest.mark.parametrize("name", PAGES)
 def test_the_commands_files_and_import_paths_named_exist(name):
     for code in PAGES[name].code:
-        check_unrun(code)
+        check_words(code)
         if re.fullmatch(r"(tests|examples|benchmarks|lightning_rl)/[\w/.*]+", code):
             assert list(ROOT.glob(code)), code
         for path in re.findall(r"(?<![\w/])lightning_rl(?:\.\w+)+", code):

@@ -1,16 +1,12 @@
 import json
-import os
 import pickle
-import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import psutil
 import pytest
 import torch
 from gymnasium import spaces as gs
@@ -28,6 +24,7 @@ from lightning_rl.policies.stochastic import StochasticPolicy
 from lightning_rl.runs import store
 from lightning_rl.spaces import Layout, Spaces
 from tests.support.helpers import command, fit
+from tests.support.servers import free_port, serving
 
 TINY = "--model PPO --steps 64 --data.num_envs 2 --data.rollout_steps 32 --eval.every 0"
 NESTED = gs.Dict(
@@ -235,33 +232,19 @@ def test_an_unreachable_registry_is_an_error_that_keeps_the_file():
     assert Path("policy.onnx").stat().st_size
 
 
-def ask_server(model_uri, tracking_uri, inputs):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    line = f"models serve -m {model_uri} --env-manager local --host 127.0.0.1 --port {port} --workers 1"
-    server = psutil.Popen(
-        [sys.executable, "-m", "mlflow", *line.split()],
-        env=os.environ | {"PATH": path, "MLFLOW_TRACKING_URI": tracking_uri},
+def ask_server(model_uri, inputs):
+    port = free_port()
+    line = (
+        f"mlflow models serve -m {model_uri} --env-manager local --host 127.0.0.1 --port {port} --workers 1"
     )
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/invocations",
         json.dumps({"inputs": inputs}).encode(),
         {"Content-Type": "application/json"},
     )
-    try:
-        for _ in range(600):
-            with socket.socket() as probe:
-                if server.poll() is not None or probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.2)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
-            return json.load(answer)["predictions"]
-    finally:
-        for process in [*server.children(recursive=True), server]:
-            process.kill()
-        server.wait()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serving(line.split(), port), opener.open(request) as answer:
+        return json.load(answer)["predictions"]
 
 
 def load_model(model_uri, tracking_uri, monkeypatch):
@@ -285,7 +268,7 @@ def test_a_registered_policy_predicts(served, tracking_uri, capfd, monkeypatch):
     assert client.get_model_version("swing", "1").run_id == run_id
     wanted = load_policy("run").predict(observations)[0]
     if served:
-        got = ask_server(result["model_uri"], tracking_uri, observations.tolist())
+        got = ask_server(result["model_uri"], observations.tolist())
     else:
         got = load_model(result["model_uri"], tracking_uri, monkeypatch).predict(observations)
     np.testing.assert_allclose(got["action"], wanted, atol=1e-6)
@@ -303,7 +286,7 @@ def test_a_registered_policy_takes_nested_inputs_and_state(served, recurrent, tr
     assert uris == ["models:/arm/1", "models:/arm/2"]
     feed = {port.name: np.ones_like(part) for port, part in zip(graph.inputs, graph.zeros(2), strict=True)}
     if served:
-        got = ask_server(uris[1], tracking_uri, {name: part.tolist() for name, part in feed.items()})
+        got = ask_server(uris[1], {name: part.tolist() for name, part in feed.items()})
     else:
         got = load_model(uris[1], tracking_uri, monkeypatch).predict(feed)
     for port, wanted in zip(graph.outputs, graph(*map(torch.from_numpy, feed.values())), strict=True):

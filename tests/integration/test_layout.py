@@ -1,4 +1,4 @@
-"""The shape that docs/architecture.md describes, tried on running code."""
+"""The shape that docs/reference/architecture.md describes, tried on running code."""
 
 import os
 import re
@@ -63,8 +63,10 @@ def test_an_observation_reaches_the_gradient_through_the_files_that_the_docs_wal
     model.policy.encoder.register_forward_pre_hook(lambda *_: note() if torch.is_grad_enabled() else None)
     monkeypatch.setattr(torch.autograd, "grad", noting(torch.autograd.grad))
     train(model, Noting, 16, num_envs=2, rollout_steps=8)
-    walk = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("## From `env.step`")[1]
-    named = set(re.findall(r"\]\(\.\./lightning_rl/([\w/]+\.py)\)", walk.split("\n## ")[0]))
+    walk = (
+        (ROOT / "docs/reference/architecture.md").read_text(encoding="utf-8").split("## From `env.step`")[1]
+    )
+    named = set(re.findall(r"\]\(\.\./\.\./lightning_rl/([\w/]+\.py)\)", walk.split("\n## ")[0]))
     assert passed == named and len(named) <= 8
 
 

@@ -4,39 +4,20 @@ import contextlib
 import os
 import re
 import shutil
-import signal
-import socket
-import subprocess
-import sys
-import time
 
 import pytest
 
 from tests.support.helpers import command
+from tests.support.servers import free_port, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")]
 
 
 @contextlib.contextmanager
 def mlflow_ui():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    # Nothing says where the store is. One worker and no job runners, to start sooner.
-    line = [sys.executable, "-m", "mlflow", "ui", "--port", str(port), "--workers", "1"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = subprocess.Popen(line, env=environment, start_new_session=True)
-    try:
-        while True:
-            assert server.poll() is None
-            with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.5)
+    port = free_port()
+    with serving(["mlflow", "ui", "--port", str(port), "--workers", "1"], port):  # No store is named.
         yield f"http://127.0.0.1:{port}"
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def test_a_bare_mlflow_ui_shows_the_default_runs_curves_and_artifacts(capsys):

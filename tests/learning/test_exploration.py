@@ -6,7 +6,7 @@ from tests.support.helpers import fit
 @pytest.mark.slow
 @pytest.mark.parametrize("bonus", ["rnd", "icm", "episodic", "landmarks"])
 def test_a_default_bonus_does_not_keep_an_agent_from_an_easy_goal(bonus):
-    # ICM delays the goal, on some CPUs past the preset's budget: see docs/exploration.md.
+    # ICM delays the goal, on some CPUs past the preset's budget: see docs/results/exploration.md.
     longer = "--steps 300000" if bonus == "icm" else ""
     run = fit(f"--config ppo/minigrid --explore.bonus {bonus} --seed 101 {longer}")
     assert run.read_summary()["status"] == "solved"

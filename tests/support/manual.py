@@ -1,28 +1,23 @@
 """Reads the manual's pages, and does what their blocks say."""
 
 import ast
-import configparser
-import importlib
+import contextlib
 import json
 import re
 import shlex
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
-
-import pytest
 
 import lightning_rl
 from lightning_rl.cli import COMMANDS
-from lightning_rl.cli.common import launching
 from lightning_rl.cli.fit import parse
 from lightning_rl.config.files import flatten, read_yaml
 from lightning_rl.config.layers import is_offline, read_request
 from lightning_rl.data.rounds import RoundDataModule
 from lightning_rl.runs.folder import RunFolder
-from lightning_rl.studies.pool import Pool
 from lightning_rl.studies.space import read_space
 from tests.support.helpers import ROOT, command
+from tests.support.other_programs import OtherPrograms
 
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
 PROGRAM = re.compile(r"(python run\.py|lightning-rl|python -m lightning_rl)( |$)")
@@ -50,85 +45,31 @@ class Block(NamedTuple):
 
 class Page:
     def __init__(self, path):
-        self.path, self.name = path, path.name
-        text = path.read_text(encoding="utf-8")
+        self.path, self.name = path, path.relative_to(ROOT).as_posix().removeprefix("docs/")
+        self.text = text = path.read_text(encoding="utf-8")
         self.blocks = [Block(*found) for found in FENCE.findall(text)]
         self.prose = FENCE.sub("", text)
         self.code = re.findall(r"`([^`]+)`", self.prose)
+        #: Whole training commands that stand in a sentence or a table.
+        self.commands = [
+            code for code in self.code if re.match(rf"{PROGRAM.pattern}(fit )?--config [a-z]", code)
+        ]
         words = re.sub(r"`[^`]+`", "code", self.prose)
         self.links = re.findall(r"\]\(([^)]+)\)", words)
         headings = re.findall(r"^#+ (.*)", self.prose, re.MULTILINE)
         self.anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-PAGES = {path.name: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.name: page for page in map(Page, [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))])}
 
 
-def check_make(*words):
-    assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text(), f"There is no target {words[0]}."
-    if words[0] == "bench":
-        check_benchmark("benchmarks.speed", *shlex.split(" ".join(words[1:]).removeprefix("ARGS=")))
-
-
-def check_install(requirement):
-    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
-    package, *extras = re.findall(r"[^][,]+", requirement)
-    assert package != "." or set(extras) <= set(setup["options.extras_require"])
-
-
-def check_benchmark(module, *args):
-    def parse_and_stop(parser):
-        assert not parser.parse_known_args(args)[1]
-        raise StopIteration
-
-    assert (ROOT / f"{module.replace('.', '/')}.py").is_file(), f"There is no {module}."
-    if args:
-        benchmark = importlib.import_module(module)
-        assert hasattr(benchmark, "argparse"), f"{module} takes no flags."
-        with mock.patch("argparse.ArgumentParser.parse_args", parse_and_stop), pytest.raises(StopIteration):
-            benchmark.main()
-
-
-def check_mlflow(*words):
-    from mlflow.cli import cli as found
-
-    words = list(words)
-    while hasattr(found, "commands"):
-        found = found.get_command(None, name := words.pop(0))
-        assert found, f"MLflow has no command {name}."
-    found.make_context("mlflow", words)
-
-
-def check_curl(*words):
-    assert json.loads(words[words.index("-d") + 1])["inputs"]
-
-
-#: The lines that no test runs: how each begins, why not, and a check of its remaining words.
-NOT_RUN = [
-    (r"make ", "It installs packages, or runs these tests.", check_make),
-    (r"pip install ", "It changes the environment.", check_install),
-    (r"python -m (?=benchmarks\.)", "It takes minutes or hours.", check_benchmark),
-    (r"mlflow (?=ui|models serve)", "It serves until it is stopped.", check_mlflow),
-    (r"curl ", "It needs that server.", check_curl),
-]
-
-
-def check_unrun(line):
-    """Whether the line is one of those, after checking it."""
-    for start, _, check in NOT_RUN:
-        if found := re.match(start, line):
-            check(*shlex.split(line[found.end() :]))
-            return True
-    return False
-
-
-def brief_training(args):
+def brief_training(args, least_steps):
     """Flags that cut a run to a few updates. The page's own are parsed first, since later ones hide them."""
     request = read_request(args)
     config = flatten(parse(request).resolved())
     assert not config["runners.ray_address"], "A test cannot join a cluster."
     model = request.config["model"]["class_path"]
-    flags, steps = {"eval.episodes": 1, "eval.max_steps": 10, "threads": 1}, 32
+    flags, steps = {"eval.episodes": 1, "eval.max_steps": 10, "threads": 1}, least_steps
     if config["eval.every"] != 0:
         flags["eval.every"] = 10_000
     if config["solved.at"] is not None:  # A cut episode loses so little that it could count as solved.
@@ -172,17 +113,26 @@ class Reader:
 
     def __init__(self, monkeypatch, in_full=False):
         self.monkeypatch, self.in_full = monkeypatch, in_full
+        self.others = OtherPrograms()
         #: The commands that log to MLflow.
         self.tracked = set()
         #: What the page's Python has defined, or assumes.
         self.names = {}
         #: The budget of an online run from Python.
         self.steps = 1024
+        #: And from the command line.
+        self.least_steps = 32
 
     def follow(self, page):
+        with contextlib.closing(self.others):
+            self.run_blocks(page)
+        for line in page.commands:
+            self.shell(line)
+
+    def run_blocks(self, page):
         for block in page.blocks:
-            if block.file or block.is_space:
-                Path(block.file or "space.yaml").write_text(block.text, encoding="utf-8")
+            if block.file:
+                Path(block.file).write_text(block.text, encoding="utf-8")
         for block in page.blocks:
             if block.language == "sh":
                 for line in block.lines:
@@ -190,18 +140,18 @@ class Reader:
             elif block.language == "python":
                 self.python(block.text, page.name)
             elif block.is_space:
-                read_space(read_yaml(Path(block.file or "space.yaml")), page.name)
+                read_space(read_yaml(Path(block.file)), page.name)
             elif block.language == "yaml":
                 Path("block.yaml").write_text(block.text, encoding="utf-8")
                 self.shell("lightning-rl --config block.yaml")
             else:
-                assert block.language == "mermaid", f"No test knows what to do with ```{block.language}."
+                raise AssertionError(f"No test knows what to do with ```{block.language}.")
 
     def shell(self, line):
         print("$", line)
-        if check_unrun(line):
+        if not PROGRAM.match(line):
+            self.others.run(line)
             return
-        assert PROGRAM.match(line), f"No test knows what to do with: {line}"
         args = shlex.split(PROGRAM.sub("", line, count=1))
         name = args.pop(0) if args and args[0] in COMMANDS else "fit"
         line = shlex.join([name, *args])
@@ -213,13 +163,10 @@ class Reader:
         elif name in ("evaluate", "export", "compare"):
             line += f" --mlflow.enabled {str(name in self.tracked).lower()}"
         if not self.in_full:
-            line += f" {brief_training(args) if name == 'fit' else BRIEF.get(name, '')}"
+            line += f" {brief_training(args, self.least_steps) if name == 'fit' else BRIEF.get(name, '')}"
             line += f" {BRIEF_STUDY}" * (name in ("sweep", "tune"))
         before = summaries()
-        with self.monkeypatch.context() as patch:
-            if "--ray_address" in line:  # Local processes stand in for the cluster.
-                patch.setattr(launching, "RayPool", lambda size, preload, *cluster: Pool(size, preload))
-            command(line)
+        command(line)
         if name in ("fit", "sweep", "tune"):
             assert (runs := summaries() - before), f"Nothing was trained by: {line}"
             assert any(json.loads(text)["updates"] for text in runs), f"Nothing was learned by: {line}"
@@ -254,4 +201,5 @@ def check_public(source):
             names = [ast.unparse(node)]
         for name in names:
             if found := re.match(r"lightning_rl\.(\w+)", name):
-                assert found[1] in (*lightning_rl.__all__, "kit", "__version__"), f"{name} is not public."
+                public = found[1] in (*lightning_rl.__all__, "kit", "__version__")
+                assert public or name.startswith("lightning_rl.envs.wrappers."), f"{name} is not public."

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 
 def free_port():
@@ -19,15 +20,15 @@ def free_port():
 
 
 @contextlib.contextmanager
-def mlflow_server(folder, store=None, port=None):
-    """Serves `store`, or `mlflow.db` in `folder`, with the artifacts there. Gives its port, and is killed."""
-    port = port or free_port()
-    line = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
-    line += ["--workers", "1", "--backend-store-uri", store or f"sqlite:///{folder / 'mlflow.db'}"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+def serving(args, port, folder=Path()):
+    """Runs a Python module's command in `folder` from when it listens on `port`, and then kills it."""
+    environment = os.environ | {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # It starts sooner with no job runners.
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
     with open(folder / "server.log", "w") as log:
         options = {"stdout": log, "stderr": log, "start_new_session": True}
-        server = subprocess.Popen(line, cwd=folder, env=environment, **options)
+        server = subprocess.Popen([sys.executable, "-m", *args], cwd=folder, env=environment, **options)
     try:
         while True:
             assert server.poll() is None, (folder / "server.log").read_text()
@@ -39,6 +40,13 @@ def mlflow_server(folder, store=None, port=None):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
+
+
+def mlflow_server(folder, store=None, port=None):
+    """Serves `store`, or `mlflow.db` in `folder`, with the artifacts there. Gives its port, and is killed."""
+    port = port or free_port()
+    line = ["mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    return serving([*line, "--backend-store-uri", store or f"sqlite:///{folder / 'mlflow.db'}"], port, folder)
 
 
 class Proxy(ThreadingHTTPServer):

@@ -90,12 +90,16 @@ def test_dreamers_goal_counts_from_the_first_evaluation_that_reaches_it(tmp_path
     assert (row["Goal at step"], row["Goal after, s"]) == ("2,000 / –", "20 / –")
 
 
+def results(page):
+    return (launch.ROOT / "docs" / "results" / f"{page}.md").read_text(encoding="utf-8")
+
+
 def test_the_page_of_published_scores_shows_the_recorded_runs():
     from benchmarks import published
 
     kept = published.recorded()
     assert kept and all(kept[name]["command"] == published.command(published.CASES[name]) for name in kept)
-    assert published.table() in (launch.ROOT / "docs" / "published.md").read_text(encoding="utf-8")
+    assert published.table() in results("scores")
 
 
 @pytest.mark.parametrize(
@@ -146,6 +150,5 @@ def test_the_peer_on_the_particle_world_has_the_presets_settings():
 def test_the_pages_show_the_recorded_races_and_games():
     from benchmarks import agents, race
 
-    published, games = ((launch.ROOT / "docs" / x).read_text("utf-8") for x in ("published.md", "agents.md"))
-    assert race.table("cheetah") in published and race.table("spread") in games
-    assert agents.table(json.loads(agents.RECORD.read_bytes())) in games
+    assert race.table("cheetah") in results("speed") and race.table("spread") in results("agents")
+    assert agents.table(json.loads(agents.RECORD.read_bytes())) in results("agents")
