@@ -16,11 +16,11 @@ MAX_FRAMES = 10
 
 
 class LightningRLError(Exception):
-    """Base of every error that this package raises on purpose."""
+    """The base class of every error that this package raises on purpose."""
 
 
 class ConfigError(LightningRLError, ValueError):
-    """An option, a file or a pairing of parts that cannot work."""
+    """Raised for an option, a file or a combination of parts that cannot work. It is a `ValueError` too."""
 
 
 class TooLarge(ConfigError):
@@ -28,11 +28,11 @@ class TooLarge(ConfigError):
 
 
 class CheckpointError(LightningRLError):
-    """A checkpoint or run folder that cannot be read or written."""
+    """Raised when a checkpoint or run folder cannot be read or written."""
 
 
 class TrainingError(LightningRLError):
-    """A fault in a running environment or learner."""
+    """Raised when an environment or the learner fails during a run."""
 
 
 class RunnerLost(TrainingError):

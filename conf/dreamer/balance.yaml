@@ -1,5 +1,5 @@
-# DreamerV3 on DeepMind Control's cartpole-balance from joint states, for 50,000 frames. It has the size for
-# CPUs and replays 64 steps per step, where the paper has 12m and 512. Needs the dmc extra.
+# DreamerV3 on DeepMind Control's cartpole-balance from joint states, for 50,000 frames. Needs the dmc extra.
+# It has the size for CPUs and replays 64 steps per step, where the paper has 12m and 512.
 steps: 25_000
 model:
   class_path: DreamerV3

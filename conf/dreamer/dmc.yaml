@@ -1,6 +1,6 @@
-# DreamerV3 for DeepMind Control from joint states, with its authors' present defaults. The paper's scores came
-# from others: size 12m, 512 steps replayed per step, and action repeat 2. NOT REPRODUCED: no full run has been
-# made. Wants a GPU (--trainer.accelerator gpu). Needs the envpool extra.
+# DreamerV3 for DeepMind Control from joint states, with its authors' present defaults.
+# The paper's scores came from others: size 12m, 512 steps replayed per step, and action repeat 2.
+# NOT REPRODUCED: no full run has been made. Wants a GPU (--trainer.accelerator gpu). Needs the envpool extra.
 steps: 1_100_000
 model:
   class_path: DreamerV3

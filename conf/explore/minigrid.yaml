@@ -1,5 +1,5 @@
-# PPO with episodic curiosity crosses MiniGrid's four rooms, which are new in each episode. Needs the minigrid
-# extra.
+# PPO with episodic curiosity crosses MiniGrid's four rooms. Needs the minigrid extra.
+# The rooms are new in each episode.
 steps: 204_800
 model:
   class_path: PPO

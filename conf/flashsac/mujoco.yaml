@@ -1,5 +1,6 @@
-# FlashSAC for MuJoCo on a CPU. Its authors have an actor of 128 and critics of 256, batches of 512, a learning
-# rate of 3e-4 and 10,000 steps of warm-up. NOT REPRODUCED at this size. Needs the mujoco extra.
+# FlashSAC for MuJoCo on a CPU. NOT REPRODUCED at this size. Needs the mujoco extra.
+# Its authors have an actor of 128 and critics of 256, batches of 512, a learning rate of 3e-4 and 10,000
+# steps of warm-up.
 steps: 1e6
 model:
   class_path: FlashSAC

@@ -1,5 +1,5 @@
-# PPO with a shared policy on the particle world's three agents, which must cover three landmarks. Each sees the
-# others, and --agents.central_critic true only slows learning here. Needs the pettingzoo extra.
+# PPO with a shared policy for three particles that must cover three landmarks. Needs the pettingzoo extra.
+# Each sees the others, and --agents.central_critic true only slows learning here.
 steps: 400_000
 model:
   class_path: PPO

@@ -1,5 +1,6 @@
-# PPO for Atari; wants a GPU. Needs the atari extra. Unlike in the paper, actions are sticky, a lost life ends no
-# episode, there are 4 epochs in place of 3, the value loss has half the weight, and the clip stays constant.
+# PPO for Atari; wants a GPU. Needs the atari extra.
+# Unlike in the paper, actions are sticky, a lost life ends no episode, there are 4 epochs in place of 3, the
+# value loss has half the weight, and the clip stays constant.
 steps: 1e7
 model:
   class_path: PPO

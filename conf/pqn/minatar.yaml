@@ -1,6 +1,6 @@
-# PQN on MinAtar's Breakout, for a tenth of the paper's steps, and so with a quarter of its rollout and twice
-# its learning rate. Needs `pip install minatar`, which is GPL. A resumed run is not exact, since MinAtar
-# carries its sticky action over a reset.
+# PQN on MinAtar's Breakout. Needs `pip install minatar`, which is GPL.
+# It runs for a tenth of the paper's steps, and so with a quarter of its rollout and twice its learning rate.
+# A resumed run is not exact, since MinAtar carries its sticky action over a reset.
 steps: 999_424
 model:
   class_path: PQN

@@ -19,7 +19,15 @@ MAX_IMPORTANCE = 2.0
 
 
 class Advantages(NamedTuple):
-    """Under the present policy and critic, as [time, environment, ...]."""
+    """Estimates under the current policy and critic, as tensors of shape [time, environment, ...].
+
+    Attributes:
+        advantage: The advantage of each step.
+        target: The regression target for the critic.
+        value: The critic's value of each observation.
+        log_prob: The log probability of each action under the current policy.
+        obs: The observations, with any frames stacked.
+    """
 
     seen: Encoded
     distribution: MixedDistribution
@@ -53,7 +61,15 @@ def estimate_advantages(
     ranks: Ranks = ALONE,
     critic_input: Perception | None = None,
 ) -> Advantages:
-    """Advantages and value targets: by GAE, or by V-trace where an older policy acted."""
+    """Estimate advantages and value targets by GAE, or by V-trace if an older policy acted.
+
+    Args:
+        rollout: The fresh `Rollout`.
+        policy: The current `StochasticPolicy`.
+        critic: A module that maps the policy's features to values of shape [..., 1].
+        gamma: The discount factor γ.
+        lam: The λ of generalised advantage estimation.
+    """
     seen = policy.encode_rollout(rollout)
     features, next_features = seen.features, seen.next_features
     if critic_input is not None:

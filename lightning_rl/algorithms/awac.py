@@ -54,13 +54,15 @@ class AWAC(ActorCritic):
 
     Args:
         lr: Adam's learning rate, for the actor and the critics.
-        gamma: The discount.
-        tau: How far the target critics move per update.
-        beta: The advantage that makes a step weigh e times more. Large values clone the data.
-        batch_size: Transitions per update.
-        n_step: Rewards summed before bootstrapping.
-        hidden: Layer widths of the actor and of each critic.
-        activation: The layers' activation.
+        gamma: The discount factor γ.
+        tau: The target critics move this fraction of the way to the critics in each update (Polyak
+            averaging).
+        beta: The temperature β of the weights exp(advantage / β) in the actor's loss. It depends on the scale
+            of the rewards, and a large value gives behaviour cloning.
+        batch_size: The number of transitions in each update.
+        n_step: The number of rewards that are summed before the target bootstraps (n-step returns).
+        hidden: The widths of the hidden layers of the actor and of each critic.
+        activation: The activation function of the hidden layers.
     """
 
     policy: StochasticPolicy

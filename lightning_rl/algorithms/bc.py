@@ -17,9 +17,9 @@ class BC(Algorithm):
 
     Args:
         lr: Adam's learning rate.
-        batch_size: Steps per update.
-        hidden: Layer widths.
-        activation: The layers' activation.
+        batch_size: The number of steps in each update's batch.
+        hidden: The widths of the hidden layers.
+        activation: The activation function of the hidden layers.
     """
 
     group_options = ("actor_obs",)

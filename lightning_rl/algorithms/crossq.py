@@ -25,18 +25,21 @@ class CrossQ(BatchNormed):
 
     Args:
         lr: Adam's learning rate, for the actor, the critics and the temperature.
-        gamma: The discount.
-        batch_size: Transitions per update.
-        n_step: Rewards summed before bootstrapping.
-        policy_delay: Critic updates per actor update.
-        temperature: The entropy's weight, or its first value when learned.
-        auto_temperature: Learn the temperature that keeps the entropy at its target.
-        target_entropy: Default: minus the number of action dimensions.
-        noise_correlation: The correlation of successive exploration noise, for tasks that need momentum.
-        hidden: The actor's layer widths.
-        critic_hidden: Each critic's. The paper's are 2,048 wide.
-        activation: The layers' activation.
-        renormalize_after: A network's updates under plain batch normalisation, before renormalisation begins.
+        gamma: The discount factor γ.
+        batch_size: The number of transitions in each update.
+        n_step: The number of rewards that are summed before the target bootstraps (n-step returns).
+        policy_delay: The number of critic updates for each update of the actor.
+        temperature: The weight α of the entropy term, or its initial value if it is learned.
+        auto_temperature: Learn the temperature so that the policy's entropy stays at its target.
+        target_entropy: The entropy that the learned temperature aims at. Default: minus the number of action
+            dimensions.
+        noise_correlation: The correlation between the exploration noise of successive steps, in the warm-up
+            too. Raise it for tasks that need momentum.
+        hidden: The widths of the actor's hidden layers.
+        critic_hidden: The widths of each critic's hidden layers. The paper's are 2,048 wide.
+        activation: The activation function of the hidden layers.
+        renormalize_after: The number of updates that a network makes with plain batch normalisation, before
+            it switches to batch renormalisation.
     """
 
     fixed_options = BatchNormed.fixed_options | {"noise_correlation", "renormalize_after"}

@@ -64,22 +64,26 @@ class Teacher:
 
 
 class Distillation(Algorithm):
-    """A student acts, and learns what a trained teacher would have done from the teacher's own keys.
+    """Trains a student policy to imitate a trained teacher in the states that the student visits.
+
+    The teacher may read keys of the observation that the student does not.
 
     Args:
-        teacher: A run folder, a checkpoint or an MLflow run id. Checkpoints hold a copy of its policy.
-        trust_code: Allow importing a policy or encoder class that the teacher names.
+        teacher: The teacher's run folder, checkpoint or MLflow run id. The student's checkpoints hold a copy
+            of its policy. Default: none, but training needs one.
+        trust_code: Allow importing a policy or encoder class that the teacher's checkpoint names.
         lr: Adam's learning rate.
-        epochs: Passes over each rollout.
-        batch_size: Steps per minibatch.
-        hidden: The student's layer widths.
-        activation: The layers' activation.
+        epochs: The number of passes over each rollout.
+        batch_size: The number of steps in a minibatch.
+        hidden: The widths of the student's hidden layers.
+        activation: The activation function of the hidden layers.
         log_std_init: The log standard deviation of the student's continuous actions, which is not learned.
-        recurrent: Give the student a GRU memory.
-        memory_size: The GRU's width.
-        sequence_length: How many steps gradients flow back through the memory.
-        max_grad_norm: Clip each gradient to this norm.
-        normalize_observations: Standardise Box observations, images apart, by running statistics.
+        recurrent: Give the student a memory, in the form of a GRU.
+        memory_size: The size of the GRU's hidden state.
+        sequence_length: The number of steps that gradients flow back through the GRU.
+        max_grad_norm: Clip the gradient to this norm; null turns clipping off.
+        normalize_observations: Standardise Box observations, except images, by their running mean and
+            standard deviation.
     """
 
     fixed_options = Algorithm.fixed_options | {"teacher", "recurrent", "memory_size", "log_std_init"}

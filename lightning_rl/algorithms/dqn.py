@@ -23,22 +23,25 @@ class DQN(Algorithm):
 
     Args:
         lr: Adam's learning rate.
-        gamma: The discount.
-        batch_size: Transitions per update.
-        n_step: Rewards summed before bootstrapping.
-        double: Choose the next action with the online network and value it with the target.
-        dueling: Split Q into a state's value and the actions' advantages.
-        prioritized: Replay transitions in proportion to their error (Schaul et al., arXiv 1511.05952).
-        priority_alpha: How strongly priorities count.
-        priority_beta: The importance correction's first exponent; it rises to 1 over the budget.
-        target_every: Updates between copies to the target network.
-        epsilon_start: The first chance of a random action.
-        epsilon_end: The last chance of a random action.
-        epsilon_fraction: The share of the budget over which that chance falls.
-        hidden: Layer widths.
-        activation: The layers' activation.
-        max_grad_norm: Clip each gradient to this norm.
-        layer_norm: Put a LayerNorm before each activation, which steadies the values.
+        gamma: The discount factor γ.
+        batch_size: The number of transitions in each update.
+        n_step: The number of rewards that are summed before the target bootstraps (n-step returns).
+        double: Use double Q-learning: the online network chooses the next action, and the target network
+            values it.
+        dueling: Use a dueling head, which splits Q into the state's value and the actions' advantages.
+        prioritized: Use prioritised replay, which draws transitions with a large TD error more often (Schaul
+            et al., arXiv 1511.05952).
+        priority_alpha: The exponent α of the priorities. With 0, all transitions are equally likely.
+        priority_beta: The initial exponent β of the importance weights. It rises to 1 over the budget.
+        target_every: The number of updates between copies of the weights to the target network.
+        epsilon_start: The probability ε of a random action at the start of training.
+        epsilon_end: The final value of ε.
+        epsilon_fraction: The fraction of the budget over which ε falls to its final value.
+        hidden: The widths of the hidden layers.
+        activation: The activation function of the hidden layers.
+        max_grad_norm: Clip the gradient to this norm; null turns clipping off.
+        layer_norm: Put a LayerNorm before each activation, in the built-in encoder too. This steadies the
+            values.
     """
 
     fixed_options = Algorithm.fixed_options | {"dueling", "prioritized", "priority_alpha", "epsilon_start"}

@@ -29,25 +29,30 @@ HEADROOM, MAX_HORIZON = 2, 1000
 
 
 class FlashSAC(BatchNormed):
-    """SAC whose weights, activations and targets all have bounded norms, for continuous actions with finite
-    bounds. Its critics learn a distribution over returns.
+    """SAC with distributional critics and bounded norms, for continuous actions with finite bounds.
+
+    The norms of its weights, activations and targets are all bounded. Its networks are residual, so it has
+    `width`, `critic_width` and `blocks` instead of `hidden` and `critic_hidden`.
 
     Args:
-        lr: Adam's first learning rate, for the actor, the critics and the temperature.
-        gamma: The discount.
-        tau: How far the target critics move per update.
-        batch_size: Transitions per update.
-        n_step: Rewards summed before bootstrapping.
-        policy_delay: Critic updates per actor update.
-        temperature: The entropy's first weight.
-        target_std: The entropy is kept at that of a Gaussian with this spread in each dimension.
-        noise_hold: The most steps for which a draw of exploration noise is held.
-        width: The actor's width.
-        critic_width: Each critic's.
-        blocks: Residual blocks in each network.
-        atoms: The points that a critic's distribution is spread over. Its logits stay near ±√`critic_width`,
-            so a narrow critic needs fewer.
-        lr_schedule: How the learning rate falls to half over the budget.
+        lr: Adam's initial learning rate, for the actor, the critics and the temperature.
+        gamma: The discount factor γ.
+        tau: The target critics move this fraction of the way to the critics in each update (Polyak
+            averaging).
+        batch_size: The number of transitions in each update.
+        n_step: The number of rewards that are summed before the target bootstraps (n-step returns).
+        policy_delay: The number of critic updates for each update of the actor.
+        temperature: The initial weight α of the entropy term, which is then learned.
+        target_std: Sets the target entropy to that of a Gaussian with this standard deviation in each action
+            dimension.
+        noise_hold: Each sample of exploration noise is reused for a random number of steps, up to this many.
+        width: The width of the actor.
+        critic_width: The width of each critic.
+        blocks: The number of residual blocks in each network.
+        atoms: The number of support points of a critic's distribution over returns. Its logits stay within
+            about ±√`critic_width`, so a narrow critic needs fewer.
+        lr_schedule: How the learning rate changes over the budget. `linear` and `cosine` take it to half of
+            its initial value.
     """
 
     fixed_options = BatchNormed.fixed_options - {"hidden", "activation", "auto_temperature"}

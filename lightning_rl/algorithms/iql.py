@@ -21,18 +21,21 @@ MAX_WEIGHT = 100.0
 
 
 class IQL(ActorCritic):
-    """Implicit Q-learning, for any action space. It never asks the value of an action outside the data.
+    """Implicit Q-learning, for any action space. It never evaluates an action that is not in the data.
 
     Args:
         lr: Adam's learning rate, for every network.
-        gamma: The discount.
-        tau: How far the target critics move per update.
-        expectile: With 0.5, V is the value of the data's behaviour; towards 1, of its best actions.
-        inverse_temperature: The paper's β: a step weighs exp(β A), and at most 100. 0 clones the data.
-        batch_size: Transitions per update.
-        n_step: Rewards summed before bootstrapping.
-        hidden: Layer widths of every network.
-        activation: The layers' activation.
+        gamma: The discount factor γ.
+        tau: The target critics move this fraction of the way to the critics in each update (Polyak
+            averaging).
+        expectile: The expectile of Q that V learns. With 0.5, V is the value of the behaviour in the data;
+            towards 1, it is the value of the best actions there.
+        inverse_temperature: The β of the weights exp(β · advantage) in the actor's loss, which are capped at
+            100. It depends on the scale of the rewards, and 0 gives behaviour cloning.
+        batch_size: The number of transitions in each update.
+        n_step: The number of rewards that are summed before the target bootstraps (n-step returns).
+        hidden: The widths of the hidden layers of every network.
+        activation: The activation function of the hidden layers.
     """
 
     policy: StochasticPolicy

@@ -20,19 +20,22 @@ from lightning_rl.spaces import Spaces
 
 
 class PolicyGradient(ActorCritic):
-    """One step on −log π · (return − V), then several on V; the rollout is then dropped.
+    """The plain policy gradient (REINFORCE) with a learned baseline V, for any action space.
+
+    Each rollout gets one gradient step on −log π · (return − V), and then several on V.
 
     Args:
         lr: The policy's learning rate.
         value_lr: The baseline's learning rate.
-        value_steps: Regression steps on the baseline per rollout.
-        gamma: The discount.
+        value_steps: The number of regression steps on the baseline for each rollout.
+        gamma: The discount factor γ.
         entropy_coef: The weight of the entropy bonus.
-        normalize_advantages: Standardise return − V over the rollout.
-        normalize_rewards: Divide rewards by the running spread of the discounted return.
-        hidden: Layer widths of the policy and of the baseline.
-        activation: The layers' activation.
-        normalize_observations: Standardise Box observations, images apart, by running statistics.
+        normalize_advantages: Standardise the advantages, return − V, over the rollout.
+        normalize_rewards: Divide rewards by the running standard deviation of the discounted return.
+        hidden: The widths of the hidden layers of the policy and of the baseline.
+        activation: The activation function of the hidden layers.
+        normalize_observations: Standardise Box observations, except images, by their running mean and
+            standard deviation.
     """
 
     fixed_options = ActorCritic.fixed_options | {"normalize_rewards"}

@@ -49,33 +49,42 @@ class PPO(ActorCritic):
 
     Args:
         lr: Adam's learning rate.
-        gamma: The discount.
-        gae_lambda: λ of generalised advantage estimation.
-        epochs: Passes over each rollout.
-        batch_size: Steps per minibatch. A short last one is filled up from the start of the shuffle.
-        clip: How far the probability ratio may move from 1; null turns clipping off.
-        clip_schedule: How `clip` falls to 0 over the budget.
+        gamma: The discount factor γ.
+        gae_lambda: The λ of generalised advantage estimation (GAE).
+        epochs: The number of passes over each rollout.
+        batch_size: The number of steps in a minibatch. A short last one is filled up from the start of the
+            shuffled rollout.
+        clip: How far the probability ratio may move from 1 before it is clipped; null turns clipping off.
+        clip_schedule: How `clip` changes over the budget. `linear` and `cosine` take it to 0.
         entropy_coef: The weight of the entropy bonus.
         value_coef: The weight of the value loss.
-        kl_target: Add a KL penalty whose weight adapts to keep each rollout's change near this.
-        kl_stop: End a rollout's epochs when a minibatch's KL estimate passes this.
-        normalize_advantages: Standardise the advantages.
-        normalize_rewards: Divide rewards by the running spread of the discounted return.
-        hidden: Layer widths of the actor and of the critic. They share at most the encoder and the memory.
-        activation: The layers' activation.
-        log_std_init: The first log standard deviation of continuous actions, whose range is [−1, 1].
-        recurrent: Give the agent a GRU memory.
-        memory_size: The GRU's width.
-        sequence_length: How many steps gradients flow back through the memory.
-        max_grad_norm: Clip each gradient to this norm.
-        normalize_observations: Standardise Box observations, images apart, by running statistics.
-        lr_schedule: How the learning rate falls to 0 over the budget; or `adaptive`, which starts from `lr`
-            and moves it before each minibatch's step to keep the KL near `desired_kl`.
-        desired_kl: The KL from the rollout's policy that an adaptive rate aims at.
-        value_clip: Give a value no gradient once it has improved by this much on the rollout's.
-        advantages_over: What `normalize_advantages` standardises together.
-        minibatches: Cut each rollout into this many, whatever its size, instead of going by `batch_size`.
-        adam_eps: Adam's ε.
+        kl_target: Add a KL penalty, whose weight doubles or halves after each rollout to keep the policy's
+            change near this KL divergence. Default: no penalty.
+        kl_stop: End a rollout's epochs early once a minibatch's estimated KL divergence exceeds this.
+            Default: no early stop.
+        normalize_advantages: Standardise the advantages to zero mean and unit variance.
+        normalize_rewards: Divide rewards by the running standard deviation of the discounted return.
+        hidden: The widths of the hidden layers of the actor and of the critic. The two share at most the
+            encoder and the GRU.
+        activation: The activation function of the hidden layers.
+        log_std_init: The initial log standard deviation of continuous actions, in units where their bounds
+            are ±1.
+        recurrent: Give the agent a memory, in the form of a GRU.
+        memory_size: The size of the GRU's hidden state.
+        sequence_length: The number of steps that gradients flow back through the GRU.
+        max_grad_norm: Clip the gradient to this norm; null turns clipping off.
+        normalize_observations: Standardise Box observations, except images, by their running mean and
+            standard deviation.
+        lr_schedule: How the learning rate changes. `linear` and `cosine` take it to 0 over the budget.
+            `adaptive` starts from `lr`, and adjusts it before each minibatch to keep the KL divergence near
+            `desired_kl`.
+        desired_kl: The KL divergence from the rollout's policy that the adaptive learning rate aims at.
+        value_clip: Use the clipped value loss, under which a value gets no gradient once it has improved by
+            this much on its estimate in the rollout. Default: no clipping.
+        advantages_over: Whether advantages are standardised within each minibatch or over the whole rollout.
+        minibatches: Split each rollout into this many minibatches, whatever its size. Default: as many as
+            `batch_size` gives.
+        adam_eps: The ε in Adam's denominator.
     """
 
     fixed_options = ActorCritic.fixed_options | {

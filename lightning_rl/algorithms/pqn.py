@@ -22,23 +22,25 @@ from lightning_rl.spaces import Spaces
 
 
 class PQN(Algorithm):
-    """Q-learning from fresh rollouts, for discrete actions. LayerNorm takes the place of a target network,
-    and many copies that of a replay.
+    """Q-learning from fresh rollouts, for discrete actions.
+
+    LayerNorm takes the place of a target network, and many copies of the environment take that of a replay
+    buffer.
 
     Args:
         lr: Adam's learning rate.
-        gamma: The discount.
-        q_lambda: λ of the Q(λ) targets; 0 gives one-step Q-learning.
-        epochs: Passes over each rollout.
-        minibatches: How many each pass is cut into.
-        epsilon_start: The first chance of a random action.
-        epsilon_end: The last chance of a random action.
-        epsilon_fraction: The share of the budget over which that chance falls.
-        hidden: Layer widths.
-        activation: The layers' activation.
-        layer_norm: Put a LayerNorm before each activation.
-        max_grad_norm: Clip each gradient to this norm.
-        lr_schedule: How the learning rate falls to 0 over the budget.
+        gamma: The discount factor γ.
+        q_lambda: The λ of the Q(λ) targets; 0 gives one-step Q-learning.
+        epochs: The number of passes over each rollout.
+        minibatches: The number of minibatches that each pass is split into.
+        epsilon_start: The probability ε of a random action at the start of training.
+        epsilon_end: The final value of ε.
+        epsilon_fraction: The fraction of the budget over which ε falls to its final value.
+        hidden: The widths of the hidden layers.
+        activation: The activation function of the hidden layers.
+        layer_norm: Put a LayerNorm before each activation, in the built-in encoder too.
+        max_grad_norm: Clip the gradient to this norm; null turns clipping off.
+        lr_schedule: How the learning rate changes over the budget. `linear` and `cosine` take it to 0.
     """
 
     fixed_options = Algorithm.fixed_options | {"layer_norm", "epsilon_start"}

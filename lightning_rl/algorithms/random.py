@@ -33,10 +33,11 @@ class RandomPlay(Algorithm):
 
 
 class RandomAgent(RandomPlay):
-    """Uniformly random valid actions.
+    """A baseline that takes uniformly random valid actions, and learns nothing.
 
     Args:
-        repeat: Hold each action for up to this many steps, drawn evenly, which travels further.
+        repeat: Repeat each random action for a number of steps that is drawn uniformly from 1 to this, which
+            carries the agent further.
     """
 
     def __init__(self, repeat: int = 1) -> None:

@@ -37,27 +37,33 @@ CHOICE_ENTROPY = 0.89
 
 
 class SAC(SoftActorCritic):
-    """Soft actor-critic, for numbers with finite bounds, for choices, and for both at once.
+    """Soft actor-critic, for continuous actions with finite bounds, discrete actions, or both at once.
 
     Args:
         lr: Adam's learning rate, for the actor, the critics and the temperature.
-        gamma: The discount.
-        tau: How far the target critics move per update.
-        batch_size: Transitions per update.
-        n_step: Rewards summed before bootstrapping.
-        temperature: The entropy's weight, or its first value when learned.
-        auto_temperature: Learn the temperature that keeps the entropy at its target.
-        target_entropy: Of the action's numbers. Default: minus their count.
-        reward_scale: Multiplies rewards in the critics' targets.
-        auto_reward_scale: Also divide them by a running mean of each batch's largest magnitude.
-        noise_correlation: The correlation of successive exploration noise, for tasks that need momentum.
-        hidden: Layer widths of the actor and of each critic.
-        activation: The layers' activation.
-        choice_entropy: The target entropy of the action's choices, as a share of the most that is allowed.
-        critic_count: How many critics. Of over two, SAC's targets take a random pair, and its actor the mean.
+        gamma: The discount factor γ.
+        tau: The target critics move this fraction of the way to the critics in each update (Polyak
+            averaging).
+        batch_size: The number of transitions in each update.
+        n_step: The number of rewards that are summed before the target bootstraps (n-step returns).
+        temperature: The weight α of the entropy term, or its initial value if it is learned.
+        auto_temperature: Learn the temperature so that the policy's entropy stays at its target.
+        target_entropy: The target entropy of the continuous actions. Default: minus the number of continuous
+            action dimensions.
+        reward_scale: The factor by which rewards are multiplied in the critics' targets.
+        auto_reward_scale: Also divide those rewards by a running mean of the largest absolute reward in each
+            batch.
+        noise_correlation: The correlation between the exploration noise of successive steps, in the warm-up
+            too. Raise it for tasks that need momentum.
+        hidden: The widths of the hidden layers of the actor and of each critic.
+        activation: The activation function of the hidden layers.
+        choice_entropy: The target entropy of the discrete actions, as a fraction of the largest entropy that
+            the allowed actions can have.
+        critic_count: The number of critics. With more than two, SAC's targets take the minimum of a random
+            pair, and its actor maximises the mean of all, as in REDQ.
         layer_norm: Put a LayerNorm in each of the critics' hidden layers.
-        dropout: The share of the critics' hidden units that is dropped.
-        policy_delay: Critic updates per actor update.
+        dropout: The dropout rate in the critics' hidden layers.
+        policy_delay: The number of critic updates for each update of the actor.
     """
 
     fixed_options = SoftActorCritic.fixed_options | {"noise_correlation", "critic_count", "layer_norm"}

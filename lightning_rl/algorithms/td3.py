@@ -19,21 +19,25 @@ from lightning_rl.spaces import Spaces
 
 
 class TD3(ActorCritic):
-    """TD3, for continuous actions with finite bounds. Noise is in units where the bounds are ±1.
+    """Twin delayed DDPG, for continuous actions with finite bounds.
+
+    All noise is in units where the action bounds are ±1.
 
     Args:
         lr: Adam's learning rate, for the actor and the critics.
-        gamma: The discount.
-        tau: How far the targets move per actor update.
-        batch_size: Transitions per update.
-        n_step: Rewards summed before bootstrapping.
-        policy_delay: Critic updates per actor update.
-        exploration_noise: The standard deviation of the noise on actions taken.
-        noise_correlation: The correlation of successive exploration noise, for tasks that need momentum.
-        target_noise: The standard deviation of the noise on the targets' actions.
-        target_noise_clip: The limit of that noise.
-        hidden: Layer widths of the actor and of each critic.
-        activation: The layers' activation.
+        gamma: The discount factor γ.
+        tau: The target networks move this fraction of the way to the trained ones at each update of the actor
+            (Polyak averaging).
+        batch_size: The number of transitions in each update.
+        n_step: The number of rewards that are summed before the target bootstraps (n-step returns).
+        policy_delay: The number of critic updates for each update of the actor.
+        exploration_noise: The standard deviation of the Gaussian noise on the actions taken in training.
+        noise_correlation: The correlation between the exploration noise of successive steps, in the warm-up
+            too. Raise it for tasks that need momentum.
+        target_noise: The standard deviation of the smoothing noise on the target policy's actions.
+        target_noise_clip: The smoothing noise is clipped to plus or minus this.
+        hidden: The widths of the hidden layers of the actor and of each critic.
+        activation: The activation function of the hidden layers.
     """
 
     fixed_options = ActorCritic.fixed_options | {"noise_correlation"}

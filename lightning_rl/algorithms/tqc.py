@@ -17,11 +17,12 @@ from lightning_rl.spaces import Spaces
 class TQC(SAC):
     """SAC with critics that learn quantiles of the return, for continuous actions with finite bounds.
 
-    A target pools the quantiles of all critics and drops the highest, in place of taking a minimum.
+    A target pools the quantiles of all critics and drops the highest, instead of taking a minimum.
 
     Args:
-        quantiles: How many each critic gives.
-        dropped: How many of the highest are dropped, for each critic. More makes the values more cautious.
+        quantiles: The number of quantiles that each critic predicts.
+        dropped: The number of highest quantiles that are dropped from the target, per critic. A larger number
+            makes the values more pessimistic.
     """
 
     fixed_options = SAC.fixed_options | {"quantiles"}

@@ -13,13 +13,24 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This learner among all. Every rank must make the same calls in the same order; alone, they are free."""
+    """The learner processes of a distributed run, as one of them sees them.
+
+    Every rank must make the same calls in the same order. With a single rank, the calls cost nothing.
+
+    Attributes:
+        rank: The index of this process, from 0.
+        size: The number of ranks.
+    """
 
     rank: int = 0
     size: int = 1
 
     def mean(self, value: Tensor) -> Tensor:
-        """The mean over ranks, with no gradient. It can be part of a compiled update."""
+        """Return the mean of a tensor over all ranks, with no gradient. It can be part of a compiled update.
+
+        Args:
+            value: This rank's tensor.
+        """
         if self.size == 1:
             return value
         from torch.distributed import _functional_collectives as collectives

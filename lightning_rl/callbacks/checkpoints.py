@@ -38,13 +38,15 @@ def _course(config: dict[str, Any]) -> dict[str, Any]:
 class Checkpoints(RunCallback, Checkpoint):
     """Saves `last.ckpt`, from which a run resumes, and `best.ckpt`, the weights that evaluated best.
 
-    `last.ckpt` is also saved at the start, at the end, and at the end of the round in which SIGTERM,
-    SIGUSR1, SIGHUP or Ctrl-C arrives. This callback runs after all others, so it sees their final state.
-    Of a large replay, only what has changed is written, beside `last.ckpt` and while training goes on.
+    `last.ckpt` is also saved at the start, at the end, and at the end of the round in which SIGTERM, SIGUSR1,
+    SIGHUP or Ctrl-C arrives. This callback runs after all others, so it sees their final state. Of a large
+    replay buffer, only the changes are written, beside `last.ckpt` and while training goes on.
 
     Args:
-        every: Steps between saves. 0 turns periodic saves off.
-        every_seconds: Seconds between saves. Default, if neither is given: 120.
+        every: The number of steps between saves of `last.ckpt`. 0 turns periodic saves off. Default: by time
+            only.
+        every_seconds: The number of seconds between saves of `last.ckpt`. Default: 120, unless `every` is
+            set.
     """
 
     def __init__(self, every: Whole | None = None, every_seconds: Positive | None = None) -> None:

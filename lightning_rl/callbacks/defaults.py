@@ -21,14 +21,17 @@ def default_callbacks(
     threads: int | None = None,
     **sections: Mapping[str, Any] | bool,
 ) -> list[Callback]:
-    """The callbacks that the command line uses, so that a Trainer with them makes the same run folder.
+    """Return the command line's callbacks, so that your own `Trainer` makes the same run folder.
 
     Args:
-        extensions: Extensions, their class paths, or mappings of `class_path` and `init_args`.
-        init_from: A run folder, checkpoint or MLflow run id to start from.
-        init_weights: Take only the weights whose names match.
-        threads: torch's threads. Default: by the networks' size.
-        sections: Options under their headings, as in `eval={"every": 1000}`. False leaves a callback out.
+        extensions: `Extension` objects, their import paths, or mappings of `class_path` and `init_args`.
+        init_from: A run folder, checkpoint or MLflow run id whose weights the run starts from. Default:
+            random weights.
+        init_weights: Take only the weights whose names match this shell pattern.
+        threads: The number of threads that torch uses. Default: `OMP_NUM_THREADS` if set, else by the size of
+            the networks.
+        sections: The callbacks' options under their prefixes on the command line, as in
+            `eval={"every": 1000}`. False leaves a callback out, and True adds it with its defaults.
     """
     for key in sections.keys() - CALLBACKS.keys():
         hint = suggest(key, CALLBACKS) or f" They are {', '.join(CALLBACKS)}."

@@ -29,21 +29,24 @@ HELD_OUT_LOSS = "holdout/loss"
 
 
 class Evaluation(RunCallback):
-    """Plays a frozen copy of the policy in environments of its own: at step 0, periodically and at the end.
+    """Evaluates a frozen copy of the policy in separate environments: at step 0, periodically and at the end.
 
-    Offline, it also reports the losses on held-out data, and steps are updates.
+    With a data set, it also reports the losses on held-out data, and its steps are updates.
 
     Args:
-        every: Steps between evaluations. Default: a tenth of the budget. 0 turns them off.
-        every_seconds: Seconds between evaluations.
-        episodes: Episodes per evaluation and task, on seeds that are new each time.
-        deterministic: Take the most likely action instead of sampling.
-        max_steps: Cut an episode that lasts longer.
-        video: Save a GIF of one episode at the end of the run, or at every evaluation.
-        background: Play in another process while training goes on. A result is logged at the step of the
+        every: The number of steps between evaluations. 0 turns evaluation off. Default: a tenth of the
+            budget, unless `every_seconds` is set.
+        every_seconds: The number of seconds between evaluations. Default: by steps only.
+        episodes: The number of episodes in each evaluation, per task. Their seeds are new each time, and
+            apart from those of training.
+        deterministic: Take the most likely action, instead of sampling one.
+        max_steps: Cut an evaluation episode off after this many steps.
+        video: When to save a GIF of one episode: never, at the end of the run, or at every evaluation.
+        background: Evaluate in another process while training goes on. A result is logged at the step of the
             weights that it used, and the next evaluation waits for it.
-        task: The name of the task that `eval/return`, solving and `best.ckpt` go by. Default: all alike.
-        metric: What `best.ckpt` goes by. Default: what solving goes by, else the return.
+        task: The name of the task whose score decides `eval/return`, solving and `best.ckpt`. Default: the
+            mean over all tasks.
+        metric: The score by which `best.ckpt` is chosen. Default: --solved.metric, else `return`.
     """
 
     def __init__(

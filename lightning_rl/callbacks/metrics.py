@@ -44,11 +44,12 @@ def _note_unmatched(run: Run) -> None:
 
 
 class TrainingMetrics(RunCallback):
-    """Logs episode statistics, losses, the replay's state, speed, time per section and memory.
+    """Logs episode statistics, losses, the replay buffer's state, speed, timings and memory use.
 
     Args:
-        every: Steps between reports. Default: a 200th of the budget, and at least 50.
-        every_seconds: Seconds between reports.
+        every: The number of steps between logged points. Default: a 200th of the budget and at least 50,
+            unless `every_seconds` is set.
+        every_seconds: The number of seconds between logged points. Default: by steps only.
     """
 
     def __init__(self, every: Whole | None = None, every_seconds: Positive | None = None) -> None:

@@ -25,7 +25,7 @@ LINE_SECONDS = 10.0
 
 
 class Progress(ProgressBar):
-    """A bar with the return, speed and time left; plain lines when the output is not a terminal."""
+    """Shows a progress bar with the return, speed and time left, or plain lines if there is no terminal."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -13,13 +13,15 @@ from lightning_rl.errors import ConfigError
 
 
 class ReplayRatio(RunCallback):
-    """Grants replay updates in proportion to environment steps. The warm-up earns none.
+    """Sets how many updates an algorithm with a replay buffer makes for each environment step.
+
+    The steps of the warm-up do not count.
 
     Args:
-        updates_per_step: Gradient updates per environment step; fractions carry over. Default: the
-            algorithm's own.
-        replayed_per_step: Instead, replayed steps per environment step, as DreamerV3's paper counts: updates
-            per step times the steps in a batch.
+        updates_per_step: The number of gradient updates for each environment step. Fractions carry over to
+            later rounds. Default: the algorithm's.
+        replayed_per_step: The same ratio in the unit of DreamerV3's paper: updates per step, times the number
+            of steps in a batch. Set only one of the two. Default: as `updates_per_step` gives.
     """
 
     def __init__(

@@ -46,7 +46,10 @@ class FolderLogger(DummyLogger):
 
 
 class RunRecord(RunCallback):
-    """Writes `config.yaml`, `metrics.jsonl` and `summary.json`, and keeps other runs out. On rank 0 only."""
+    """Writes `config.yaml`, `metrics.jsonl` and `summary.json` to the run folder, from rank 0.
+
+    It also locks the folder against other runs.
+    """
 
     def __init__(self) -> None:
         self._journal: Journal | None = None

@@ -14,17 +14,21 @@ from lightning_rl.errors import ConfigError
 
 
 class SolvedAt(RunCallback):
-    """Stops the run when a full window of training episodes reaches a return and an evaluation confirms it.
+    """Stops the run once recent training episodes reach a target score and an evaluation confirms it.
 
     Args:
-        at: The mean return, or the success rate, to reach.
-        window: How many of the latest training episodes are averaged.
-        by: With `evaluation`, periodic evaluations alone decide. Use it where exploration holds
-            training returns down. Offline, they always do.
-        retain: With tasks, the return that the tasks so far must also reach in that evaluation.
-        retain_by: Whether the worst of them or their mean must. A mean can hide a lost task.
-        retain_clip: Count no task's return above this, so that one cannot make up for another.
-        metric: What `at`, `retain` and a task's `solved_at` measure. Default: as `--eval.metric`.
+        at: The mean return, or the success rate, at which the run counts as solved. Default: no target.
+        window: The number of latest training episodes whose mean must reach the target.
+        by: What decides. With `evaluation`, the periodic evaluations alone do, which suits runs where
+            exploration holds training returns down. With a data set, they always do.
+        retain: With tasks, the score that the tasks trained so far must also reach in the confirming
+            evaluation. Outside a sequence, it covers all tasks. Default: no such condition.
+        retain_by: Whether the worst of those tasks or their mean must reach `retain`. A mean can hide a
+            forgotten task.
+        retain_clip: Cap each task's score at this first, so that one task cannot make up for another. It
+            needs a `retain` that is no higher. Default: no cap.
+        metric: The score that `at`, `retain` and a task's `solved_at` refer to. Default: --eval.metric, else
+            `return`.
     """
 
     def __init__(

@@ -15,10 +15,13 @@ MAX_THREADS = 8
 
 
 class Threads(RunCallback):
-    """Chooses how many threads torch uses, since all cores make a small network slower. Added if missing.
+    """Chooses how many threads torch uses, since using every core makes a small network slower.
+
+    A trainer that lacks this callback gets it automatically.
 
     Args:
-        count: Default: `OMP_NUM_THREADS` if set, else as many as the networks' size can keep busy.
+        count: The number of threads. Default: `OMP_NUM_THREADS` if set, else up to 8, by the size of the
+            networks.
     """
 
     def __init__(self, count: int | None = None) -> None:

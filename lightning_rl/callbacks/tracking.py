@@ -25,15 +25,19 @@ LIBRARIES = ("torch", "lightning", "torchrl", "gymnasium", "mlflow", "numpy")
 
 
 class MLflowTracking(RunRecord):
-    """Keeps the run's record, and has a process beside training copy it to MLflow.
+    """Writes the run folder's config, metrics and summary, and copies them to MLflow from another process.
 
     Args:
-        experiment: The experiment's name.
-        tracking_uri: Default: `MLFLOW_TRACKING_URI`, else `./mlflow.db`.
-        run_name: Default: the run folder's name.
-        tags: Tags for the run.
-        wait_seconds: How long the end of a run waits for the store. Default: 20 for a server, 300 for SQLite.
-        enabled: False keeps only the run folder; the `sync` command can deliver it later.
+        experiment: The name of the MLflow experiment.
+        tracking_uri: The MLflow store: a server's address or a database URI, but not a plain path. A SQLite
+            store keeps artifacts in `mlruns/artifacts/` beside it. Default: `MLFLOW_TRACKING_URI`, else the
+            store that the run has logged to, else `sqlite:///mlflow.db`.
+        run_name: The run's name in MLflow. Default: the run folder's name.
+        tags: Tags for the run, as a mapping. On the command line, `--mlflow.tags.KEY VALUE` sets one.
+            Default: none.
+        wait_seconds: The number of seconds that a run waits at its end for MLflow to receive everything.
+            Default: 20 for a server, 300 for SQLite.
+        enabled: If false, only the run folder is written. The `sync` command can send it to MLflow later.
     """
 
     def __init__(

@@ -59,11 +59,13 @@ def _weights_for(run: Run, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 class WarmStart(RunCallback):
-    """Copies weights and normalisers; optimisers, replay and counters start afresh. A resumed run skips it.
+    """Starts a run from another run's weights and normalisers.
+
+    Optimisers, the replay buffer and counters start afresh. A resumed run skips it.
 
     Args:
-        run: A run folder, a checkpoint or an MLflow run id.
-        pattern: Copy only the weights whose names match, as in `policy.*`.
+        run: The run folder, checkpoint or MLflow run id to copy from.
+        pattern: Copy only the weights whose names match this shell pattern, as in `policy.*`.
     """
 
     def __init__(self, run: str, pattern: str = "*") -> None:

@@ -18,19 +18,37 @@ from lightning_rl.errors import ConfigError
 
 
 def parser() -> Parser:
-    epilog = f"the environment:\n{ENV_HELP}\n\nExits with 1 if it finds an error."
+    epilog = f"the environment:\n{ENV_HELP}\n\nIt exits with 1 if it finds an error."
     parser = Parser("check-env", "ENV [OPTIONS]", epilog)
     add = parser.add_argument
-    add("env", nargs="?", metavar="ENV", help="the same as --data.env")
-    add("--episodes", type=repeats, default=20, metavar="N", help="of the random policy; default: 20")
+    add(
+        "env",
+        nargs="?",
+        metavar="ENV",
+        help="the environment to check, named as for fit; default: --data.env",
+    )
+    add(
+        "--episodes",
+        type=repeats,
+        default=20,
+        metavar="N",
+        help="the number of episodes of random play, or fewer if they take over 20 times --seconds; "
+        "default: 20",
+    )
     add(
         "--seconds",
         type=number(Positive),
         default=0.5,
         metavar="X",
-        help="per speed measurement; default: 0.5",
+        help="the duration of each speed measurement; default: 0.5",
     )
-    add("--max_envs", type=count, default=16, metavar="N", help="the most copies to try; default: 16")
+    add(
+        "--max_envs",
+        type=count,
+        default=16,
+        metavar="N",
+        help="measure the speed of 1, 2, 4 and so on up to this many copies; default: 16",
+    )
     add_result_options(parser)
     add_env_options(parser)
     return parser

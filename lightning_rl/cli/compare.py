@@ -11,7 +11,7 @@ from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies import configs
 
 EXAMPLE = """\
-Prints the tables, writes report.html and runs.csv, and logs both to MLflow.
+It prints the tables, writes `report.html` and `runs.csv`, and logs both files to MLflow.
 
 examples:
   %(prog)s runs/baseline runs/tuned --output report
@@ -23,16 +23,42 @@ examples:
 def parser() -> Parser:
     parser = Parser("compare", "([LABEL=]FOLDER... | --experiment NAME) [OPTIONS]", EXAMPLE)
     add = parser.add_argument
-    add("folders", nargs="*", metavar="FOLDER", help="a sweep, a search, a run or a folder of runs")
-    add("--experiment", metavar="NAME", help="compare the runs of an MLflow experiment instead")
-    add("--output", type=Path, metavar="DIR", help="default: under mlruns/comparisons/")
-    add("--metric", default="eval/return", metavar="NAME", help="the score; default: eval/return")
-    add("--minimize", action="store_true", help="less is better, as it always is for a loss")
+    add(
+        "folders",
+        nargs="*",
+        metavar="FOLDER",
+        help="the folder of a sweep, of a search, of a run or of several runs. Folders with the same "
+        "`LABEL=` before them form one group; default: the runs of --experiment",
+    )
+    add(
+        "--experiment",
+        metavar="NAME",
+        help="compare the runs of this MLflow experiment instead, except the trials of searches; default: "
+        "the runs in the folders",
+    )
+    add(
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="the folder for `report.html` and `runs.csv`; default: under `mlruns/comparisons/`",
+    )
+    add(
+        "--metric",
+        default="eval/return",
+        metavar="NAME",
+        help="the metric whose last value is a run's score; default: eval/return",
+    )
+    add(
+        "--minimize",
+        action="store_true",
+        help="a lower score is better, as it always is for a metric under `holdout/` or `loss/`",
+    )
     add(
         "--bounds",
         type=Path,
         metavar="FILE",
-        help="YAML of `ENV: [low, high]`, to put tasks on one scale; default: their worst and best run",
+        help="a YAML file with lines like `CartPole-v1: [22, 500]`, the scores that count as 0 and 1 when "
+        "tasks are pooled; default: each task's worst and best run",
     )
     add_mlflow_options(parser)
     return parser

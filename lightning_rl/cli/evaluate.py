@@ -24,33 +24,81 @@ from lightning_rl.config.layers import flag_value
 from lightning_rl.errors import ConfigError
 
 EPISODES, WATCHED_EPISODES = 20, 3
+EPILOG = f"""\
+the environment (default: the run's own):
+{ENV_HELP}
+
+The spaces must still suit the policy. Another --data.env inherits the run's arguments and wrappers, unless
+you set them to null. The JSON has `mean`, `std`, `interval`, `returns`, `lengths`, `metrics` and the
+conditions of the evaluation.
+"""
 
 
 def parser() -> Parser:
-    parser = Parser("evaluate", "RUN [OPTIONS]", f"the environment (default: the run's own):\n{ENV_HELP}")
+    parser = Parser("evaluate", "RUN [OPTIONS]", EPILOG)
     add = parser.add_argument
     add("run", metavar="RUN", help=RUN_HELP)
     add_checkpoint_options(parser)
     add(
-        "--episodes", type=repeats, metavar="N", help=f"default: {EPISODES}; {WATCHED_EPISODES} with --render"
+        "--episodes",
+        type=repeats,
+        metavar="N",
+        help="the number of episodes per task. Up to 20 are played at once, or 4 in subprocesses; default: "
+        f"{EPISODES}, or {WATCHED_EPISODES} with --render",
     )
-    add("--seed", type=whole, default=0, metavar="N", help="chooses the episodes; default: 0")
-    add("--max_steps", type=count, metavar="N", help="cut a longer episode; default: as in training")
-    add("--task", metavar="NAME", help="play only this task; default: --eval.task, or else each")
-    add("--context", type=whole, metavar="N", help="a meta-learner's steps per task; default: as in training")
+    add(
+        "--seed",
+        type=whole,
+        default=0,
+        metavar="N",
+        help="chooses the episodes, from seeds that training does not use. Runs that are given the same "
+        "seed meet the same episodes; default: 0",
+    )
+    add(
+        "--max_steps",
+        type=count,
+        metavar="N",
+        help="cut an episode off after this many steps; default: the run's --eval.max_steps",
+    )
+    add("--task", metavar="NAME", help="play only this task; default: the run's --eval.task, else every task")
+    add(
+        "--context",
+        type=whole,
+        metavar="N",
+        help="for a meta-learner, the number of steps of each task that it is shown from the run's data "
+        "set. It plays the unseen tasks, or the one in --task; default: the run's "
+        "--model.context_size",
+    )
     add(
         "--agents.opponents",
         dest="opponents",
         type=partial(flag_value, "agents.opponents"),
         metavar="LIST",
-        help="for a run of self-play; default: as in training",
+        help="for a run of self-play, the opponents to play against; default: the run's own",
     )
     acting = parser.add_mutually_exclusive_group().add_argument
-    acting("--deterministic", action="store_true", help="take the most likely action")
-    acting("--sampled", action="store_true", help="sample actions; default: as training evaluated")
-    add("--video", type=Path, metavar="FILE", help="write a .gif or .mp4; needs no display")
-    add("--video_episodes", type=count, metavar="N", help="how many the video shows; default: 1")
-    add("--render", action="store_true", help="show the episodes live, in a window")
+    acting(
+        "--deterministic",
+        action="store_true",
+        help="take the most likely action; default: as the run's --eval.deterministic says",
+    )
+    acting(
+        "--sampled",
+        action="store_true",
+        help="act as when exploring; default: as the run's --eval.deterministic says",
+    )
+    add(
+        "--video",
+        type=Path,
+        metavar="FILE",
+        help="write the first episodes to a `.gif` or `.mp4` file; default: no video",
+    )
+    add("--video_episodes", type=count, metavar="N", help="the number of episodes in the video; default: 1")
+    add(
+        "--render",
+        action="store_true",
+        help="show the episodes live in a window. Unlike --video, it needs a display",
+    )
     add_result_options(parser)
     add_env_options(parser)
     return parser

@@ -22,13 +22,30 @@ DEFAULT_OUTPUT = Path("policy.onnx")
 
 
 def parser() -> Parser:
-    parser = Parser("export", "RUN [OPTIONS]")
+    parser = Parser(
+        "export", "RUN [OPTIONS]", "Your own encoder or policy must be traceable by `torch.export`."
+    )
     add = parser.add_argument
     add("run", metavar="RUN", help=RUN_HELP)
     add_checkpoint_options(parser)
-    add("--agent", metavar="NAME", help="an agent or a policy, where the run learned several policies")
-    add("--output", type=Path, metavar="FILE", help=f"a .onnx or .pt2 file; default: {DEFAULT_OUTPUT}")
-    add("--register", metavar="NAME", help="add a version of this model to MLflow's registry")
+    add(
+        "--agent",
+        metavar="NAME",
+        help="the agent or policy to export, if the run learned several; default: the only policy",
+    )
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the file to write: `.onnx`, which needs the `export` extra, or `.pt2`, a `torch.export` "
+        f"archive; default: `{DEFAULT_OUTPUT}`, or no file with --register",
+    )
+    add(
+        "--register",
+        metavar="NAME",
+        help="add the policy to MLflow's model registry, as a new version of the model of this name. It "
+        "needs the `export` extra; default: not registered",
+    )
     add_result_options(parser)
     return parser
 

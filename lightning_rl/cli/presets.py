@@ -7,7 +7,9 @@ from lightning_rl.config.files import find_config, presets
 
 def parser() -> Parser:
     parser = Parser("presets", "[NAME]")
-    parser.add_argument("name", nargs="?", metavar="NAME", help="print this preset's YAML")
+    parser.add_argument(
+        "name", nargs="?", metavar="NAME", help="print the YAML of this preset; default: list them all"
+    )
     return parser
 
 

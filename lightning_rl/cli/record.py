@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from minari import MinariDataset
 
 POLICIES_HELP = """\
-a POLICY is one of these; several make a mix:
+each POLICY is one of these, and several give a mixed data set:
   RUN                           a run folder, a checkpoint file or an MLflow run id
   random                        uniformly random actions
   module:function               a function from an observation to an action
@@ -36,15 +36,55 @@ the environment (default: the first run's):
 def parser() -> Parser:
     parser = Parser("record", "POLICY... --output NAME [OPTIONS]", POLICIES_HELP + ENV_HELP)
     add = parser.add_argument
-    add("policies", nargs="+", metavar="POLICY", help="who acts")
-    add("--output", required=True, metavar="NAME", help="a Minari id such as arm/mixed-v0, or a new folder")
-    add("--episodes", type=count, default=100, metavar="N", help="in all, or per task; default: 100")
-    add("--noise", type=float, default=0.0, metavar="X", help="Gaussian noise, where action bounds are ±1")
-    add("--epsilon", type=float, default=0.0, metavar="P", help="the chance of a random action")
-    add("--sticky", type=float, default=0.0, metavar="P", help="the chance of repeating the previous action")
-    add("--sampled", action="store_true", help="sample a run's actions instead of taking the most likely")
-    add("--seed", type=whole, default=0, metavar="N", help="default: 0")
-    add("--max_steps", type=count, metavar="N", help="truncate a longer episode; default: 10,000")
+    add("policies", nargs="+", metavar="POLICY", help="the policies that act, in the forms below")
+    add(
+        "--output",
+        required=True,
+        metavar="NAME",
+        help="a Minari id that ends in a version, such as `arm/mixed-v0`, for Minari's own store; or else "
+        "a folder. It must not exist yet",
+    )
+    add(
+        "--episodes",
+        type=count,
+        default=100,
+        metavar="N",
+        help="the number of episodes, which the policies divide by their shares. With --data.tasks, it is "
+        "per task; default: 100",
+    )
+    add(
+        "--noise",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="the standard deviation of Gaussian noise on continuous actions, in units where their bounds "
+        "are ±1; default: 0.0",
+    )
+    add(
+        "--epsilon",
+        type=float,
+        default=0.0,
+        metavar="P",
+        help="the probability of a uniformly random action; default: 0.0",
+    )
+    add(
+        "--sticky",
+        type=float,
+        default=0.0,
+        metavar="P",
+        help="the probability of repeating the previous action, which carries random play further; "
+        "default: 0.0",
+    )
+    add(
+        "--sampled", action="store_true", help="sample a run's actions, instead of taking the most likely one"
+    )
+    add("--seed", type=whole, default=0, metavar="N", help="the seed of the episodes; default: 0")
+    add(
+        "--max_steps",
+        type=count,
+        metavar="N",
+        help="truncate an episode after this many steps; default: 10,000",
+    )
     add_checkpoint_options(parser)
     add_store_option(parser)
     add_env_options(parser)

@@ -15,7 +15,7 @@ from lightning_rl.errors import ConfigError, TrainingError, notices
 from lightning_rl.studies import configs
 
 EXAMPLE = """\
-Every other option is fit's. The same command again trains only what is missing.
+Every other option is passed to fit. Running the same command again trains only what is missing.
 
 example:
   %(prog)s --config ppo/cartpole --seeds 5 --jobs 2 --grid model.lr=1e-3,3e-4
@@ -25,17 +25,36 @@ example:
 def parser() -> Parser:
     parser = Parser("sweep", "[--config PRESET_OR_FILE] [FIT OPTIONS] [OPTIONS]", EXAMPLE)
     add = parser.add_argument
-    add("--seeds", type=count, default=5, metavar="N", help="runs of each variant; default: 5")
-    add("--first_seed", type=whole, default=0, metavar="N", help="seeds count up from here; default: 0")
+    add(
+        "--seeds",
+        type=count,
+        default=5,
+        metavar="N",
+        help="the number of runs of each variant. A larger number extends the sweep; default: 5",
+    )
+    add(
+        "--first_seed",
+        type=whole,
+        default=0,
+        metavar="N",
+        help="the seed of the first run, from which the others count up; default: 0",
+    )
     add_engine_options(parser)
     add(
         "--grid",
         action="append",
         default=[],
         metavar="OPTION=A,B",
-        help="values to try for an option of fit; may repeat, for every combination",
+        help="the values to try for one option of fit. Repeat it to train every combination. More values "
+        "extend the sweep; default: a single variant",
     )
-    add("--sweep_dir", type=Path, metavar="PATH", help="default: under mlruns/sweeps/, named by the options")
+    add(
+        "--sweep_dir",
+        type=Path,
+        metavar="PATH",
+        help="the sweep's folder, which holds `runs.csv` and `VARIANT/seed_N/`, or `seed_N/` with no grid; "
+        "default: under `mlruns/sweeps/`, named after the options",
+    )
     return parser
 
 

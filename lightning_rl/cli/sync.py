@@ -14,7 +14,7 @@ from lightning_rl.runs.request import load_request
 
 def parser() -> Parser:
     parser = Parser("sync", "RUN... [OPTIONS]")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="the run folders to send")
     add_store_option(parser)
     return parser
 

@@ -17,12 +17,13 @@ from lightning_rl.studies.results import LOSSES, METRIC
 from lightning_rl.studies.space import read_space
 
 EXAMPLE = """\
-Every other option is fit's. The same command again resumes the search; more --trials extend it.
+It needs the `tune` extra. Every other option is passed to fit. Running the same command again resumes
+the search.
 
 example:
   %(prog)s --config ppo/cartpole --space space.yaml --trials 30 --jobs 2
 
-space.yaml:
+an example of space.yaml:
   model.lr: {low: 1e-4, high: 1e-2, log: true}
   model.epochs: {low: 2, high: 10, step: 2}
   model.hidden: [[64, 64], [256, 256]]
@@ -34,23 +35,77 @@ def parser() -> Parser:
     usage = "[--config PRESET_OR_FILE] [FIT OPTIONS] --space FILE --trials N [OPTIONS]"
     parser = Parser("tune", usage, EXAMPLE)
     add = parser.add_argument
-    add("--space", type=Path, required=True, metavar="FILE", help="the options to search, in YAML")
-    add("--trials", type=count, required=True, metavar="N", help="in all, pruned and failed ones included")
+    add(
+        "--space",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="a YAML file with the options of fit to search, each with a range or a list of choices",
+    )
+    add(
+        "--trials",
+        type=count,
+        required=True,
+        metavar="N",
+        help="the total number of trials, pruned and failed ones included. A larger number extends the "
+        "search",
+    )
     add_engine_options(parser)
     seeds = number(Annotated[int, between(0, MAX_RUNS)])
-    add("--confirm_seeds", type=seeds, default=3, metavar="N", help="new seeds for the best; default: 3")
-    add("--metric", default=METRIC, metavar="NAME", help=f"the score; default: {METRIC}")
-    add("--minimize", action="store_true", help="less is better, as it always is for a loss")
+    add(
+        "--confirm_seeds",
+        type=seeds,
+        default=3,
+        metavar="N",
+        help="the number of new seeds on which the best options are trained again; 0 skips that; default: 3",
+    )
+    add(
+        "--metric",
+        default=METRIC,
+        metavar="NAME",
+        help=f"the logged metric that scores a trial; default: {METRIC}",
+    )
+    add(
+        "--minimize",
+        action="store_true",
+        help="a lower score is better, as it always is for a metric under `holdout/` or `loss/`",
+    )
     add(
         "--objective",
         choices=OBJECTIVES,
-        help="the score's last value, or its mean over the budget; "
-        "default: curve with --solved.at, else final",
+        help="`final` is the metric's last value. `curve` is its mean over the budget, which rewards "
+        "learning sooner; default: `curve` with --solved.at, else `final`",
     )
-    add("--pruner", choices=("median", "none"), default="median", help="stop weak trials; default: median")
-    add("--startup_trials", type=count, default=5, metavar="N", help="random, and never pruned; default: 5")
-    add("--seed", type=whole, default=0, metavar="N", help="the seed of the sampler; default: 0")
-    add("--tune_dir", type=Path, metavar="PATH", help="default: under mlruns/searches/, named by the options")
+    add(
+        "--pruner",
+        choices=("median", "none"),
+        default="median",
+        help="with `median`, a trial is stopped if its best evaluation so far is worse than the median of "
+        "the complete trials. That is checked at each tenth of the budget, from the third on; "
+        "default: median",
+    )
+    add(
+        "--startup_trials",
+        type=count,
+        default=5,
+        metavar="N",
+        help="the number of first trials that are drawn at random and never pruned. Optuna's TPE sampler "
+        "proposes the rest; default: 5",
+    )
+    add(
+        "--seed",
+        type=whole,
+        default=0,
+        metavar="N",
+        help="the seed of the sampler. With one job, a search repeats exactly; default: 0",
+    )
+    add(
+        "--tune_dir",
+        type=Path,
+        metavar="PATH",
+        help="the search's folder, which holds `best.yaml`, `trials.csv`, `trials/`, `confirm/` and "
+        "`optuna.db`; default: under `mlruns/searches/`, named after the options",
+    )
     return parser
 
 

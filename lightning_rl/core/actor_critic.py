@@ -19,11 +19,13 @@ class ActorCritic(Algorithm):
     """An algorithm whose critic may read other keys than its actor. `build` calls `build_critic_input`.
 
     Args:
-        critic_obs: The keys of a Dict observation that the critic reads. With these or `actor_obs`, it has
-            an encoder and a normaliser of its own. Default: `critic` if there is also `policy`, else all.
-        critic_hidden: The critic's layer widths. Default: `hidden`.
-        critic_encoder: The class path of such a critic's encoder. Default: one chosen from its keys.
-        critic_encoder_kwargs: Arguments of that encoder.
+        critic_obs: The keys of a Dict observation that the critic reads. If this or `actor_obs` is set, the
+            critic gets an encoder and a normaliser of its own. Default: `critic` if there are keys `policy`
+            and `critic`, else all.
+        critic_hidden: The widths of the critic's hidden layers. Default: the same as `hidden`.
+        critic_encoder: The import path of an `nn.Module` that encodes observations for the critic alone.
+            Default: the actor's encoder, or a built-in one if the critic has keys of its own.
+        critic_encoder_kwargs: Keyword arguments for the critic's encoder. Default: none.
     """
 
     fixed_options = Algorithm.fixed_options | {"critic_obs", "critic_hidden"}

@@ -30,10 +30,16 @@ class _Bank(NamedTuple):
 
 
 class Adam(TraceableOptimizer):
-    """A `torch.optim.Optimizer` with `torch.optim.Adam`'s update and state, which can also be compiled.
+    """A `torch.optim.Optimizer` with the update and state of `torch.optim.Adam`, which can also be compiled.
 
-    Eagerly it calls torch's fused kernel directly, which skips about 0.1 ms of checks and regrouping per
-    step. `params` may be parameter groups, each with its own `lr`, `betas` and `eps`.
+    When it is not compiled, it calls torch's fused kernel directly, which skips about 0.1 ms of checks and
+    regrouping per step.
+
+    Args:
+        params: The parameters, or parameter groups that may each have their own `lr`, `betas` and `eps`.
+        lr: The learning rate.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: The ε that is added to the denominator.
     """
 
     def __init__(

@@ -32,32 +32,50 @@ Metrics = dict[str, Tensor]
 
 
 class Algorithm(Lifecycle):
-    """A subclass supplies `needs`, `build`, `configure_optimizers` and `update`.
+    """The base class of every algorithm. It is a `LightningModule`.
+
+    A subclass sets `needs`, and defines `build`, `configure_optimizers` and `update`.
 
     Args:
-        lr_schedule: How the learning rates fall to 0 over the budget.
-        max_grad_norm: Clip each gradient to this norm.
-        normalize_observations: Standardise Box observations, images apart, by running statistics.
-        frame_stack: Show the networks this many latest observations.
-        encoder: The class path of an `nn.Module` to use instead of the encoder chosen from the space.
-        encoder_kwargs: Arguments of the encoder.
-        compile: Compile acting and the whole update, so that the run starts slower and goes faster. `auto`
-            does so if the budget will repay it.
-        images: Whether pictures have their channels `first` or `last`, or `none` to read no array as a
-            picture; or such a value for each of some leaves. Default: guessed from the shape and bounds.
-        keep_shapes: Give your own `encoder` the arrays that are not pictures in their own shape, not flat.
-        actor_obs: The keys of a Dict observation that the policy reads. Default: `policy` if there is also
-            `critic`, else all.
+        lr_schedule: How the learning rates change over the budget. `linear` and `cosine` take them to 0.
+        max_grad_norm: Clip the gradient to this norm. Default: no limit.
+        normalize_observations: Standardise Box observations, except images, by their running mean and
+            standard deviation.
+        frame_stack: The number of latest observations that the networks see together.
+        encoder: The import path of your own `nn.Module` that turns observations into features. Default: the
+            built-in encoder.
+        encoder_kwargs: Keyword arguments for the encoder, whether it is your own or the built-in one.
+            Default: none.
+        compile: Whether to compile acting and the whole update: `true`, `false` or `auto`. A compiled run
+            starts later and then runs faster. `auto` compiles if the budget is large enough to repay the
+            wait.
+        images: How to read arrays as images: with their channels `first` or `last`, or `none` to treat no
+            array as an image. A mapping gives such a value for single parts of the observation, as in
+            `{board: first}`. Default: guessed from the shape and bounds.
+        keep_shapes: Pass arrays that are not images to your own encoder in their original shape, instead of
+            flattened.
+        actor_obs: The keys of a Dict observation that the policy reads. Default: `policy` if there are keys
+            `policy` and `critic`, else all.
+
+    Attributes:
+        needs: The `kit.Needs` that says what data the algorithm learns from. Set it in the constructor.
+        policy: The `Policy` that acts, and that is evaluated and exported. Create it in `build`.
+        policy_options: The keyword arguments to pass to the policy's constructor, such as `frame_stack`.
+        fixed_options: A class attribute with the names of the options that shape the saved state, and so
+            cannot change when a run resumes.
+        learns_as_it_acts: A class attribute. If true, the policy stays in eval mode during `update`, so that
+            its probabilities are those that it acted by. Batch norm statistics then follow each rollout,
+            after the update.
+        extensions: A `ModuleDict` of the `Extension` objects that take part in training.
+        clock: The run's counters of steps and updates.
+        meter: Collects values that are logged as means.
     """
 
-    #: Options that shape the saved state, so a resumed run cannot change them.
     fixed_options: ClassVar[frozenset[str]] = frozenset(
         {"hidden", "activation", "normalize_observations", "frame_stack", "encoder", "encoder_kwargs"}
         | {"images", "keep_shapes", "actor_obs"}
     )
 
-    #: Keep the policy in eval mode in `update` too, so that its probabilities are those that it acted by.
-    #: A batch norm's statistics then follow each rollout, after the update.
     learns_as_it_acts: ClassVar[bool] = False
 
     compiling_pays: ClassVar[Payoff] = Payoff()
@@ -104,11 +122,24 @@ class Algorithm(Lifecycle):
     # What a subclass supplies, besides `refusal`, `build` and `configure_optimizers`.
 
     def update(self, batch: Any) -> Any:
-        """Learn from a `Rollout`, or from a replay's batch. Any result is written back to that replay."""
+        """Learn from one batch, by calling `learn` once for each update.
+
+        With prioritised replay, return the new priority of each row. Otherwise return None.
+
+        Args:
+            batch: The fresh `Rollout`, or `Transitions` if `needs` asks for a replay buffer.
+        """
         raise NotImplementedError
 
     def held_out(self, batch: Any) -> Metrics:
-        """Offline: losses on a batch that is not learned from. With no evaluation, `loss` picks best.ckpt."""
+        """Return the losses, by name, on a batch of a data set that is not trained on.
+
+        They are logged under `holdout/`. In a run with no environment, the one named `loss` picks
+        `best.ckpt`.
+
+        Args:
+            batch: `Transitions` from the held-out episodes.
+        """
         return {}
 
     def summarize_held_out(self, batches: Iterator[Any]) -> Metrics:
@@ -124,20 +155,31 @@ class Algorithm(Lifecycle):
         return None
 
     def anneal(self, progress: float) -> None:
-        """Set scheduled values before a round's updates; `progress` is the budget's share spent before it."""
+        """Set the values that follow a schedule, before a round's updates.
+
+        The base class applies `lr_schedule` here, so an override should call it too.
+
+        Args:
+            progress: The fraction of the budget that was spent before this round.
+        """
         for optimizer in self._every_optimizer():
             follow_schedule(optimizer, self.lr_schedule, progress, self._final_lr_share)
 
     # What a subclass calls.
 
     def own_parameters(self) -> list[nn.Parameter]:
-        """All but the extensions', which have optimisers of their own."""
+        """Return all parameters except those of the extensions, which have optimisers of their own."""
         return [param for name, param in self.named_parameters() if not name.startswith("extensions.")]
 
     def learn(self, step: Callable[..., Metrics], *args: Any) -> Metrics:
-        """Run one update, compiled if the run is. Its results named `group/name` are logged as means.
+        """Run and count one update, compiled if the run compiles, and return its results.
 
-        For compiling, whatever `step` reads that changes between calls must be a tensor or an argument.
+        Results with a name like `group/name` are logged as means. For compiling, whatever `step` reads that
+        changes between calls must be a tensor or an argument.
+
+        Args:
+            step: A function that computes a loss, calls `minimize` and returns a dict of tensors.
+            args: The arguments for `step`.
         """
         results = self._compiled(step)(*args)
         self.meter.add({name: value for name, value in results.items() if "/" in name})
@@ -149,9 +191,13 @@ class Algorithm(Lifecycle):
         return results
 
     def minimize(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
-        """The one place where a gradient is taken, averaged over ranks, clipped and applied.
+        """Take the gradient of a loss, average it over ranks, clip it and step the optimiser.
 
         Extensions add their penalties here. Returns the loss without them, detached.
+
+        Args:
+            loss: A scalar tensor.
+            optimizer: The optimiser of the parameters to train. A compiled update needs `kit.Adam`.
         """
         if tracing() and not isinstance(optimizer, TraceableOptimizer):
             raise TypeError(

@@ -16,7 +16,21 @@ from lightning_rl.functional.tensors import Observation, State, each, move
 
 @dataclass
 class Episode:
-    """A finished episode. `logs` has the mean, maximum and sum of each `info["log/…"]` key."""
+    """A finished episode.
+
+    Attributes:
+        env: The index of the copy of the environment that played it.
+        total_reward: Its undiscounted return.
+        length: Its number of steps.
+        end_reason: Why it ended: `terminated`, `time_limit`, `cut` by an evaluation's step limit, or the
+            environment's own `info["end_reason"]`.
+        reward_rate: The fraction of its steps at which the reward changed by 0.01 or more.
+        logs: The mean, maximum and sum of each `info["log/NAME"]`, as `NAME_mean`, `NAME_max` and `NAME_sum`.
+        task: The index of its task in the datamodule's list; None if it began before any tasks were set.
+        success: The `is_success` or `success` in `info` at its last step; None if no step had either.
+        returns: With several agents, the mean return of each policy's agents, by the policy's name.
+        opponent: In an evaluation of self-play, the name of the opponent; otherwise None.
+    """
 
     env: int
     total_reward: float
@@ -24,22 +38,40 @@ class Episode:
     end_reason: str
     reward_rate: float
     logs: dict[str, float]
-    #: Its place among the datamodule's tasks; None if it began before any were set.
     task: int | None = None
-    #: `info`'s `is_success` or `success` at its last step; None if none of its steps had either.
     success: float | None = None
-    #: With several agents, an episode is a game: the mean return of each policy's agents, by its name.
     returns: dict[str, float] = field(default_factory=dict)
-    #: In an evaluation of self-play: whom the game was against.
     opponent: str | None = None
 
 
 @dataclass
 class Rollout:
-    """Fresh experience as [time, environment, ...]. `next_obs` is never an observation from a reset.
+    """Freshly collected experience, as tensors of shape [time, environment, ...].
 
-    `state` is the policy's before the first step. A row is not `valid` where a vector environment spent
-    the step on a reset; such a row is marked truncated, and must not be learned from.
+    Attributes:
+        obs: The observations, as a dict with a tensor for each part.
+        action: The actions, in the flat form that `Spaces` describes.
+        reward: The rewards.
+        next_obs: The observation that each step led to. It is never one from a reset.
+        terminated: True where the step ended its episode in a terminal state.
+        truncated: True where the episode was cut off, as by a time limit.
+        first: True at the first step of an episode.
+        valid: False where a vector environment spent the step on a reset. Such a row is marked truncated, and
+            must not be learned from.
+        state: The policy's state before the first step.
+        episodes: An `Episode` for each episode that ended in this rollout.
+        recorded: The parts of the policy's state that `Policy.recorded` names, after each step.
+        task: The index of each step's task, or −1 if it has none; None until tasks are set.
+        log_prob: The actions' log probabilities under the policy that took them, if that was an older one;
+            otherwise None.
+        position: Where each step ended, as [time, environment, 2], if the environment reports positions; NaN
+            where it did not.
+        carried: Numbers from each step's `info` that a part of the run asked for, as [time, environment,
+            number]; otherwise None.
+        unseen: True where an episode ended and the environment gave no final observation, so that `next_obs`
+            repeats `obs`. It may be None if there is no such step.
+        reports: The means of the numbers in a batched simulator's own log, by name.
+        done: True where the step is terminated or truncated.
     """
 
     obs: Observation
@@ -52,19 +84,12 @@ class Rollout:
     valid: Tensor
     state: State
     episodes: list[Episode] = field(default_factory=list)
-    #: The parts of the policy's state that `Policy.recorded` names, after each step.
     recorded: State = field(default_factory=dict)
-    #: Each step's `Episode.task`, or −1; None until tasks are set.
     task: Tensor | None = None
-    #: The actions' log probabilities under the policy that took them, if that was an older one.
     log_prob: Tensor | None = None
-    #: Where each step ended, as [time, environment, 2], if the environment says; NaN where it did not.
     position: Tensor | None = None
-    #: Numbers from each step's `info` that a part of the run asked for, as [time, environment, number].
     carried: Tensor | None = None
-    #: Where an episode ended and the environment gave no final observation. There `next_obs` repeats `obs`.
     unseen: Tensor | None = None
-    #: The means of a simulator's own log.
     reports: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -123,10 +148,18 @@ def _join(parts: Sequence[Rollout], axis: int) -> Rollout:
 
 
 class Transitions(NamedTuple):
-    """A replay batch. The target is `reward + discount · V(next_obs)`, over one step or several.
+    """A batch from a replay buffer or data set, with a row for each transition.
 
-    Each has a row per transition. Observations are dicts of tensors for `Policy.encode`, and actions are
-    flat, as `Spaces` describes.
+    The TD target is `reward + discount · V(next_obs)`, whether a transition spans one step or several.
+
+    Args:
+        obs: The observations, as a dict of tensors for `Policy.encode`.
+        action: The actions, in the flat form that `Spaces` describes.
+        reward: The discounted sum of the rewards over the transition's steps.
+        discount: The factor for the value of `next_obs`: γ to the power of the number of steps, or 0 after a
+            termination.
+        next_obs: The observations to bootstrap from.
+        weight: The importance weights of prioritised replay. Default: all rows count equally.
     """
 
     obs: Observation
@@ -134,7 +167,6 @@ class Transitions(NamedTuple):
     reward: Tensor
     discount: Tensor
     next_obs: Observation
-    #: Importance weights, with prioritised replay.
     weight: Tensor | None = None
 
 
@@ -148,14 +180,15 @@ class Groups:
 
 @dataclass(frozen=True)
 class ReplayNeeds:
-    """How an off-policy algorithm wants its transitions.
+    """Describes the replay buffer that an off-policy algorithm needs.
 
     Args:
-        batch_size: Transitions per update.
-        gamma: The discount, which the replay puts into `Transitions.discount`.
-        n_step: Rewards summed before bootstrapping.
-        priority: For prioritised replay, (α, β at the start). `update` then returns each row's priority.
-        buffer_size: The default of `--data.buffer_size`, if that much fits in 2 GiB.
+        batch_size: The number of transitions in each update.
+        gamma: The discount factor γ, from which the replay buffer computes `Transitions.discount`.
+        n_step: The number of rewards that are summed before the target bootstraps (n-step returns).
+        priority: For prioritised replay, the exponent α and the initial exponent β. `update` must then return
+            each row's new priority. Default: uniform replay.
+        buffer_size: The default of --data.buffer_size, if that many steps fit in 2 GiB.
         warmup_steps: The default of `--data.warmup_steps`.
         updates_per_step: The default of `--ratio.updates_per_step`.
     """
@@ -177,17 +210,20 @@ class ReplayNeeds:
 
 @dataclass(frozen=True)
 class Needs:
-    """The data that an algorithm asks for.
+    """Describes the data that an algorithm learns from.
 
     Args:
         num_envs: The default of `--data.num_envs`.
-        round_steps: Steps per round over all environments together, unless `--data.rollout_steps` is given.
-        replay: With it, `update` gets `Transitions`, as often as the ratio grants. Without, the `Rollout`.
-        corrects_lag: An update with no replay can learn from an older policy's rollouts, so runners may
-            work ahead. They send `Rollout.log_prob`, if the policy has a `log_prob`.
-        learns_from: Where its data may come from.
-        acts: Offline, whether the policy's actions are worth evaluating.
-        rewards: Whether it reads rewards, discounts or successors, which demonstrations may lack.
+        round_steps: The number of steps in a round, over all copies of the environment together, unless
+            --data.rollout_steps is given.
+        replay: A `ReplayNeeds`. With it, `update` gets `Transitions`, as often as the replay ratio allows.
+            Default: no replay buffer, and `update` gets each `Rollout`.
+        corrects_lag: Whether an algorithm with no replay buffer can learn from an older policy's rollouts, so
+            that runners may work ahead. They send `Rollout.log_prob` if the policy has a `log_prob` method.
+        learns_from: Where the algorithm's data may come from.
+        acts: Whether the policy is worth evaluating in an environment, when it learns from a data set.
+        rewards: Whether the algorithm reads rewards, discounts or next observations, which a file of
+            demonstrations may lack.
     """
 
     num_envs: int
@@ -219,9 +255,13 @@ class BatchSource(Protocol):
 
 
 class Round:
-    """One Lightning batch: any fresh experience, and the right to make some updates.
+    """The batch that Lightning's hooks and callbacks get: the fresh experience and the updates of one round.
 
-    Not a dataclass, since Lightning would copy one field by field each round.
+    Attributes:
+        rollout: The `Rollout` that this rank collected; None in a round that only learns from a data set.
+        steps: The number of environment steps in the round, over all ranks.
+        episodes: An `Episode` for each episode that ended in the round, over all ranks.
+        updates: The number of updates to make from the replay buffer or data set.
     """
 
     def __init__(self, rollout: Rollout | None, replay: BatchSource | None, updates: int = 0) -> None:

@@ -36,13 +36,14 @@ class Unrolling(Protocol):
 
 
 class Bonus(Extension):
-    """Rewrites the rewards that an algorithm learns from. Logged returns stay the true ones. A
-    subclass supplies `of_rollout`. With replay, a step keeps the bonus that it got when it was fresh, unless
-    the subclass also supplies `of_transitions`.
+    """An `Extension` that adds a bonus to the rewards that an algorithm learns from.
+
+    Logged returns stay the true ones. A subclass defines `of_rollout`. In a replay buffer, a step keeps the
+    bonus that it got when it was collected, unless the subclass also defines `of_transitions`.
 
     Args:
-        scale: Multiplies the bonus.
-        reward_coef: Multiplies the environment's reward; 0 leaves only the bonus.
+        scale: A factor for the bonus, which the subclass applies in its own methods.
+        reward_coef: The factor by which the environment's reward is multiplied; 0 leaves only the bonus.
     """
 
     def __init__(self, scale: NonNegative = 1.0, reward_coef: NonNegative = 1.0) -> None:
@@ -68,11 +69,21 @@ class Bonus(Extension):
         return None
 
     def of_rollout(self, algorithm: Algorithm, rollout: Rollout) -> Tensor:
-        """The bonus of each fresh step, as [time, environment]."""
+        """Return the bonus of each freshly collected step, as [time, environment].
+
+        Args:
+            algorithm: The algorithm that is being trained.
+            rollout: The fresh `Rollout`.
+        """
         raise NotImplementedError
 
     def of_transitions(self, algorithm: Algorithm, steps: Transitions) -> Tensor:
-        """Optional: the bonus of each single step that is drawn from replay, as it stands now."""
+        """Return the current bonus of each step that is drawn from the replay buffer. It is optional.
+
+        Args:
+            algorithm: The algorithm that is being trained.
+            steps: `Transitions` of one step each, even if the algorithm uses n-step returns.
+        """
         raise NotImplementedError
 
     def _pays_when_drawn(self) -> bool:

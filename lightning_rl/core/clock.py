@@ -10,13 +10,21 @@ from lightning_rl.backend.ranks import ALONE, Ranks
 
 
 class Clock:
-    """A run's one set of counters. Lightning's `global_step` counts neither environment steps nor updates."""
+    """The counters of a run. Lightning's `global_step` counts neither environment steps nor updates.
+
+    Attributes:
+        step: What the budget, intervals and curves count: `env_steps`, or with a data set, `updates`.
+        env_steps: The number of environment steps so far, over all ranks.
+        updates: The number of updates so far.
+        budget: The `step` at which the run ends.
+        progress: The fraction of the budget that is spent, from 0 to 1.
+        ranks: The learner processes that share these counters.
+    """
 
     def __init__(self, budget: int, ranks: Ranks = ALONE, offline: bool = False) -> None:
         self.budget, self.offline = budget, offline
         #: Updates that an online run makes on a data set, before its first step.
         self.pretrain_updates = 0
-        #: The learners that these counters are common to.
         self.ranks = ranks
         self.env_steps = 0
         self.updates = 0

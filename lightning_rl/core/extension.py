@@ -13,18 +13,23 @@ if TYPE_CHECKING:
 
 
 class Extension(nn.Module):
-    """A child module of an algorithm, put in its `extensions` before or during `setup`.
+    """A module that adds to an algorithm's training without changing the algorithm.
 
-    `observe`, `rewrite` and `penalty` are the hooks, and all are optional. They may learn, through
-    `algorithm.minimize`, and log, through `log`. Ours that replace a batch's inputs or
-    rewards run first, and the others in the order they were added.
+    Put it in the algorithm's `extensions` before or during `setup`. Its hooks are `observe`, `rewrite` and
+    `penalty`, and all are optional. They may learn through `algorithm.minimize`, and log through `log`. The
+    built-in extensions that replace a batch's inputs or rewards run first, and the others in the order in
+    which they were added.
+
+    Attributes:
+        fixed_options: A class attribute with the names of the arguments that cannot change when a run
+            resumes.
+        optimizers: What `configure_optimizers` returned. The algorithm saves their state.
+        name: Its name in messages, which is that of its class unless you set it.
     """
 
-    #: What `configure_optimizers` returned. The algorithm saves them.
     optimizers: Sequence[Optimizer] = ()
     #: Lower ones run first.
     precedence = 0
-    #: The arguments that a resumed run cannot change.
     fixed_options: ClassVar[frozenset[str]] = frozenset()
     #: Whether `rewrite_fresh` is wanted.
     rewrites_fresh = False
@@ -40,7 +45,6 @@ class Extension(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        #: What messages call it.
         self.name: str = getattr(type(self), "name", type(self).__name__)
         #: Numbers of a base class of ours, saved beside the `snapshot` that is its subclass's.
         self.carried_numbers: dict[str, float] = {}
@@ -50,11 +54,22 @@ class Extension(nn.Module):
         return {name: part for name, part in super().__getstate__().items() if name != "host_algorithm"}
 
     def log(self, name: str, value: Any, **options: Any) -> None:
-        """The algorithm's `log`."""
+        """Log a value through the algorithm's `log`.
+
+        Args:
+            name: The metric's name.
+            value: A number or a scalar tensor.
+            options: Further arguments of Lightning's `log`.
+        """
         self.host_algorithm[0].log(name, value, **options)
 
     def log_dict(self, dictionary: Mapping[str, Any], **options: Any) -> None:
-        """The algorithm's `log_dict`."""
+        """Log several values through the algorithm's `log_dict`.
+
+        Args:
+            dictionary: Numbers or scalar tensors, by name.
+            options: Further arguments of Lightning's `log_dict`.
+        """
         self.host_algorithm[0].log_dict(dictionary, **options)
 
     @property
@@ -64,21 +79,39 @@ class Extension(nn.Module):
 
     @classmethod
     def refusal(cls, algorithm: "Algorithm") -> str | None:
-        """Why it cannot serve this algorithm, whose networks are built; None if it can."""
+        """Return why the extension cannot work with this algorithm, or None if it can.
+
+        Args:
+            algorithm: The algorithm, whose networks are built already.
+        """
         return None
 
     def build(self, algorithm: "Algorithm") -> None:
-        """Create whatever depends on the algorithm's networks."""
+        """Create whatever depends on the algorithm's networks.
+
+        Args:
+            algorithm: The algorithm, whose networks are built already.
+        """
 
     def configure_optimizers(self) -> Sequence[Optimizer]:
-        """Called once the weights are on their device."""
+        """Return the extension's own optimisers. It is called once the weights are on their device."""
         return ()
 
     def observe(self, algorithm: "Algorithm", rollout: Rollout) -> None:
-        """See this rank's fresh data, raw: after an on-policy update, and before those from replay."""
+        """Look at fresh experience, after an on-policy update or before the updates from a replay buffer.
+
+        Args:
+            algorithm: The algorithm that is being trained.
+            rollout: This rank's `Rollout`, as it was collected.
+        """
 
     def rewrite(self, algorithm: "Algorithm", batch: Any) -> Any:
-        """What `update` gets in place of `batch`, which must be left as it is."""
+        """Return the batch that the algorithm's `update` should get instead of this one.
+
+        Args:
+            algorithm: The algorithm that is being trained.
+            batch: A `Rollout` or `Transitions`. It must not be changed in place.
+        """
         return batch
 
     def rewrite_drawn(self, algorithm: "Algorithm", drawn: Drawn) -> Any:
@@ -90,12 +123,20 @@ class Extension(nn.Module):
         return rollout
 
     def penalty(self, params: Sequence[Tensor]) -> Tensor | None:
-        """A term to add to the loss of an optimiser that moves `params`. It may be compiled."""
+        """Return a term to add to a loss in `minimize`, or None. It may be compiled.
+
+        Args:
+            params: The parameters that the loss's optimiser trains.
+        """
         return None
 
     def snapshot(self) -> dict[str, Any]:
-        """What a resumed run needs besides weights and optimisers, such as memories; one per rank."""
+        """Return what a resumed run needs besides weights and optimisers. Each rank saves its own."""
         return {}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """Take back a `snapshot`, whose tensors are on the CPU."""
+        """Restore the state that `snapshot` returned, when a run resumes.
+
+        Args:
+            saved: This rank's snapshot. Its tensors are on the CPU.
+        """

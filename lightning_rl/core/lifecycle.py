@@ -76,11 +76,19 @@ class Lifecycle(Reporting):
 
     @classmethod
     def refusal(cls, spaces: Spaces) -> str | None:
-        """Why this algorithm cannot serve these spaces, and which one can; None if it can."""
+        """Return why the algorithm cannot work with these spaces and which one can, or None if it can.
+
+        Args:
+            spaces: The `kit.Spaces` of the environment or data set.
+        """
         return None
 
     def build(self, spaces: Spaces) -> None:
-        """Create `self.policy` and the other networks."""
+        """Create `self.policy` and the other networks.
+
+        Args:
+            spaces: The `kit.Spaces` of the environment or data set.
+        """
         raise NotImplementedError
 
     def perceptions(self) -> list[Perception]:

@@ -9,7 +9,10 @@ from torch import Tensor
 
 
 class Meter:
-    """Keeps metrics as tensors until the round ends: reading one back stalls a GPU and slows a CPU."""
+    """Averages metrics between logged points.
+
+    It keeps them as tensors until the round ends, since reading one back stalls a GPU and slows a CPU.
+    """
 
     def __init__(self) -> None:
         self._pending: dict[str, list[Tensor]] = {}
@@ -26,7 +29,11 @@ class Meter:
             self._prefix = ""
 
     def add(self, metrics: Mapping[str, Tensor | float]) -> None:
-        """Count values into the means that are logged next."""
+        """Add values to the means that are logged next.
+
+        Args:
+            metrics: Scalar tensors or numbers, by name.
+        """
         for name, value in metrics.items():
             if isinstance(value, Tensor):
                 self._pending.setdefault(self._prefix + name, []).append(value)

@@ -63,7 +63,11 @@ class Perception(nn.Module):
         self._reuses_features = spaces.has_images
 
     def encode(self, obs: Observation) -> Tensor:
-        """Features of a batch of stacked observations."""
+        """Preprocess and encode observations, and return their features as [batch, features].
+
+        Args:
+            obs: A batch of observations as a dict of tensors, with any frames stacked.
+        """
         return self.encoder(self.preprocess(obs))
 
     def encode_steps(self, obs: Observation) -> Tensor:

@@ -31,11 +31,27 @@ STATISTICS_BATCH = 64
 
 
 class Policy(KeepsArguments, Perception):
-    """Maps (raw observation, state, first-step flag) to (action, state), and never changes in doing so.
+    """A module that maps a raw observation and a state to an action and the next state.
 
-    Stacked frames, recurrent memory and correlated noise all live in the state, so callers pass single
-    observations. A subclass supplies `decide`. Its arguments are saved, and `load_policy` rebuilds it
-    from them.
+    Acting never changes the module. Stacked frames, recurrent memory and correlated noise are all in the
+    state, so callers pass single observations. A subclass defines `decide`. Its arguments are saved, and
+    `load_policy` rebuilds it from them.
+
+    Args:
+        spaces: The `kit.Spaces` of the environment.
+        normalize_observations: Standardise Box observations, except images, by their running mean and
+            standard deviation.
+        frame_stack: The number of latest observations that the networks see together.
+        encoder: The import path of your own `nn.Module` that turns observations into features. Default: the
+            built-in encoder.
+        encoder_kwargs: Keyword arguments for the encoder. Default: none.
+
+    Attributes:
+        spaces: The `kit.Spaces` that the policy was built for.
+        features: The number of features that the policy's output layers read.
+        options: A dict of the options that the policy was made with, which checkpoints store.
+        preprocess: The module that scales, standardises or one-hot encodes each part of the observation.
+        encoder: The module that turns the preprocessed observation into features.
     """
 
     #: The parts of the state that a rollout keeps for every step.
@@ -134,7 +150,11 @@ class Policy(KeepsArguments, Perception):
         return policy
 
     def initial_state(self, batch: int) -> State:
-        """What the policy carries between steps, with a row for each of `batch` environments."""
+        """Return the dict of tensors that the policy carries between steps, as it is at the start.
+
+        Args:
+            batch: The number of environments, each of which gets a row.
+        """
         if self.frame_stack == 1:
             return {}
         return {
@@ -186,7 +206,17 @@ class Policy(KeepsArguments, Perception):
     def decide(
         self, obs: Observation, state: State, first: Tensor, deterministic: bool
     ) -> tuple[Tensor, State]:
-        """Returns (flat action, next state). An action is numbers in units of ±1, then choice indices."""
+        """Return the actions and the next state. A subclass defines this.
+
+        An action is flat: the continuous values, in units where their bounds are ±1, and then the index of
+        each discrete choice.
+
+        Args:
+            obs: A batch of observations as a dict of tensors, with any frames stacked.
+            state: A dict of tensors, from `initial_state` or from the previous step.
+            first: For each row, whether this is the first step of an episode.
+            deterministic: Whether to take the most likely action, instead of exploring.
+        """
         raise NotImplementedError
 
     def having_taken(self, state: State, action: Tensor) -> State:
@@ -227,10 +257,16 @@ class Policy(KeepsArguments, Perception):
         deterministic: bool = True,
         action_masks: Any = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
-        """Act on one raw observation or a batch, with Stable-Baselines3's signature.
+        """Return the action and the next state for one observation or a batch, as in Stable-Baselines3.
 
-        Pass the returned state back in; None starts an episode. `action_masks` is for environments that
-        give their mask outside the observation, and takes every form that training does.
+        Args:
+            observation: An observation as the environment gives it, or a batch of them.
+            state: The state that the previous call returned. Default: start a new episode.
+            episode_start: For each row of a batch, whether its episode begins here, which resets its state.
+                Default: no row's does.
+            deterministic: Take the most likely action, instead of sampling one.
+            action_masks: The allowed actions, for an environment that gives its mask outside the observation.
+                It takes every form that training does. Default: the mask in the observation, if any.
         """
         obs, batched = self._read(observation, action_masks)
         batch = len(next(iter(obs.values())))
@@ -252,14 +288,26 @@ class Policy(KeepsArguments, Perception):
 
     @torch.no_grad()
     def latents(self, observation: Any) -> dict[str, np.ndarray]:
-        """What a policy's VAE makes of one raw observation or a batch, for each part that it encodes."""
+        """Return the latents of the policy's VAE, as a dict with an array for each part that it encodes.
+
+        Args:
+            observation: An observation as the environment gives it, or a batch of them.
+        """
         obs, batched = self._read(observation, None, acting=False)
         if not (found := {name: z.cpu().numpy() for name, z in self.preprocess.latents(obs).items()}):
             raise ValueError("This policy was trained without a VAE.")
         return found if batched else {name: z[0] for name, z in found.items()}
 
     def adapt(self, observations: Any, actions: Any, rewards: Any) -> np.ndarray:
-        """For a meta-learner: infer the task from steps taken in it, and act on that from now on."""
+        """Infer a task from steps taken in it, and act for that task from now on. Returns the latent z.
+
+        Only a meta-learner's policy can do so. The steps may be in any order, and replace any earlier ones.
+
+        Args:
+            observations: A batch of observations as the environment gives them, with a row for each step.
+            actions: The action taken at each step.
+            rewards: The reward of each step.
+        """
         raise ValueError("This policy is no meta-learner's, and takes no context.")
 
     def condition(self, context: Transitions) -> None:

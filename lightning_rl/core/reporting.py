@@ -29,7 +29,12 @@ class Reporting(QuickHooks):
         self._unreported: dict[str, tuple[int, SupportsFloat]] = {}
 
     def report(self, metrics: Mapping[str, SupportsFloat], step: int | None = None) -> None:
-        """Log values at once, at a step that is by default the present one."""
+        """Log values at once, without averaging them.
+
+        Args:
+            metrics: The numbers, by name.
+            step: The step to log them at. Default: the current step.
+        """
         step = self.clock.step if step is None else step
         values = {name: float(value) for name, value in metrics.items()}
         if run_of(self.trainer).fitting:

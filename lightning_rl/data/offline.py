@@ -37,30 +37,43 @@ HELD_OUT_BATCHES = 16
 
 
 class OfflineDataModule(RoundDataModule):
-    """Draws every batch from a data set. The budget, cadences and curves count updates.
+    """Draws every batch from a data set. The budget, all intervals and the curves count updates.
 
     Args:
-        dataset: A Minari id or folder, an `.npz`, HDF5, CSV or Parquet file, or a recipe that is recorded
-            in `env` on first use: a mapping of `policies`, `episodes`, `seed` and `max_steps`.
-        env: Where to evaluate: a Gymnasium id, or a factory or its import path. The data must fit its spaces.
+        dataset: The data to learn from: a Minari id or folder, or an NPZ, HDF5, CSV or Parquet file. It may
+            also be a recipe, which is a mapping of `policies`, `episodes`, `seed` and `max_steps` that is
+            recorded in `env` on first use.
+        env: The environment to evaluate in: a Gymnasium id, or a class or function or its import path. The
+            data must fit its spaces. Default: none, so only held-out losses are measured.
         steps: The budget in updates.
-        seed: Seeds the networks, batches and evaluation. Default: drawn from torch's generator.
-        holdout: The share of the episodes that is kept from training, for held-out losses. Default: 0.1, or 0
-            where the policy is evaluated in `env`. For a meta-learner, the last 0.2 of the tasks.
-        env_kwargs: Arguments of the environment.
-        wrappers: Import paths, or `{path: arguments}`, innermost first.
-        vectorization: Step its copies in this process or in one process each; or use its native vector form,
-            or EnvPool's.
-        action_repeat: Frames per step; their rewards are summed.
-        time_limit: Frames per episode, in place of the registered limit.
+        seed: The seed of the networks, batches and evaluation. Default: drawn from torch's generator.
+        holdout: The fraction of the episodes that is kept out of training, to measure held-out losses. For a
+            meta-learner it is the fraction of the tasks, taken from the end. Default: 0.1, or 0 if the policy
+            is evaluated in `env`; for a meta-learner, 0.2.
+        env_kwargs: Keyword arguments for the environment. On the command line, `--data.env_kwargs.KEY VALUE`
+            sets one. Default: none.
+        wrappers: Wrappers to apply, innermost first. Each is an import path, or `{path: arguments}`.
+        vectorization: How the copies are stepped. `in_process` steps them one after another, and `subprocess`
+            in a process each, which pays when a step takes a millisecond or more. `native` uses the
+            environment's own vector form and `envpool` uses EnvPool's; with those two, a run does not resume
+            exactly.
+        action_repeat: Repeat each action for this many frames of the environment, up to 100,000, and sum
+            their rewards. They count as one step.
+        time_limit: Truncate episodes after this many frames. It replaces the limit of a registered id, but
+            not one that a factory applies. Default: the environment's own limit.
         action_masks: Obey an `action_mask` in the observations or infos.
-        tasks: Variants of the environment. Each is evaluated, and a recipe is recorded in each.
-        task_id: Show the policy which task it is in, under the observation's key `task`.
-        raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
-            above them. Default: beneath those that only serve learning.
-        info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*` or `stats/*`.
-        columns: Which of a file's arrays or columns hold the `observations`, `actions`, `rewards` and so on,
-            each as a name, a pattern or a list of them. Default: those with the usual names.
+        tasks: A list of variants of the environment. Every task is evaluated, and a recipe is recorded in
+            each.
+        task_id: Show the policy which task it is in. The observation becomes a Dict of `observation` and
+            `task`, the task's index. It needs `tasks`.
+        raw_returns: Which rewards the logged returns sum: if true, those beneath all wrappers and transforms,
+            and if false, those that the outermost one gives. Default: those beneath the wrappers that only
+            serve learning, such as `NormalizeReward`.
+        info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*`. Nested keys
+            are joined by a slash, as in `stats/*`.
+        columns: Which of a file's arrays or columns hold the `observations`, `actions`, `rewards` and so on.
+            It maps each of those keys to a name, a pattern or a list of them, or to null if the file has no
+            such thing. Default: those with the usual names.
     """
 
     table: Table

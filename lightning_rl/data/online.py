@@ -47,45 +47,80 @@ SIMULATOR_STEPS, SIMULATOR_REPLAY_STEPS = 24, 4
 
 
 class EnvDataModule(TaskSetting, RoundDataModule):
-    """Collects one round of experience per Lightning batch, and alone counts environment steps.
+    """Collects experience from an environment, one rollout for each Lightning batch.
 
-    Options left unset take the algorithm's defaults.
+    It also holds the replay buffer and counts the environment steps.
 
     Args:
-        env: A Gymnasium id (also `module:Id`), or a factory or its import path (also `file.py:name`).
-        num_envs: Copies of the environment, for each learner rank. Its runners share them out.
+        env: The environment: a Gymnasium id, `module:Id` to import the module that registers it, or a class
+            or function that makes it. Name those by an import path, as in `my_envs:Arm` or `envs/arm.py:Arm`.
+            On the command line, a preset or the first task may supply it.
+        num_envs: The number of copies of the environment on each learner rank. Runners divide them among
+            themselves. Default: the algorithm's, or 1 with `lifelong`.
         steps: The budget in environment steps. The last round is finished, so a run can end a little later.
-        seed: Seeds the networks, environments and replay. Default: drawn from torch's generator.
-        env_kwargs: Arguments of the environment.
-        wrappers: Import paths, or `{path: arguments}`, innermost first.
-        vectorization: Step the copies in this process or in one process each; or use the environment's
-            native vector form, or EnvPool's.
-        rollout_steps: Steps of each copy per round.
-        rollout_episodes: Instead, end a round when this many episodes have ended.
-        warmup_steps: Random steps before replay updates begin.
-        buffer_size: The replay's capacity in steps. Default: a million, or as many as fit in 2 GiB.
-        buffer_device: Keep the replay in main memory, or on the model's device. A simulator's is on its own.
-        action_repeat: Frames per step; their rewards are summed.
-        time_limit: Frames per episode, in place of the registered limit.
-        time_limit_jitter: Vary each training episode's limit by up to this share.
-        reward_clip: Learn from rewards clipped to ± this. Logged returns stay raw.
-        action_masks: Obey a mask in the observation's or info's `action_mask`, or from `action_masks()`.
-        tasks: Variants of the environment: ids, or mappings of `Task`'s arguments. Each episode draws one.
-        task_id: Show the policy which task it is in, under the observation's key `task`.
-        lifelong: Never reset. Statistics, and changes of task, go by windows of this many steps.
-        prefill: A data set, named as for `OfflineDataModule`, that is replayed beside what is collected.
-        prefill_share: Its share of each batch. Default: its share of all the steps in replay.
-        pretrain_updates: Updates on it alone, before the first step.
-        runners: Collect in other processes.
-        raw_returns: Log returns from the rewards beneath all wrappers and transforms; or if false, from those
-            above them. Default: beneath those that only serve learning.
-        info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*` or `stats/*`.
-        action_bounds: Keep continuous actions within ± this, or within [low, high].
-        autoreset: When a vector environment resets a copy. Default: as it declares, or as a trial shows.
-        random_ages: Start a simulator's episodes at random ages, so that their time limits do not coincide.
-        single_instance: Evaluate in the training copies, and never try to make the environment again.
-        columns: Which arrays or columns of the `prefill` hold what, as for `OfflineDataModule`.
-        agents: Who plays the agents of a PettingZoo environment.
+        seed: The seed of the networks, environments, replay buffer and evaluation. Default: drawn from
+            torch's generator.
+        env_kwargs: Keyword arguments for the environment. On the command line, `--data.env_kwargs.KEY VALUE`
+            sets one. Default: none.
+        wrappers: Wrappers to apply, innermost first. Each is an import path, or `{path: arguments}`.
+        vectorization: How the copies are stepped. `in_process` steps them one after another, and `subprocess`
+            in a process each, which pays when a step takes a millisecond or more. `native` uses the
+            environment's own vector form and `envpool` uses EnvPool's; with those two, a run does not resume
+            exactly.
+        rollout_steps: The number of steps that each copy takes in a round. Default: the algorithm's steps per
+            round, divided among the copies; for a batched simulator at least 24, or 4 with a replay buffer.
+        rollout_episodes: End a round when this many episodes have ended, instead of after `rollout_steps`.
+            With one copy, a round is then whole episodes; with more, unfinished ones go on in the next round.
+            Default: off.
+        warmup_steps: The number of steps with random actions before updates from the replay buffer begin.
+            Default: the algorithm's, or 0 with `prefill`.
+        buffer_size: The capacity of the replay buffer, in steps. Default: the algorithm's, usually a million,
+            or what fits in 2 GiB if that is less.
+        buffer_device: Whether the replay buffer is in main memory or on the model's device. With `cpu`, that
+            of a batched simulator stays on the simulator's device.
+        action_repeat: Repeat each action for this many frames of the environment, up to 100,000, and sum
+            their rewards. They count as one step.
+        time_limit: Truncate episodes after this many frames. It replaces the limit of a registered id, but
+            not one that a factory applies. Default: the environment's own limit.
+        time_limit_jitter: Vary each training episode's limit at random by up to this fraction, as in 0.1. It
+            needs `time_limit`.
+        reward_clip: Learn from rewards that are clipped to plus or minus this. Logged returns stay unclipped.
+            Default: no clipping.
+        action_masks: Obey the environment's action mask, which is read from `action_mask` in the observation
+            or in `info`, or from its `action_masks` method.
+        tasks: A list of variants of the environment. Each is an id, or a mapping of the fields of a `Task`.
+            Every task is evaluated, and each training episode draws one.
+        task_id: Show the policy which task it is in. The observation becomes a Dict of `observation` and
+            `task`, the task's index. It needs `tasks`.
+        lifelong: Never reset the environment, and ignore its time limit. Each window of this many steps
+            counts as an episode, for statistics and for changes of task. Default: ordinary episodes.
+        prefill: A data set, in any form that --data.dataset takes, that is replayed together with the
+            collected steps. Default: none.
+        prefill_share: The fraction of each batch that comes from `prefill`. Default: every stored step is
+            equally likely.
+        pretrain_updates: The number of updates on `prefill` alone, before the first environment step. Step 0
+            is evaluated after them. Default: 0.
+        runners: A `Runners`, to collect in other processes. Default: collect in this process.
+        raw_returns: Which rewards the logged returns sum: if true, those beneath all wrappers and transforms,
+            and if false, those that the outermost one gives. Default: those beneath the wrappers that only
+            serve learning, such as `NormalizeReward`.
+        info_keys: Log the numbers in `info` whose keys match these patterns, as in `reward_*`. Nested keys
+            are joined by a slash, as in `stats/*`.
+        action_bounds: Keep continuous actions within plus or minus this number, or within `[low, high]`.
+            Default: the action space's own bounds.
+        autoreset: When a vector environment resets a copy whose episode has ended. Default: as it declares,
+            or else as a trial with random actions shows.
+        random_ages: Start a batched simulator's first episodes at random step counts, so that the copies do
+            not all reach their time limit together.
+        single_instance: Evaluate in the training environments, for a simulator that can be made only once in
+            a process.
+        columns: Which arrays or columns of the `prefill` file hold the observations, actions and so on, as
+            for a data set in --data.dataset. Default: those with the usual names.
+        agents: An `Agents`, which assigns policies to the agents of a PettingZoo environment. Default: agents
+            with equal spaces share a policy.
+
+    Attributes:
+        spaces: The `kit.Spaces` of the environment, once `setup` has run.
     """
 
     adjustable_options = frozenset(

@@ -33,16 +33,18 @@ class TaskSetting:
         factors: Mapping[str, Sequence[float]] | None = None,
         abandon: bool | None = None,
     ) -> None:
-        """Change what new training episodes draw from. What is left out stays; new tasks get equal weights.
+        """Change the tasks that new training episodes draw from.
 
-        An environment adopts the change at its next reset, and stamps every step and episode with its task's
-        place in the list. Call this from a callback's `setup` on, and alike on every rank.
+        An environment adopts the change at its next reset, and marks every step and episode with its task's
+        index in the list. Call this from a callback, in `setup` or later, and alike on every rank.
 
         Args:
-            tasks: As for the constructor.
-            weights: The tasks' relative chances.
-            factors: For any task, the (low, high) range of a further factor on each of these attributes.
-            abandon: Truncate at once an episode whose task has weight 0.
+            tasks: The list of tasks, as for the constructor. Default: unchanged.
+            weights: The relative probability of each task. Default: unchanged, or equal if `tasks` is given.
+            factors: Maps attributes of the environment to a (low, high) range. In any task, each episode
+                draws a further factor for the attribute from that range. Default: unchanged.
+            abandon: Truncate a running episode at once if its task has weight 0. Default: unchanged, and
+                false at first.
         """
         if self.envs is None:
             raise ConfigError("Tasks can be set only during fit. Call set_tasks from a callback.")

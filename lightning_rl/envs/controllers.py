@@ -11,7 +11,11 @@ LINES = [frozenset(map(int, line)) for line in ("012", "345", "678", "036", "147
 
 
 def swing_up(observation: np.ndarray) -> np.ndarray:
-    """For Pendulum-v1: pump in the energy of standing upright, then balance."""
+    """Return a torque for Pendulum-v1 that swings the pendulum up and then balances it.
+
+    Args:
+        observation: The cosine and sine of the angle, and the angular velocity.
+    """
     cos, sin, speed = observation.tolist()
     if cos > 0.85:
         torque = -10 * np.arctan2(sin, cos) - 2 * speed
@@ -22,7 +26,11 @@ def swing_up(observation: np.ndarray) -> np.ndarray:
 
 
 def minimax(observation: Mapping[str, np.ndarray]) -> int:
-    """For PettingZoo's tic-tac-toe: any of the best moves, at random."""
+    """Return an optimal move in PettingZoo's tic-tac-toe, chosen at random if there are several.
+
+    Args:
+        observation: The observation of the agent whose turn it is.
+    """
     planes = observation["observation"].reshape(9, 2).T
     values = _move_values(*(frozenset(np.flatnonzero(plane).tolist()) for plane in planes))
     return random.choice([cell for cell, value in values.items() if value == max(values.values())])

@@ -23,14 +23,19 @@ class Task:
     """A variant of a run's environment, with the same spaces.
 
     Args:
-        name: For metrics. Default: its place in the list.
-        env: Another id or factory path.
-        kwargs: Arguments of the environment, over the run's own.
-        wrappers: More wrappers, outside the run's own.
-        set: Values for attributes of the unwrapped environment, by path: `gravity`, `model.opt.timestep`.
-        scale: Factors for such attributes.
-        solved_at: The mean return that solves it, in place of --solved.at.
-        steps: Its budget in a sequence.
+        name: The task's name in metrics, made of letters, digits and `_.-`. Default: its index in the list.
+        env: Another environment id, or the import path of a factory. Default: the run's environment.
+        kwargs: Keyword arguments for the environment, which override the run's own.
+        wrappers: Further wrappers, which are applied outside the run's own.
+        set: Values for attributes of the unwrapped environment, by path, as in `gravity` or
+            `model.opt.timestep`. They are applied before each reset, so `reset` may overwrite them, and what
+            the constructor derived from them must be listed too.
+        scale: Factors by which such attributes are multiplied.
+        solved_at: The score that solves this task in a sequence, in an `ordered` curriculum or as
+            --eval.task. With none of those, it needs --solved.at. Default: --solved.at, or in a curriculum
+            --curriculum.threshold.
+        steps: The task's budget in a sequence, which --continual.method turns on. It has no effect otherwise.
+            Default: --continual.steps_per_task.
     """
 
     name: str = ""

@@ -9,7 +9,13 @@ from lightning_rl.envs.positions import POSITION
 
 
 class MiniGridSymbols(gym.ObservationWrapper):
-    """MiniGrid's view as categories. Its space calls them pixels from 0 to 255, but they are small codes."""
+    """Gives MiniGrid's view as a `MultiDiscrete` of object types, colours and door states.
+
+    MiniGrid's own space declares those small codes as pixels from 0 to 255.
+
+    Args:
+        env: The MiniGrid environment to wrap.
+    """
 
     # Object types, colours and door states.
     COUNTS = (11, 6, 3)
@@ -24,7 +30,13 @@ class MiniGridSymbols(gym.ObservationWrapper):
 
 
 class Position(gym.Wrapper):
-    """Reports `info["position"]`. `x` and `y` are keys of `info`, or indices of the observation."""
+    """Reports the agent's position as `info["position"]`, which --coverage.enabled reads.
+
+    Args:
+        env: The environment to wrap.
+        x: Where the first coordinate comes from: a key of `info`, or an index into the observation.
+        y: The same for the second coordinate.
+    """
 
     def __init__(self, env: gym.Env, x: str | int, y: str | int) -> None:
         super().__init__(env)
@@ -37,7 +49,12 @@ class Position(gym.Wrapper):
 
 
 class Permute(gym.ObservationWrapper):
-    """A vector observation's entries in another order: the same problem, but it needs other weights."""
+    """Reorders the entries of a vector observation, which gives the same problem with other optimal weights.
+
+    Args:
+        env: The environment to wrap. Its observation must be a `Box` with one axis.
+        order: For each entry of the new observation, its index in the original one.
+    """
 
     def __init__(self, env: gym.Env, order: list[int]) -> None:
         super().__init__(env)

@@ -85,7 +85,16 @@ def evaluate_policy(
     deterministic: bool = True,
     max_steps: Count = MAX_EPISODE_STEPS,
 ) -> list[Episode]:
-    """Play `episodes` episodes in an environment given by id or factory. None lasts over `max_steps`."""
+    """Play episodes with a policy, and return an `Episode` for each.
+
+    Args:
+        policy: The `Policy`, for example from `load_policy`.
+        env: A Gymnasium id, or a class or function that makes the environment.
+        episodes: The number of episodes to play.
+        seed: The seed of the episodes.
+        deterministic: Take the most likely action, instead of sampling one.
+        max_steps: Cut an episode off after this many steps.
+    """
     check_options(evaluate_policy, "", locals())
     notice_once.cache_clear()
     source = env if isinstance(env, EnvSource) else EnvSource(env)

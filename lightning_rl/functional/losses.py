@@ -5,7 +5,12 @@ from torch import Tensor
 
 
 def weighted_mean(values: Tensor, weight: Tensor) -> Tensor:
-    """Σ weight · values / Σ weight, for weights of 0 or 1. With `Rollout.valid`, it skips reset steps."""
+    """Return the mean of the values whose weight is 1, or 0 if there are none.
+
+    Args:
+        values: The tensor to average.
+        weight: A 0 or a 1 for each value. Pass `Rollout.valid` to skip the steps that were spent on resets.
+    """
     return (values * weight).sum() / weight.sum().clamp(min=1)
 
 
@@ -35,7 +40,13 @@ def adapt_kl_penalty(beta: float, kl: float, target: float) -> float:
 
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
-    """r + discount · V(s′), where the discount is already 0 after a termination."""
+    """Return the TD target, reward + discount · V(s′).
+
+    Args:
+        reward: The rewards, as in `Transitions.reward`.
+        discount: The discounts, which must be 0 after a termination, as in `Transitions.discount`.
+        next_value: The values V(s′) of the next observations.
+    """
     return reward + discount * next_value
 
 

@@ -67,11 +67,18 @@ class ImageEncoder(nn.Sequential):
 
 
 class DefaultEncoder(nn.Module):
-    """A convolutional network per image, joined to the vectors as they are.
+    """The built-in encoder passes each image through a convolutional network, and appends the vectors.
 
-    With `task_slots`, each task has a copy of the features to itself, which is zero in the others. With
-    `layer_norm`, a LayerNorm follows each layer of the convolutional networks. With `board`, they have one
-    convolution, as in the MinAtar paper (arXiv 1903.03176).
+    Args:
+        shapes: The shape of each preprocessed input, by name.
+        image_features: The number of features for each image. Default: 512 if both sides are at least 64
+            pixels, else 128.
+        task_slots: Give each task a copy of the features that is zero in the other tasks, and so first-layer
+            weights of its own. It needs --data.task_id.
+        layer_norm: Put a LayerNorm after each layer of the convolutional networks. The `layer_norm` of DQN
+            and PQN turns this on too.
+        board: Use a single convolution, as in the MinAtar paper (arXiv 1903.03176). The image's sides must be
+            from 3 to 32.
     """
 
     def __init__(

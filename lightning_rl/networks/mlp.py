@@ -22,12 +22,13 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class MLP(nn.Module):
-    """Linear layers with an activation between them.
+    """A multilayer perceptron: linear layers with an activation function between them.
 
     Args:
-        sizes: The widths, from the input's to the output's.
-        activation: relu, tanh, elu or silu.
-        output_gain: Initialise orthogonally, with this gain in the last layer.
+        sizes: The widths of the layers, from the input to the output.
+        activation: The activation function: `relu`, `tanh`, `elu` or `silu`.
+        output_gain: Initialise the weights orthogonally, with this gain in the last layer and √2 in the
+            others. Default: torch's own initialisation.
         layer_norm: Put a LayerNorm before each activation.
     """
 
@@ -72,10 +73,10 @@ class Critics(nn.Module):
     """Several Q(s, a) networks with stacked weights, so that each layer is one batched product.
 
     Args:
-        count: How many.
-        inputs: The width of the features and the action together.
-        hidden: Layer widths.
-        activation: As for `MLP`.
+        count: The number of critics.
+        inputs: The number of features plus the size of the action.
+        hidden: The widths of the hidden layers.
+        activation: The activation function: `relu`, `tanh`, `elu` or `silu`.
         outputs: Give so many numbers along a last axis, such as quantiles, in place of one value.
         layer_norm: Put a LayerNorm before each activation.
         dropout: The share of each hidden layer's outputs that is dropped, in every pass and every mode.
@@ -105,7 +106,14 @@ class Critics(nn.Module):
             self.shifts = nn.ParameterList(torch.zeros(count, 1, width) for width in hidden)
 
     def forward(self, features: Tensor, action: Tensor, only: int | Tensor | None = None) -> Tensor:
-        """Values as [critic, batch]: from all critics, the first `only`, or those at its indices."""
+        """Return the values as [critic, batch].
+
+        Args:
+            features: The observations' features, as [batch, features].
+            action: The actions, as [batch, size].
+            only: Use only this many of the first critics, or those at a tensor of indices. Default: all
+                critics.
+        """
 
         def chosen(params: Iterable[Tensor]) -> list[Tensor]:
             if isinstance(only, Tensor):
@@ -128,13 +136,23 @@ class Critics(nn.Module):
 
 
 def frozen_copy(module: M) -> M:
-    """A target network: a copy in eval mode that gets no gradients."""
+    """Return a target network: a copy in eval mode that gets no gradients.
+
+    Args:
+        module: The network to copy.
+    """
     return copy.deepcopy(module).requires_grad_(False).eval()
 
 
 @torch.no_grad()
 def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
-    """Polyak averaging: θ′ ← θ′ + τ (θ − θ′). Buffers, such as a batch norm's, are copied."""
+    """Update a target network by Polyak averaging, θ′ ← θ′ + τ (θ − θ′). Buffers are copied.
+
+    Args:
+        target: The target network, with the parameters θ′.
+        source: The trained network, with the parameters θ.
+        tau: The fraction τ of the way that the target moves.
+    """
     params: list[Tensor] = list(target.parameters())
     if params:
         lerp_each(params, list(source.parameters()), tau)

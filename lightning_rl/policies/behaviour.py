@@ -24,15 +24,17 @@ RANDOM = "random"
 
 @dataclass(frozen=True)
 class Behaviour:
-    """One part of a mix.
+    """One of the policies whose episodes make up a recorded data set.
 
     Args:
-        policy: `random`, a `Policy`, or a function from an observation to an action, or its import path.
-        share: Its relative share of the episodes.
-        noise: The spread of Gaussian noise on continuous actions, in units where their bounds are ±1.
-        epsilon: The chance of a uniformly random action instead.
-        sticky: The chance of repeating the previous action instead, which makes random play travel.
-        sampled: Sample a `Policy`'s actions, instead of taking the most likely.
+        policy: `random`, a `Policy`, or a function from an observation to an action, or its import path. The
+            `record` command also takes a run.
+        share: Its share of the episodes, relative to those of the other policies.
+        noise: The standard deviation of Gaussian noise on continuous actions, in units where their bounds are
+            ±1.
+        epsilon: The probability of taking a uniformly random action instead.
+        sticky: The probability of repeating the previous action instead, which carries random play further.
+        sampled: Sample a trained policy's actions, instead of taking the most likely one.
     """
 
     policy: str | Policy | Callable[[Any], Any] = RANDOM

@@ -12,8 +12,17 @@ from lightning_rl.spaces import Spaces
 
 
 class DeterministicPolicy(NoisyPolicy):
-    """a = tanh(head(features)), for bounded continuous actions. When exploring, it adds Gaussian noise of
-    spread `exploration_noise`. The other arguments are as for `GreedyPolicy`.
+    """A policy for bounded continuous actions, a = tanh(head(features)), that explores with Gaussian noise.
+
+    Args:
+        spaces: The environment's `Spaces`.
+        hidden: The widths of the hidden layers.
+        activation: The activation function: `relu`, `tanh`, `elu` or `silu`.
+        exploration_noise: The standard deviation of the noise, in units where the action bounds are ±1.
+        options: The arguments of `Policy`. Pass the algorithm's `policy_options`.
+
+    Attributes:
+        head: The `MLP` from the features to the action before tanh.
     """
 
     def __init__(

@@ -46,16 +46,19 @@ class QHead(nn.Module):
 
 
 class GreedyPolicy(Policy):
-    """ε-greedy over one value per combination of the action's choices. `head` maps features to those
-    values. `epsilon` is a tensor, which starts at 1: set it with `fill_`.
+    """An ε-greedy policy with one Q-value for each combination of the action's discrete choices.
 
     Args:
-        spaces: With discrete actions.
-        hidden: Layer widths.
-        activation: As for `MLP`.
-        dueling: Split the values into a state's and the actions' advantages.
+        spaces: The environment's `Spaces`, whose actions must be discrete.
+        hidden: The widths of the hidden layers.
+        activation: The activation function: `relu`, `tanh`, `elu` or `silu`.
+        dueling: Use a dueling head, which splits Q into the state's value and the actions' advantages.
         layer_norm: Put a LayerNorm before each activation, in the built-in encoder too.
-        options: The algorithm's `policy_options`.
+        options: The arguments of `Policy`. Pass the algorithm's `policy_options`.
+
+    Attributes:
+        head: The module from the features to the Q-values.
+        epsilon: The probability of a random action. It is a tensor that starts at 1; set it with `fill_`.
     """
 
     epsilon: Tensor
@@ -89,11 +92,20 @@ class GreedyPolicy(Policy):
         self.head = QHead([self.features, *hidden], len(table), activation, dueling, layer_norm)
 
     def index(self, action: Tensor) -> Tensor:
-        """The column of the values that belongs to a flat action, as [batch, 1]."""
+        """Return the column of the Q-values that belongs to each action, as [batch, 1].
+
+        Args:
+            action: A batch of flat actions.
+        """
         return (action.long() * self.strides).sum(-1, keepdim=True)
 
     def allowed(self, values: Tensor, obs: Observation) -> Tensor:
-        """`values`, with masked actions made the worst."""
+        """Return the Q-values, with those of masked actions lowered so that they are never the largest.
+
+        Args:
+            values: The Q-values, as [batch, combinations].
+            obs: The observations, from which any action mask is read.
+        """
         return forbid(values, obs[MASK][:, self.mask_columns].all(-1) if self.spaces.masked else None)
 
     def decide(

@@ -16,8 +16,18 @@ LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class SquashedGaussianPolicy(NoisyPolicy):
-    """a = tanh(μ(s) + σ(s) ε) for bounded numbers, and a categorical for each choice. The arguments are as
-    for `GreedyPolicy`.
+    """SAC's policy, which gives bounded continuous actions as a = tanh(μ(s) + σ(s) ε).
+
+    Each discrete choice has a categorical distribution.
+
+    Args:
+        spaces: The environment's `Spaces`.
+        hidden: The widths of the hidden layers.
+        activation: The activation function: `relu`, `tanh`, `elu` or `silu`.
+        options: The arguments of `Policy`. Pass the algorithm's `policy_options`.
+
+    Attributes:
+        head: The `MLP` from the features to the means, the log standard deviations and the logits.
     """
 
     refusal = staticmethod(bounds_refusal)
@@ -28,7 +38,11 @@ class SquashedGaussianPolicy(NoisyPolicy):
         self.head = MLP([self.features, *hidden, 2 * self.size + sum(spaces.choices)], activation)
 
     def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and log standard deviation of the action's numbers before tanh."""
+        """Return the mean and the log standard deviation of the continuous actions before tanh.
+
+        Args:
+            features: A batch of features from `encode`.
+        """
         return self.read(self.head(features))
 
     def read(self, outputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,15 +26,20 @@ class Encoded(NamedTuple):
 
 
 class StochasticPolicy(Policy):
-    """Gaussians with a learned, state-independent spread for numbers, and categoricals for choices.
+    """A policy with Gaussians for continuous actions and categorical distributions for discrete ones.
+
+    The Gaussians' standard deviations are learned, and do not depend on the observation.
 
     Args:
-        spaces: Any.
-        hidden: Layer widths.
-        activation: As for `MLP`.
-        log_std_init: The Gaussians' first log standard deviation.
-        memory_size: The width of a GRU, whose state follows the features; 0 for none.
-        options: The algorithm's `policy_options`.
+        spaces: The environment's `Spaces`.
+        hidden: The widths of the hidden layers.
+        activation: The activation function: `relu`, `tanh`, `elu` or `silu`.
+        log_std_init: The initial log standard deviation of the Gaussians.
+        memory_size: The size of a GRU's state, which is appended to the features. With 0, there is no GRU.
+        options: The arguments of `Policy`. Pass the algorithm's `policy_options`.
+
+    Attributes:
+        head: The `MLP` from the features to the means and the logits.
     """
 
     def __init__(
@@ -90,7 +95,12 @@ class StochasticPolicy(Policy):
         return torch.stack(memories)
 
     def distribution(self, features: Tensor, obs: Observation) -> MixedDistribution:
-        """Over the flat actions that `obs` allows. It has `sample`, `log_prob` and `entropy`."""
+        """Return the distribution over flat actions. It has `sample`, `log_prob` and `entropy`.
+
+        Args:
+            features: The features from `encode`, followed by the GRU's state if there is one.
+            obs: The observations, from which any action mask is read.
+        """
         params = self.head(features)
         mean, logits = (
             params.split([self.continuous, sum(self.choices)], -1) if self.continuous else (None, params)
@@ -100,7 +110,11 @@ class StochasticPolicy(Policy):
         return MixedDistribution(params, self.continuous, self.choices)
 
     def action_distribution(self, obs: Observation) -> MixedDistribution:
-        """For stacked observations, with no memory."""
+        """Encode observations and return their `distribution`, for a policy with no GRU.
+
+        Args:
+            obs: A batch of observations as a dict of tensors, with any frames stacked.
+        """
         return self.distribution(self.encode(obs), obs)
 
     def decide(

@@ -183,15 +183,17 @@ def load_policy(
     classes: Classes = (),
     agent: str | None = None,
 ) -> Policy:
-    """A trained policy, on the CPU. Nothing is unpickled.
+    """Return the trained `Policy` of a run, on the CPU. Nothing is unpickled.
 
     Args:
         run: A run folder, a checkpoint file or an MLflow run id.
-        checkpoint: Which of a run's checkpoints to take.
-        trust_code: Allow importing a policy or encoder class that the file names.
-        tracking_uri: Where to look up an MLflow run id. Default: as for training.
+        checkpoint: Which of a run's checkpoints to load: the latest, or the one that evaluated best.
+        trust_code: Allow importing a policy or encoder class that the checkpoint names.
+        tracking_uri: The MLflow store in which to look up a run id. Default: `MLFLOW_TRACKING_URI`, else
+            `./mlflow.db`.
         classes: Your own classes and functions, to use instead of importing those of the same names; or a
-            mapping from the names in the file to them. A `functools.partial` overrides saved arguments.
-        agent: The name of an agent, or of a policy, where the run learned several policies.
+            mapping from the names in the checkpoint to them. A `functools.partial` overrides saved arguments.
+        agent: The name of an agent or of a policy, which is needed if the run learned several policies.
+            Default: the only policy.
     """
     return build_policy(load_checkpoint(run, checkpoint, tracking_uri), trust_code, classes, agent)

@@ -22,9 +22,15 @@ MASK_LIKE = re.compile(r"action_?masks?|(legal|valid|avail|available)_(actions|m
 
 @dataclass(frozen=True)
 class Spaces:
-    """What an agent must know of an environment.
-    A flat action is `continuous` numbers, in units where finite bounds are ±1, then an index for each of
-    `choices`, which lists their numbers of options. `masked` says that not all options are always valid.
+    """The observation and action spaces of an environment, in the form that networks need.
+
+    Algorithms work with flat actions: the continuous values, in units where finite bounds are ±1, and then
+    the index of each discrete choice.
+
+    Attributes:
+        continuous: The number of continuous values in an action.
+        choices: The number of options of each discrete choice in an action.
+        masked: Whether the environment gives an action mask, so that not every option is always valid.
     """
 
     observation: Layout

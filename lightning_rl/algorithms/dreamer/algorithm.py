@@ -62,25 +62,28 @@ class Outcome(NamedTuple):
 class DreamerV3(Algorithm):
     """DreamerV3, for any observations, and for discrete, continuous or mixed actions with finite bounds.
 
-    Options left unset take the size's values: the paper's for the published sizes.
+    It learns a world model from replayed sequences, and trains its actor and critic on imagined ones. It has
+    a memory and reads the whole observation, so it refuses `frame_stack` and `actor_obs`.
 
     Args:
-        size: cpu, or a published size by its parameters: 1m, 12m, 25m, 50m, 100m, 200m or 400m.
-        lr: The learning rate of all networks.
-        lr_warmup: Updates over which the learning rate rises from 0.
-        batch_size: Sequences per update.
-        length: Steps per sequence.
-        horizon: Steps imagined from each replayed state.
-        gamma: The discount.
-        return_lambda: The λ of the returns.
-        entropy_coef: The weight of the actor's entropy.
-        deter: Units of the recurrent state; a multiple of 8.
-        hidden: The width of every other layer.
-        layers: Hidden layers of the actor, the critic, and the encoder and decoder of vectors.
-        latents: Categorical variables of the stochastic state.
-        classes: Values that each of them takes.
-        depth: Scales the convolutions' channels.
-        bins: Bins of the reward and value distributions.
+        size: The model's size, which sets the defaults of several other options. `cpu` is small enough for a
+            CPU. The rest are the published sizes, named by their number of parameters.
+        lr: The learning rate of all networks. Default: set by `size`.
+        lr_warmup: The number of updates over which the learning rate rises from 0. Default: set by `size`.
+        batch_size: The number of sequences in each update.
+        length: The number of steps in each replayed sequence. Default: set by `size`.
+        horizon: The number of steps that are imagined from each replayed state.
+        gamma: The discount factor γ.
+        return_lambda: The λ of the λ-returns.
+        entropy_coef: The weight of the actor's entropy bonus.
+        deter: The size of the deterministic recurrent state. Default: set by `size`.
+        hidden: The width of the other hidden layers. Default: set by `size`.
+        layers: The number of hidden layers in the actor, the critic, and the encoder and decoder of vector
+            observations. Default: set by `size`.
+        latents: The number of categorical variables in the stochastic state. Default: set by `size`.
+        classes: The number of values that each categorical variable can take. Default: set by `size`.
+        depth: The base number of channels, of which each convolution has a multiple. Default: set by `size`.
+        bins: The number of bins in the predicted distributions of rewards and values. Default: set by `size`.
     """
 
     fixed_options = Algorithm.fixed_options | {"size", "bins", "length", *POLICY_SIZES}

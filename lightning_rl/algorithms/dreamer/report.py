@@ -31,15 +31,16 @@ DEFAULT_BATCHES = 4
 
 
 class Report(RunCallback):
-    """Logs a world model's losses and open-loop prediction, on the training replay and on evaluation's own.
+    """Logs DreamerV3's losses and open-loop predictions, on training data and on evaluation episodes.
 
     It does nothing for an algorithm that has no world model.
 
     Args:
-        every: Steps between reports. Default: a tenth of the budget. 0 turns them off.
-        every_seconds: Seconds between reports.
-        batches: Batches drawn from each replay. Default: 4.
-        buffer_size: The latest evaluation steps to keep. Default: 4,096.
+        every: The number of steps between reports. There is also one at the end, and 0 turns them off.
+            Default: a tenth of the budget, unless `every_seconds` is set.
+        every_seconds: The number of seconds between reports. Default: by steps only.
+        batches: The number of batches that a report draws from each of the two sources. Default: 4.
+        buffer_size: The number of latest evaluation steps that are kept for the reports. Default: 4,096.
     """
 
     def __init__(

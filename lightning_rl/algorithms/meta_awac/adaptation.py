@@ -23,16 +23,17 @@ DEFAULT_DRAWS, DEFAULT_EPISODES = 4, 5
 
 
 class Adaptation(RunCallback):
-    """Plays the unseen tasks after various amounts of their own context, and of another task's.
+    """Measures how a meta-learner's return on unseen tasks grows with the amount of context that it gets.
 
-    A policy that scores the same with either has not learned to use context. It does nothing for other
-    algorithms.
+    It also plays each task with another task's context: a policy that scores the same with either has not
+    learned to use it. It does nothing for other algorithms.
 
     Args:
-        sizes: The amounts of context, in steps. Default: 0, then powers of two up to --model.context_size.
-        draws: How many contexts of each size are tried per task. Default: 4.
-        episodes: Episodes after each context. Default: 5.
-        every: Updates between measurements. Default: only at the end.
+        sizes: The amounts of context to try, in steps. Default: 0, then powers of two up to
+            --model.context_size.
+        draws: The number of contexts of each size that are tried for each task. Default: 4.
+        episodes: The number of episodes that are played with each context. Default: 5.
+        every: The number of updates between measurements. Default: only at the end.
     """
 
     def __init__(

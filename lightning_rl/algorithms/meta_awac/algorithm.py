@@ -23,20 +23,26 @@ from lightning_rl.spaces import Spaces
 
 
 class MetaAWAC(Algorithm):
-    """AWAC given a latent z, which an encoder infers from a task's context. Tasks differ in their rewards.
+    """Offline meta-RL: AWAC conditioned on a latent z, which is inferred from a few steps of the task.
+
+    Those steps are called the context. Tasks must differ in their rewards. It refuses `frame_stack` and
+    `actor_obs`.
 
     Args:
         lr: Adam's learning rate, for every network.
-        gamma: The discount.
-        tau: How far the target critics move per update.
-        beta: The advantage that makes a step weigh e times more.
-        tasks_per_batch: Tasks per update.
-        batch_size: Transitions per task and update.
-        context_size: Further transitions per task, from which z is inferred. `eval/return` has as many.
-        latents: The width of z.
-        kl_weight: The weight of the posterior's KL from N(0, I), against a task's summed squared errors.
-        hidden: Layer widths of every network.
-        activation: The layers' activation.
+        gamma: The discount factor γ.
+        tau: The target critics move this fraction of the way to the critics in each update (Polyak
+            averaging).
+        beta: The temperature β of the weights exp(advantage / β) in the actor's loss.
+        tasks_per_batch: The number of tasks in each update.
+        batch_size: The number of transitions from each task in an update.
+        context_size: The number of further transitions from each task, from which z is inferred. Evaluation
+            gives the policy as many.
+        latents: The number of dimensions of z.
+        kl_weight: The weight of the KL divergence between the posterior over z and N(0, I), relative to the
+            sum of the squared errors in predicting a task's rewards.
+        hidden: The widths of the hidden layers of every network.
+        activation: The activation function of the hidden layers.
     """
 
     fixed_options = Algorithm.fixed_options | {"latents"}

@@ -31,10 +31,31 @@ MAX_RUNS = 10_000
 def add_engine_options(parser: Parser) -> None:
     """Those that `make_pool` reads."""
     add = parser.add_argument
-    add("--jobs", type=count, default=1, metavar="N", help="runs at a time, sharing the cores; default: 1")
-    add("--engine", choices=("process", "ray"), default="process", help="where runs train; default: process")
-    add("--ray_address", metavar="HOST:PORT", help="a cluster to join, or auto; default: a private instance")
-    add("--ray_dashboard", action="store_true", help="serve the private Ray instance's dashboard")
+    add(
+        "--jobs",
+        type=count,
+        default=1,
+        metavar="N",
+        help="the number of runs that train at a time, each in its own process with its share of the "
+        "cores; default: 1",
+    )
+    add(
+        "--engine",
+        choices=("process", "ray"),
+        default="process",
+        help="whether runs are local processes, or Ray tasks, which need the `ray` extra; default: process",
+    )
+    add(
+        "--ray_address",
+        metavar="HOST:PORT",
+        help="the head of a Ray cluster to join, or `auto` for the one that this machine is in; default: a "
+        "private instance on 127.0.0.1 that ends with the command",
+    )
+    add(
+        "--ray_dashboard",
+        action="store_true",
+        help="serve the private Ray instance's dashboard, and print its address. It needs `ray[default]`",
+    )
 
 
 def make_pool(options: argparse.Namespace, runs: int) -> BasePool:

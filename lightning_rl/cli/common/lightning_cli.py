@@ -152,19 +152,59 @@ class FitCLI(UnseededCLI):
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add = parser.add_argument
-        add("--seed", type=int, default=0, help="One seed for everything.")
-        add("--steps", type=int, default=100_000, help="The budget in steps; offline, in updates.")
-        add("--run_dir", type=str | None, help="The run's folder. The same command resumes it.")
-        add("--init_from", type=str | None, help="A run folder, checkpoint or MLflow run id to start from.")
-        add("--init_weights", type=str, default="*", help="Take only the weights whose names match.")
-        add("--extensions", type=list, default=[], help="An Extension's class path; may repeat.")
-        add("--threads", type=int | None, help="torch's threads. Default: by the networks' size.")
+        add(
+            "--seed",
+            type=int,
+            default=0,
+            help="The seed of the networks, environments, replay buffer and evaluation.",
+        )
+        add(
+            "--steps",
+            type=int,
+            default=100_000,
+            help="The budget in environment steps, or with a data set, in updates. The last round is "
+            "finished, so a run can end a little later.",
+        )
+        add(
+            "--run_dir",
+            type=str | None,
+            help="The run's folder. If it holds a checkpoint, the run resumes. Default: a new folder under "
+            "`mlruns/`.",
+        )
+        add(
+            "--init_from",
+            type=str | None,
+            help="A run folder, checkpoint or MLflow run id whose weights and normalisers the run starts "
+            "from. Default: random weights.",
+        )
+        add(
+            "--init_weights",
+            type=str,
+            default="*",
+            help="With --init_from, take only the weights whose names match this shell pattern, as in "
+            "`policy.*`.",
+        )
+        add(
+            "--extensions",
+            type=list,
+            default=[],
+            help="The import path of an `Extension` of your own. It may be repeated, and each may be "
+            "followed by its arguments, as flags under the same prefix.",
+        )
+        add(
+            "--threads",
+            type=int | None,
+            help="The number of threads that torch uses. Default: `OMP_NUM_THREADS` if set, else up to 8, by "
+            "the size of the networks.",
+        )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key, section in CALLBACKS.items():
             parser.add_class_arguments(pkgutil.resolve_name(section.callback), key, instantiate=False)
             if "enabled" in section.switches:
-                last_group(parser).add_argument(f"--{key}.enabled", type=bool, help="Whether to.")
+                last_group(parser).add_argument(
+                    f"--{key}.enabled", type=bool, help="Turn this feature on or off."
+                )
         parser.add_class_arguments(Runners, "runners")
         parser.add_class_arguments(Agents, "agents")
         for key in () if self.offline else ("runners", "agents"):

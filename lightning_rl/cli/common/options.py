@@ -18,9 +18,9 @@ ENV_HELP = """\
   --data.env ID                 a Gymnasium id, module:Id, or a factory's import path
   --data.env_kwargs.KEY VALUE   an argument of the environment
   --data.wrappers '[PATH]'      wrappers, innermost first
-  --data.tasks '[TASK]'         variants of the environment; and .task_id
-  --data.time_limit N           as for fit; so are .action_repeat, .action_masks, .raw_returns and
-                                .vectorization"""
+  --data.tasks '[TASK]'         variants of the environment
+  --data.time_limit N           as for fit; so are .action_bounds, .action_masks, .action_repeat, .autoreset,
+                                .info_keys, .raw_returns, .task_id and .vectorization"""
 
 
 class _Override(argparse.Action):
@@ -50,8 +50,16 @@ def parse_with_env(parser: Parser, args: list[str]) -> argparse.Namespace:
 
 def add_checkpoint_options(parser: Parser) -> None:
     add = parser.add_argument
-    add("--checkpoint", choices=("last", "best"), help="default: last")
-    add("--trust_code", action="store_true", help="allow importing the code that a checkpoint names")
+    add(
+        "--checkpoint",
+        choices=("last", "best"),
+        help="the run's latest checkpoint, or the one that evaluated best; default: `last`",
+    )
+    add(
+        "--trust_code",
+        action="store_true",
+        help="allow importing the code that the checkpoint names, such as your own classes",
+    )
 
 
 def checkpoint_name(run: str, chosen: str | None) -> str:
@@ -64,7 +72,7 @@ def checkpoint_name(run: str, chosen: str | None) -> str:
 
 
 def add_store_option(parser: Parser) -> None:
-    about = "default: MLFLOW_TRACKING_URI, else the run's own store, else ./mlflow.db"
+    about = "the MLflow store; default: `MLFLOW_TRACKING_URI`, else a run folder's own, else `./mlflow.db`"
     parser.add_argument("--mlflow.tracking_uri", dest="tracking_uri", metavar="URI", help=about)
 
 
@@ -72,8 +80,20 @@ def add_mlflow_options(parser: Parser) -> None:
     """Those that `mlflow_settings` reads."""
     add = parser.add_argument
     add_store_option(parser)
-    add("--mlflow.experiment", dest="mlflow_experiment", metavar="NAME", help="for a result's own run")
-    add("--mlflow.enabled", dest="mlflow_enabled", type=boolean, metavar="BOOL", help="false logs nothing")
+    add(
+        "--mlflow.experiment",
+        dest="mlflow_experiment",
+        metavar="NAME",
+        help="the experiment for a result that gets an MLflow run of its own; "
+        "default: the source run's experiment, else `lightning_rl`",
+    )
+    add(
+        "--mlflow.enabled",
+        dest="mlflow_enabled",
+        type=boolean,
+        metavar="BOOL",
+        help="whether to log the result to MLflow; default: true, unless the run was kept out of it",
+    )
 
 
 def mlflow_settings(options: argparse.Namespace, folder: RunFolder | None) -> dict[str, Any]:

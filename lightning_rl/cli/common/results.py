@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 
 def add_result_options(parser: Parser) -> None:
-    parser.add_argument("--json", action="store_true", help="print only JSON on standard output")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print only the result, as JSON. What the environment prints goes to standard error",
+    )
     add_mlflow_options(parser)
 
 

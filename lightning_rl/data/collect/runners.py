@@ -36,16 +36,21 @@ from lightning_rl.policies.stochastic import StochasticPolicy
 
 @dataclass(frozen=True)
 class Runners:
-    """Processes that step the environments, each with a share of them and a copy of the policy.
+    """Runners are processes that collect experience, each with some of the environments and a policy copy.
 
     Args:
-        count: How many. With 0, the learner's own process collects.
-        max_lag: Rounds that runners may work ahead of the learner. With 0 they take turns with it.
-        engine: Start them as local processes, or as Ray actors.
-        ray_address: The Ray cluster to join. Default: start a private one on this machine.
-        ray_dashboard: Give that private cluster a dashboard.
-        timeout: Seconds to wait for a runner before it counts as hung.
-        restarts: How many dead or hung runners are replaced before the run saves and stops.
+        count: The number of runners. With 0, the learner's own process collects.
+        max_lag: The number of rounds that runners may work ahead of the learner, which also bounds the
+            rollouts that are buffered. With 0, runners and learner take turns.
+        engine: Whether runners are local processes or Ray actors.
+        ray_address: The Ray cluster to join, as `HOST:PORT` or `auto`. Default: a private instance on
+            127.0.0.1.
+        ray_dashboard: Serve the dashboard of the private Ray instance. Ray's usage statistics stay off unless
+            `RAY_USAGE_STATS_ENABLED=1`.
+        timeout: The number of seconds to wait for a runner before it counts as hung. It gets 120 more while
+            it starts.
+        restarts: The number of dead or hung runners that each process of a run replaces. After that, the run
+            saves and fails.
     """
 
     count: Annotated[Whole, at_most(MAX_PROCESSES)] = 0

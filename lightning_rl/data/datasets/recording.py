@@ -54,16 +54,18 @@ def record(
     seed: int = 0,
     max_steps: int = MAX_EPISODE_STEPS,
 ) -> minari.MinariDataset:
-    """Write a new data set, which appears only once it is whole.
+    """Record episodes as a new Minari data set, and return it. It appears only once it is complete.
 
     Args:
-        output: A Minari id such as `arm/mixed-v0`, for Minari's own store; or else a folder.
-        env: An id or a factory.
-        policies: Each is `random`, a `Policy` or a function from an observation to an action; or a mapping
-            with one of those as `policy`, and its `share`, `noise`, `epsilon`, `sticky` or `sampled`.
-        episodes: How many to share among the policies.
-        seed: The same seed records the same data.
-        max_steps: Truncate an episode that lasts longer.
+        output: A Minari id that ends in a version, such as `arm/mixed-v0`, for Minari's own store; or else a
+            folder. It must not exist yet.
+        env: A Gymnasium id, or a class or function that makes the environment.
+        policies: The policies that act. Each is `random`, a `Policy` or a function from an observation to an
+            action; or a mapping with one of those as `policy`, and its `share`, `noise`, `epsilon`, `sticky`
+            or `sampled`.
+        episodes: The number of episodes, which the policies divide by their shares.
+        seed: The seed of the episodes. The same seed records the same data.
+        max_steps: Truncate an episode after this many steps.
     """
     notice_once.cache_clear()
     named = isinstance(output, str) and ID.fullmatch(output)

@@ -24,17 +24,20 @@ def as_name(text: str) -> str:
 
 @dataclass(frozen=True)
 class Player:
-    """A policy that does not learn. With neither `run` nor `function`, it acts at random.
+    """A fixed policy does not learn. It is the word `random`, or a mapping with either `run` or `function`.
 
     Args:
-        name: For metrics. Default: the run's or the function's.
-        run: A run folder, a checkpoint or an MLflow run id.
-        function: From an agent's observation to its action; or its import path.
-        agent: Which of the run's policies. Default: the one that played this agent.
-        checkpoint: Which of the run's checkpoints.
-        trust_code: Allow importing a class that the run names.
-        sampled: Sample the run's actions, instead of taking the most likely.
-        epsilon: The chance of a uniformly random action instead.
+        name: Its name in metrics. Default: the name of the run or function.
+        run: The run folder, checkpoint or MLflow run id whose policy plays. Its weights are copied into this
+            run's checkpoints. Default: none.
+        function: A function from an agent's observation to its action, or its import path. A mask from `info`
+            is passed to it if it has an argument `action_mask`. Default: none.
+        agent: The name of an agent or policy, if the run learned several policies. Default: the policy that
+            played this agent.
+        checkpoint: Which of the run's checkpoints to load.
+        trust_code: Allow importing a policy or encoder class that the run names.
+        sampled: Sample the run's actions, instead of taking the most likely one.
+        epsilon: The probability of taking a uniformly random action instead.
     """
 
     name: str = RANDOM
@@ -77,20 +80,24 @@ def read_player(option: str, given: Any) -> Player:
 
 @dataclass(frozen=True)
 class Agents:
-    """The policies that play the agents of a PettingZoo environment.
+    """Assigns policies to the agents of a PettingZoo environment.
 
     Args:
-        policies: From agents' names, or patterns of them, to the name of a policy that learns; or to
-            `random`, `{run: RUN}` or `{function: IMPORT_PATH}`. The other agents share a policy where their
-            spaces are equal.
-        central_critic: Show the critic the environment's `state()` too, or else every agent's observation.
-        self_play: The learner takes a random seat, and plays its latest self or one of a pool of snapshots.
-        opponents: Whom it is evaluated against: a list of `random`, `{run: RUN}` or
-            `{function: IMPORT_PATH}`. Default: `random`.
-        pool_size: How many of the latest snapshots are kept.
-        snapshot_every: Steps between snapshots. Default: a twentieth of the budget.
-        latest_share: The share of the games that are against the latest policy.
-        rating_games: Games against the pool, by which each snapshot is rated. 0 turns the rating off.
+        policies: Maps the names of agents, or patterns of them, to the name of a policy that learns, or to a
+            fixed one: `random`, `{run: RUN}` or `{function: IMPORT_PATH}`. An exact name prevails over a
+            pattern, and a longer pattern over a shorter one. Default: agents with equal spaces share a
+            policy.
+        central_critic: Let the critic also read the environment's `state()`, or if it has none, all agents'
+            observations. This turns PPO into MAPPO.
+        self_play: Train by self-play. The learner plays a random agent in each game, against its latest
+            policy or an earlier snapshot of it.
+        opponents: The opponents in evaluation: a list of `random`, `{run: RUN}` or `{function: IMPORT_PATH}`.
+            Each gets --eval.episodes games. Default: `random`.
+        pool_size: The number of latest snapshots that are kept as opponents.
+        snapshot_every: The number of steps between snapshots. Default: a twentieth of the budget.
+        latest_share: The fraction of the games that are against the latest policy, rather than a snapshot.
+        rating_games: The number of games against the earlier snapshots from which a new one gets its Elo
+            rating. 0 turns the rating off.
     """
 
     policies: dict[Any, Any] | None = None

@@ -9,7 +9,13 @@ from lightning_rl.errors import ConfigError
 
 
 class BitFlip(gym.Env):
-    """An action flips one bit. Each step pays −1 until all match the goal; there is one step for each bit."""
+    """A goal environment in which each action flips one bit, until all bits match the goal.
+
+    Each step has a reward of −1 until they do. An episode has at most one step for each bit.
+
+    Args:
+        bits: The number of bits.
+    """
 
     def __init__(self, bits: int = 15) -> None:
         if not isinstance(bits, int) or bits < 1:

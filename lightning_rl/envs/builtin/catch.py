@@ -16,10 +16,15 @@ BALL_COLOR, PADDLE_COLOR = (255, 255, 0), (0, 160, 255)
 
 
 class Catch(gym.Env):
-    """A ball falls diagonally, bouncing off the walls. Each time that it touches the paddle pays 1.
+    """A paddle must catch a ball that falls diagonally and bounces off the walls, in a 16 × 16 image.
 
-    The actions are left, stay and right. One frame does not show which way the ball is going. It comes
-    back in at the top on the same course, so the future follows from two frames and the actions.
+    Each catch has a reward of 1. The actions are left, stay and right. One frame does not show which way the
+    ball is going. It comes back in at the top on the same course, so the future follows from two frames and
+    the actions.
+
+    Args:
+        drops: The number of times that the ball falls in an episode.
+        render_mode: Gymnasium's render mode, which may be `rgb_array`. Default: no rendering.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012

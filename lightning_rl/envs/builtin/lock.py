@@ -9,10 +9,14 @@ DIGITS = 3
 
 
 class Lock(gym.Env):
-    """Enter the last `length` digits of a fixed code, to be paid 1. A wrong digit starts the entry again.
+    """A combination lock: entering the last `length` digits of a fixed code has a reward of 1.
 
-    The observation is the place in the code. Chance opens one entry in 3 to the power of `length`, and a
-    `jammed` lock never opens.
+    A wrong digit starts the entry again. The observation is the position in the code, and there are three
+    digits to choose from. `length` and `jammed` are attributes for a task to `set`: `length` is `size` at
+    first, and a `jammed` lock never opens.
+
+    Args:
+        size: The number of digits in the whole code.
     """
 
     action_space = gym.spaces.Discrete(DIGITS)

@@ -9,9 +9,13 @@ SPEED = 0.2
 
 
 class Point(gym.Env):
-    """A point in a square loses its distance from a hidden goal, at `angle` degrees on the unit circle.
+    """A point in a square must move to a hidden goal on the unit circle.
 
-    It starts anywhere, sees where it is, and chooses its velocity.
+    It starts anywhere, observes its position and chooses its velocity. The reward is minus its distance from
+    the goal.
+
+    Args:
+        angle: The goal's position on the circle, in degrees.
     """
 
     observation_space = gym.spaces.Box(-1.5, 1.5, (2,))

@@ -18,15 +18,17 @@ PIXELS = np.linspace(-1 - BLUR, 1 + BLUR, SIDE)
 class Reach(gym.Env):
     """A hand has 20 steps to reach a goal in a square. Both are placed at random; the action is a velocity.
 
-    The last step reports the distance that is left as `info["log/final_distance"]`.
+    The last step reports the remaining distance as `info["log/final_distance"]`.
 
     Args:
-        view: `state` is a Gymnasium goal environment that pays −1 until the hand is within `tolerance`.
-            `pictures` shows the hand, and the hand as it would look at the goal; `scene` shows a red hand and
-            a green goal in one picture. These two pay minus the distance.
+        view: What the agent observes. `state` is a Gymnasium goal environment with a reward of −1 unless the
+            hand is within `tolerance` of the goal. `pictures` has an image of the hand, and one of the hand
+            at the goal. `scene` is one image with a red hand and a green goal. In those two, the reward is
+            minus the distance.
         speed: The longest move along an axis, in units where the walls are at ±1.
-        tolerance: How near counts as there.
+        tolerance: The distance within which the goal counts as reached.
         noise: The standard deviation of the camera's noise in each pixel, where white is 1.
+        render_mode: Gymnasium's render mode, which may be `rgb_array`. Default: no rendering.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012

@@ -26,18 +26,20 @@ def _views(*maze: Any) -> dict[tuple[int, ...], dict[str, Any]]:
 
 
 class Rooms(MiniGridEnv):
-    """A square of rooms with one way between any two. Colours make each place look different.
+    """A MiniGrid maze: a square of rooms with one route between any two. It needs the `minigrid` extra.
 
-    The actions are left, right and forward.
+    Colours make each place look different. The actions are turning left, turning right and moving forward.
 
     Args:
-        rooms: Rooms along each side.
-        room_size: Cells along a room's side.
-        layout: Seeds the doorways and colours, which are the same in every episode.
-        goal: Put a goal in a room this many doorways from the first. With none, there is no reward.
-        random_start: Begin anywhere, not in the top left corner.
-        max_steps: An episode's length.
-        agent_view_size: Cells along a side of the view.
+        rooms: The number of rooms along each side.
+        room_size: The number of cells along a room's side.
+        layout: The seed of the doorways and colours, which are the same in every episode.
+        goal: Put a goal in a room that is this many doorways from the first. Default: no goal, and so no
+            reward.
+        random_start: Start each episode at a random place, instead of in the top left corner.
+        max_steps: The number of steps after which an episode is truncated.
+        agent_view_size: The number of cells along a side of the agent's view.
+        kwargs: Further arguments of `MiniGridEnv`, such as `render_mode`.
     """
 
     def __init__(

@@ -25,17 +25,22 @@ def _bonus_class(name: str) -> type[Bonus]:
 
 
 class Exploration(RunCallback):
-    """Adds a bonus to the reward that the algorithm learns from. Unset options take the bonus's defaults.
+    """Adds an exploration bonus to the reward that the algorithm learns from. Logged returns exclude it.
 
     Args:
-        bonus: icm, rnd, episodic, landmarks, or the class path of your own.
-        scale: Multiplies the bonus.
-        reward_coef: Multiplies the environment's reward; 0 leaves only the bonus. Default: 1.
-        cap: For icm: the largest bonus.
-        lr: For icm and rnd: the learning rate of their networks.
-        hidden: For icm and rnd: layer widths.
-        features: For icm and rnd: the size of an observation's embedding.
-        memory_size: For episodic and landmarks: the most observations that an episode's memory holds.
+        bonus: The kind of bonus: `rnd` (random network distillation), `icm` (intrinsic curiosity module),
+            `episodic` (distance from the places seen in this episode), `landmarks` (a reward for each new
+            place in this episode), or the import path of a subclass of `kit.Bonus`.
+        scale: The factor by which the bonus is multiplied. Default: 0.01 for `rnd`, 0.05 for `icm`, 0.1 for
+            `episodic`, 1 for `landmarks`.
+        reward_coef: The factor by which the environment's reward is multiplied; 0 leaves only the bonus.
+            Default: 1.
+        cap: For `icm`, the largest bonus of a step. Default: 0.1.
+        lr: For `icm` and `rnd`, the learning rate of their networks. Default: 0.001.
+        hidden: For `icm` and `rnd`, the widths of their hidden layers. Default: `[128]`.
+        features: For `icm` and `rnd`, the size of an observation's embedding. Default: 32.
+        memory_size: For `episodic` and `landmarks`, the most observations that an episode's memory holds.
+            When it is full, `episodic` replaces one at random and `landmarks` takes no more. Default: 200.
     """
 
     fixed_options = frozenset({"bonus", "hidden", "features", "memory_size"})

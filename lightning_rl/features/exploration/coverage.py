@@ -32,13 +32,16 @@ MAX_CELLS = 10**7
 
 
 class Coverage(RunCallback):
-    """Counts visits to the cells of a grid in training, from MiniGrid's position or `info["position"]`.
+    """Counts how often training visits each cell of a grid, from MiniGrid's position or `info["position"]`.
 
     Args:
-        every: Steps between reports. Default: a fiftieth of the budget.
-        pictures: How often in the run to draw the heat map, some paths and any landmark graph.
+        every: The number of steps between logged points. Default: a fiftieth of the budget.
+        pictures: The number of times in a run that a heat map, the latest paths and any graph of landmarks
+            are drawn.
         cell: A cell's width and height, or one number for both.
-        bounds: [[least x, most x], [least y, most y]], for the share of cells visited. MiniGrid has its own.
+        bounds: The area of the grid, as `[[x_min, x_max], [y_min, y_max]]`. The fraction of cells visited
+            needs it, and a position outside counts for the nearest cell. Default: MiniGrid's own, else
+            unbounded.
     """
 
     fixed_options = frozenset({"enabled", "cell", "bounds"})

@@ -31,15 +31,18 @@ SUSPECTS = (gym.RewardWrapper, gym.wrappers.NormalizeReward, gym.ObservationWrap
 
 
 class Goals(RunCallback):
-    """Relabels the goals of sampled transitions, for SAC's family, TD3 and DQN. The replay stays as it is.
+    """Hindsight experience replay (HER), for DQN, TD3, and SAC and its variants.
 
-    A Gymnasium goal environment's `compute_reward` and `compute_terminated` judge the new goals. If an
-    `OnlineVAE` encodes the goal, the reward is instead minus the distance between latents.
+    It relabels the goals of each sampled batch, and leaves the replay buffer as it is. A Gymnasium goal
+    environment's `compute_reward` and `compute_terminated` judge the new goals. If an `OnlineVAE` encodes the
+    goal, the reward is instead minus the distance between the latents.
 
     Args:
-        relabel: Take a goal that the episode reached at a random `future` step, or at its `final` one.
-        kept: The share of transitions that keep their goal.
-        prior: The share whose goal is drawn from the VAE's prior. Default: 0.5 for latent goals.
+        relabel: Where a new goal comes from. `future` takes one that the episode reached at this step or a
+            random later one, and `final` the one at its last stored step.
+        kept: The fraction of transitions that keep their own goal.
+        prior: The fraction of transitions whose goal is drawn from the VAE's prior. It needs a VAE that
+            encodes the goal. Default: for latent goals 0.5, and at most 1 − `kept`; else 0.
     """
 
     def __init__(

@@ -17,10 +17,10 @@ class _Alone(RandomPlay):
 
 
 class Distance(_Alone):
-    """Trains a distance network on random play.
+    """Acts at random, and trains a network that tells whether two observations are few steps apart.
 
     Args:
-        repeat: Hold each action for up to this many steps, drawn evenly.
+        repeat: Repeat each random action for a number of steps that is drawn uniformly from 1 to this.
     """
 
     fixed_options = RandomPlay.fixed_options | DistanceLearner.fixed_options
@@ -32,10 +32,10 @@ class Distance(_Alone):
 
 
 class Locomotion(_Alone):
-    """Trains a locomotion network on random play.
+    """Acts at random, and trains a network that predicts the action which leads to a nearby observation.
 
     Args:
-        repeat: Hold each action for up to this many steps, drawn evenly.
+        repeat: Repeat each random action for a number of steps that is drawn uniformly from 1 to this.
     """
 
     fixed_options = RandomPlay.fixed_options | LocomotionLearner.fixed_options

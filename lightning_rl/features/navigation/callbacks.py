@@ -48,10 +48,13 @@ class _Learning(RunCallback):
 
 
 class DistanceLearning(_Learning):
-    """Trains a distance network beside the agent. A bonus that needs one adds it anyway, with the defaults.
+    """Trains a network beside the agent that tells whether two observations are few steps apart.
+
+    An exploration bonus that needs this network adds it anyway, with the default options.
 
     Args:
-        init_from: A run folder, checkpoint or MLflow run id to take the network from.
+        init_from: A run folder, checkpoint or MLflow run id to take the network's initial weights from.
+            Default: random weights.
     """
 
     forwards_to = DistanceLearner
@@ -62,10 +65,11 @@ class DistanceLearning(_Learning):
 
 
 class LocomotionLearning(_Learning):
-    """Trains a locomotion network beside the agent.
+    """Trains a network beside the agent that predicts the action which leads to a nearby observation.
 
     Args:
-        init_from: A run folder, checkpoint or MLflow run id to take the network from.
+        init_from: A run folder, checkpoint or MLflow run id to take the network's initial weights from.
+            Default: random weights.
     """
 
     forwards_to = LocomotionLearner

@@ -35,10 +35,11 @@ class TrajectoryLearner(Extension):
 
     Args:
         lr: Adam's learning rate.
-        batch_size: Examples per update.
-        updates_per_step: Updates per environment step. 0 freezes the network.
-        buffer_size: The latest steps to learn from, or as many as fit in 512 MiB.
-        hidden: Layer widths.
+        batch_size: The number of examples in each update.
+        updates_per_step: The number of updates for each environment step. 0 freezes the network.
+        buffer_size: The number of latest steps that are kept to learn from, or fewer if they would not fit in
+            512 MiB.
+        hidden: The widths of the hidden layers.
         features: The size of an observation's embedding.
     """
 
@@ -145,8 +146,8 @@ class DistanceLearner(TrajectoryLearner):
     """Teaches a `DistanceNetwork` to tell near pairs from far ones. Its test error is the share misjudged.
 
     Args:
-        near: Pairs under this many steps apart are near.
-        far: Pairs at least this many steps apart are far.
+        near: Two observations of an episode count as near if they are fewer than this many steps apart.
+        far: Two observations of an episode count as far if they are at least this many steps apart.
     """
 
     name = "distance"
@@ -197,7 +198,7 @@ class LocomotionLearner(TrajectoryLearner):
     Its test error is the share of wrong choices, and the squared error of continuous actions.
 
     Args:
-        horizon: The goal is up to this many steps ahead.
+        horizon: The goal of a training example is an observation up to this many steps ahead.
     """
 
     name = "locomotion"

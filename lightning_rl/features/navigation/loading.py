@@ -33,12 +33,14 @@ def _load(run: RunName, name: str, network_class: type[nn.Module]) -> tuple[Any,
 
 
 def load_navigator(run: RunName, locomotion: RunName | None = None, landmarks: Count = 2048) -> Navigator:
-    """A policy that walks to any goal in the part of the world that a run has seen lately.
+    """Return a policy that walks to any goal in the part of the world that a run has recently seen.
+
+    It plans over a graph of landmarks, which are observations spread over the steps that the run kept.
 
     Args:
-        run: The folder of a run with a distance network. The landmarks come from the steps that it kept.
-        locomotion: The folder of a run with a locomotion network. Default: the same run.
-        landmarks: The most landmarks. With too few, distant places that look alike share one.
+        run: The folder of a run that trained a distance network.
+        locomotion: The folder of a run that trained a locomotion network. Default: the same run.
+        landmarks: The largest number of landmarks. With too few, distant places that look alike share one.
     """
     check_options(load_navigator, "", locals())
     distance, spaces, kept = _load(run, "distance", DistanceNetwork)

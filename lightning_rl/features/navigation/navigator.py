@@ -39,7 +39,7 @@ def choose_landmarks(embeddings: Tensor, count: int) -> list[int]:
 
 
 class Navigator(Policy):
-    """Finds the nearest landmark, looks up the next on the way to the goal, and steers for that one.
+    """A `Policy` that finds its nearest landmark, and steers for the next one on the way to the goal.
 
     Call `set_goal`, then `predict` as for any policy.
     """
@@ -69,9 +69,11 @@ class Navigator(Policy):
 
     @torch.no_grad()
     def set_goal(self, observation: Any, plan: bool = True) -> np.ndarray:
-        """One raw observation; or a batch, with one for each environment. `plan=False` steers straight there.
+        """Choose where to go. Returns, for each goal, whether any other landmark has a route to it.
 
-        Returns for each goal whether any other landmark has a way to it.
+        Args:
+            observation: The raw observation at the goal, or a batch with one for each environment.
+            plan: Follow the shortest route through the landmarks. If false, steer straight for the goal.
         """
         obs, _ = self._read(observation, None, acting=False)
         target = self.locomotion.embedding(obs)

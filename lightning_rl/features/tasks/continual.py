@@ -34,18 +34,25 @@ class ResetsCritic(Protocol):
 
 
 class TaskSequence(RunCallback):
-    """Trains on the datamodule's tasks in order, moving on when one is solved or its steps are spent.
+    """Continual learning: trains on the tasks in order, and moves on when one is solved or out of steps.
 
-    `SolvedAt` judges the present task. The last one goes on until it is solved or the run's budget ends.
+    The options under --solved decide whether the current task is solved. The last task goes on until it is
+    solved or the run's budget ends.
 
     Args:
-        method: Plain `finetune`; or hold the policy near what earlier tasks needed, by elastic weight
-            consolidation (`ewc`) or direct minimisation (`dm`).
-        strength: The penalty's weight λ. Default: 100 for `ewc`, 0.1 for `dm`.
-        steps_per_task: The budget of a task with no `steps`. Default: an equal share of what is left.
-        episodes: Played on a finished task to find which weights matter to it.
-        reset_critic: Give each task a new critic.
-        keep_replay: Keep earlier tasks' experience in the replay, and so go on learning from it.
+        method: How earlier tasks are protected. `finetune` does nothing for them. `ewc` (elastic weight
+            consolidation) and `dm` (direct minimisation) penalise changes to the policy's weights that
+            mattered to them, by a squared and an absolute difference.
+        strength: The weight λ of the penalty, which needs tuning. Default: 100 for `ewc`, 0.1 for `dm`.
+        steps_per_task: The budget of a task that has no `steps` of its own. Default: an equal share of the
+            steps that are left.
+        episodes: The number of episodes that are played on a finished task, to find which weights matter to
+            it.
+        reset_critic: Give each task a new critic with fresh optimiser state, in PPO and in SAC and its
+            variants. The critic is never penalised.
+        keep_replay: Keep the experience of earlier tasks in the replay buffer, and so rehearse them.
+            Otherwise it is emptied, and updates wait for as many steps as the warm-up took. DreamerV3 needs
+            this on.
     """
 
     fixed_options = frozenset({"method"})

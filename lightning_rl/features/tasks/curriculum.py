@@ -19,18 +19,21 @@ Teacher = Literal["slope", "uniform", "hardest", "ordered"]
 
 
 class Curriculum(RunCallback):
-    """Sets the chance of each of the datamodule's tasks, after every round.
+    """Sets the probability that a training episode draws each task, after every round.
 
     Args:
-        teacher: `slope` favours the task whose return is changing fastest (Matiisen et al., arXiv
-            1707.00183). The baselines are `uniform`; `hardest`, which trains only on --eval.task or else the
-            last task; and `ordered`, which goes down the list as each task passes its threshold.
-        window: The steps, back from a task's last episode, over which its slope is fitted.
-        epsilon: The chance of a uniformly random task.
-        temperature: Choose by a softmax of the slopes, in return per window, instead of the largest.
-        absolute: Count a falling return too, so that a task being forgotten comes back.
-        threshold: For `ordered`, the mean training return that passes a task with no `solved_at`.
-        episodes: For `ordered`, how many of its latest episodes are averaged.
+        teacher: How tasks are chosen. `slope` favours the task whose return is changing fastest (Matiisen et
+            al., arXiv 1707.00183). `uniform` draws all alike. `hardest` trains only on --eval.task, or else
+            on the last task. `ordered` goes down the list as each task passes its threshold.
+        window: The number of steps, counted back from a task's last episode, over which the slope of its
+            return is fitted. Keep it well below the time that one task takes to learn.
+        epsilon: The probability of a uniformly random task.
+        temperature: Choose tasks by a softmax of their slopes with this temperature, in units of return per
+            `window`. Default: choose the largest slope.
+        absolute: Use the absolute value of the slope, so that a task which is being forgotten comes back.
+        threshold: The mean training return at which a task with no `solved_at` is passed. Default: each
+            task's `solved_at`.
+        episodes: The number of a task's latest episodes whose mean must reach the threshold.
     """
 
     def __init__(

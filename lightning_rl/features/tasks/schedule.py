@@ -29,14 +29,17 @@ def _ranges(option: str, given: dict[str, Any] | None) -> Ranges:
 
 
 class ParameterSchedule(RunCallback):
-    """Multiplies attributes of the training environments by factors that move to 1. Evaluation is nominal.
+    """Multiplies attributes of the training environments by factors that move linearly as training goes on.
+
+    The factors apply on top of any task. Evaluation uses the environment without them.
 
     Args:
-        start: Each attribute's first factor, as in `{force: 3}`; or `[low, high]`, from which every episode
-            draws uniformly.
-        fraction: The share of the budget over which the factors move. With null they stay, which for ranges
-            is domain randomisation.
-        end: Last factors other than 1, for parameters that drift away.
+        start: The initial factor for each attribute, as in `{force: 3}`. A factor may be a range
+            `[low, high]`, from which every episode draws uniformly. Default: 1 for each attribute.
+        fraction: The fraction of the budget over which the factors move; with 0, they are final at once. With
+            null they never move, which for ranges is domain randomisation.
+        end: The final factor for each attribute, for one that should end at another factor than 1. Default: 1
+            for each attribute.
     """
 
     def __init__(

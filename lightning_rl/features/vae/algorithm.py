@@ -32,21 +32,28 @@ from lightning_rl.spaces import Spaces
 class VAE(Algorithm):
     """A variational autoencoder of a data set's observations. It ignores actions and rewards.
 
-    The loss is −log p(x | z) + β KL(q(z | x) ‖ N(0, I)) + `set_weight` KL(q(z | x) ‖ q_set), where a set is
-    some steps of one episode, and q_set has the mean and variance of their posteriors.
+    The loss is −log p(x | z) + β KL(q(z | x) ‖ N(0, I)) + `set_weight` KL(q(z | x) ‖ q_set). A set is some
+    steps of one episode, and q_set is the Gaussian with the mean and variance of their posteriors. It refuses
+    `frame_stack`, `encoder`, `encoder_kwargs` and `actor_obs`.
 
     Args:
-        latents: The size of the latent space.
-        channels: Widths of the convolutions, each of which halves the image. Default: down to about 4 × 4.
-        hidden: Widths of the layers between those and the latents.
-        keys: The parts of the observation to model, all of one shape. Default: the images, or the only part.
-        beta: The weight of the KL to the prior.
-        beta_schedule: How both KL terms' weights rise from 0.
-        beta_fraction: The share of the budget over which they rise.
-        set_weight: The weight of the KL to the set.
-        set_size: Draw each batch as sets of this many steps. Default: 8 with a `set_weight`, else no sets.
+        latents: The number of dimensions of the latent space.
+        channels: The channel counts of the convolutions, each of which halves the image; `[]` leaves them
+            out. Default: as many as reduce the image to about 4 × 4.
+        hidden: The widths of the fully connected layers between the convolutions and the latents; `[]` leaves
+            them out.
+        keys: The parts of the observation to model. They share one VAE, and so must have one shape. Default:
+            the images, or else the only part.
+        beta: The weight β of the KL divergence from the prior.
+        beta_schedule: How the weights of both KL terms rise from 0. With `constant`, they start at their full
+            values.
+        beta_fraction: The fraction of the budget over which those weights rise.
+        set_weight: The weight of the KL divergence from the set's Gaussian, which draws the latents of one
+            episode together.
+        set_size: Draw each batch as sets of this many steps. With a `set_weight` of 0, this only adds the
+            metrics about sets. Default: 8 with a `set_weight`, else no sets.
         lr: Adam's learning rate.
-        batch_size: Steps per update.
+        batch_size: The number of steps in each update's batch.
     """
 
     fixed_options = Algorithm.fixed_options | {"latents", "channels", "keys"}

@@ -22,21 +22,28 @@ TRAINED = UsedWith("frozen", False)
 
 
 class OnlineVAE(RunCallback):
-    """Shows SAC's family, TD3 or DQN the latents of its images, and retrains their VAE from replay.
+    """Replaces images by the latents of a VAE, which it trains on the replay buffer as the run goes on.
+
+    It works with DQN, TD3, and SAC and its variants.
 
     Args:
-        latents: The size of the latent space.
-        channels: Widths of the convolutions, each of which halves the image. Default: down to about 4 × 4.
-        hidden: Widths of the layers between those and the latents.
-        keys: The parts of the observation to encode, all of one shape. Default: the images.
-        beta: The weight of the KL term.
+        latents: The number of dimensions of the latent space.
+        channels: The channel counts of the convolutions, each of which halves the image; `[]` leaves them
+            out. Default: as many as reduce the image to about 4 × 4.
+        hidden: The widths of the fully connected layers between the convolutions and the latents; `[]` leaves
+            them out.
+        keys: The parts of the observation to encode. They share one VAE, and so must have one shape. Default:
+            the images.
+        beta: The weight β of the KL term.
         lr: Adam's learning rate.
-        batch_size: Steps per update.
-        first_updates: Updates when the warm-up ends, before the agent's first.
-        updates: Updates at each later retraining.
-        every: Steps between retrainings. 0 turns them off.
-        frozen: Never train it. The encoder stays random, or as `init_from` has it.
-        init_from: Start from the VAE of this run folder, checkpoint or MLflow run id.
+        batch_size: The number of frames in each update of the VAE.
+        first_updates: The number of VAE updates when the warm-up ends, before the agent's first update. The
+            warm-up's random steps are their only data, so set --data.warmup_steps to some thousands.
+        updates: The number of VAE updates in each later retraining.
+        every: The number of steps between retrainings. 0 turns them off.
+        frozen: Never train the VAE. Its encoder stays random, or as `init_from` has it.
+        init_from: Start from the VAE of this run folder, checkpoint or MLflow run id. It may have been
+            trained alone or online, and must have the same layers. Default: random weights.
     """
 
     fixed_options = frozenset({"latents", "channels", "hidden", "keys", "init_from"})
