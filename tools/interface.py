@@ -1,4 +1,4 @@
-"""The public interface: as a reference for people, and as lines for the snapshot test."""
+"""The public interface: what belongs to it, and its lines for the snapshot test."""
 
 import argparse
 import importlib
@@ -68,17 +68,34 @@ def public() -> dict[str, Any]:
     return named | {f"kit.{name}": getattr(kit, name) for name in kit.__all__} | HANDED
 
 
-def arguments(thing: Any) -> list[str]:
+def environments() -> list[str]:
+    return [name for name in gymnasium.registry if name.startswith("LightningRL/")]
+
+
+def named_by_path() -> list[Any]:
+    """The wrappers and controllers, which configs name by their import paths."""
+    return [
+        part
+        for module in (wrappers, controllers)
+        for name, part in vars(module).items()
+        if getattr(part, "__module__", "") == module.__name__ and not name.startswith("_")
+    ]
+
+
+def parameters(thing: Any) -> list[inspect.Parameter]:
     if thing is lightning_rl.Extension or (isinstance(thing, type) and issubclass(thing, Exception)):
         return []
     # Keyword-only arguments are for the library's own use.
     listed = inspect.signature(thing).parameters.values()
-    found = (part for part in listed if part.name != "self" and part.kind != part.KEYWORD_ONLY)
+    return [part for part in listed if part.name != "self" and part.kind != part.KEYWORD_ONLY]
+
+
+def arguments(thing: Any) -> list[str]:
     shown = (
         part.replace(
             annotation=part.empty, default=part.empty if part.default is part.empty else _Shown(part)
         )
-        for part in found
+        for part in parameters(thing)
     )
     return list(map(str, shown))
 
@@ -94,7 +111,7 @@ class _Shown:
         return "…" if "<" in text else text
 
 
-def _members(name: str, thing: Any) -> dict[str, Any]:
+def members_of(name: str, thing: Any) -> dict[str, Any]:
     """Each one's function, or None for an attribute."""
     names = MEMBERS.get(name, "").split()
     if name in RECORDS:
@@ -104,7 +121,7 @@ def _members(name: str, thing: Any) -> dict[str, Any]:
 
 def attributes(name: str) -> list[str]:
     """Those that only an instance can show to exist."""
-    return [key for key, function in _members(name, public()[name]).items() if function is None]
+    return [key for key, function in members_of(name, public()[name]).items() if function is None]
 
 
 def _call_lines(path: str, function: Any) -> Iterator[str]:
@@ -115,7 +132,7 @@ def _call_lines(path: str, function: Any) -> Iterator[str]:
 
 def _python_lines() -> Iterator[str]:
     for name, thing in public().items():
-        calls = {f"{name}.{key}": function for key, function in _members(name, thing).items()}
+        calls = {f"{name}.{key}": function for key, function in members_of(name, thing).items()}
         for path, function in ({name: None if name in GIVEN else thing} | calls).items():
             yield from _call_lines(path, function)
         for base in inspect.getmro(thing)[1:] if isinstance(thing, type) else ():
@@ -149,14 +166,11 @@ def _command_lines() -> Iterator[str]:
 def _stored_lines() -> Iterator[str]:
     """Names that configs and checkpoints hold."""
     yield from (f"preset {name}" for name in presets())
-    for name, spec in list(gymnasium.registry.items()):  # Importing one may register more.
-        if name.startswith("LightningRL/"):
-            yield from _call_lines(f"environment {name}", import_object(str(spec.entry_point)))
+    for name in environments():
+        yield from _call_lines(f"environment {name}", import_object(str(gymnasium.spec(name).entry_point)))
     yield from (f"path {path}" for path in POLICIES)
-    for module in (controllers, wrappers):
-        for name, part in vars(module).items():
-            if getattr(part, "__module__", "") == module.__name__ and not name.startswith("_"):
-                yield from _call_lines(f"path {path_of(part)}", part)
+    for part in named_by_path():
+        yield from _call_lines(f"path {path_of(part)}", part)
 
 
 def _pairing_lines() -> Iterator[str]:
@@ -166,38 +180,3 @@ def _pairing_lines() -> Iterator[str]:
 def lines() -> set[str]:
     """One fact each, so that an addition leaves the other lines as they are."""
     return {*_python_lines(), *_command_lines(), *_stored_lines(), *_pairing_lines()}
-
-
-def _summary(thing: Any) -> str:
-    return " ".join((inspect.getdoc(thing) or "").partition("\n\n")[0].split())
-
-
-def _entry(name: str, thing: Any) -> Iterator[str]:
-    call = "" if name in GIVEN or not arguments(thing) else f"`({', '.join(arguments(thing))})`"
-    yield f"- **`{name}`**{call}<br>{_summary(thing)}"
-    for key, function in _members(name, thing).items():
-        if function is not None:
-            kind = ", a class method" * inspect.ismethod(function)
-            yield f"  - `.{key}({', '.join(arguments(function))})`{kind}: {_summary(function)}"
-    if held := attributes(name):
-        yield f"  - Attributes: {', '.join(f'`{key}`' for key in held)}"
-
-
-def _heading(name: str, thing: Any) -> str:
-    if name in HANDED:
-        return "Objects that you are handed"
-    if name.startswith("kit.") or name in ("Algorithm", "Extension"):
-        return "Writing your own"
-    kinds = {"Algorithms": lightning_rl.Algorithm, "Callbacks": Callback, "Errors": Exception}
-    bases = inspect.getmro(thing) if isinstance(thing, type) else ()
-    return next((heading for heading, base in kinds.items() if base in bases), "Data and policies")
-
-
-def reference() -> str:
-    """In Markdown."""
-    headings = ["Data and policies", "Algorithms", "Callbacks", "Errors", "Writing your own"]
-    parts = []
-    for heading in [*headings, "Objects that you are handed"]:
-        chosen = [(name, thing) for name, thing in public().items() if _heading(name, thing) == heading]
-        parts += [f"### {heading}", "\n".join(line for pair in chosen for line in _entry(*pair))]
-    return "\n\n".join(parts) + "\n"

@@ -19,13 +19,6 @@ def test_nothing_public_is_lost_and_nothing_new_is_unrecorded():
     assert not sorted(now - promised), "These will be public for good. If that is meant, run `make docs`."
 
 
-@pytest.mark.parametrize("page", generate.PAGES)
-def test_the_generated_pages_are_up_to_date(page):
-    assert (ROOT / "docs" / page).read_text(encoding="utf-8") == generate.regenerated(page), (
-        "Run `make docs`."
-    )
-
-
 def test_the_public_attributes_exist():
     watch = Watch()
     trainer = train(
@@ -63,12 +56,11 @@ def test_whatever_the_command_line_names_is_public():
 
 
 def test_the_docs_and_examples_import_only_public_modules():
-    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
+    files = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.py")]
     text = "".join(path.read_text(encoding="utf-8") for path in files)
-    assert set(re.findall(r"(?:from|import) (lightning_rl[\w.]*)", text)) == {
-        "lightning_rl",
-        "lightning_rl.kit",
-    }
+    imported = set(re.findall(r"(?:from|import) (lightning_rl[\w.]*)", text))
+    named_by_path = {part.__module__ for part in interface.named_by_path()}
+    assert imported - named_by_path == {"lightning_rl", "lightning_rl.kit"}
 
 
 @pytest.mark.slow
