@@ -150,7 +150,7 @@ def main() -> None:
         folder, checkpoints = RunFolder(scratch), lightning_rl.Checkpoints(every=0)
         fit(folder, options.frames, script := Script(checkpoints, options), checkpoints)
         saves, whole = script.saves, script.whole
-        disk = sum(path.stat().st_size for path in folder.segments.iterdir())
+        disk = sum(path.stat().st_size for path in folder.segments.glob("*"))  # A small replay has none.
         fixed = folder.last.stat().st_size + folder.policy.stat().st_size
         del script, checkpoints
         gc.collect()  # The first replay.
