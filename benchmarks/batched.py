@@ -75,7 +75,8 @@ def train_here(seed: int, rounds: int, threads: int, after_round: Callable[[Any]
 
     with launch.scratch() as (folder, store), redirect_stdout(sys.stderr):
         flags = ["--config", "speed/batched", "--steps", rounds * ROLLOUT_STEPS * COPIES, "--seed", seed]
-        flags += ["--threads", threads, "--run_dir", folder / "run", "--mlflow.tracking_uri", store]
+        flags += ["--data.num_envs", COPIES, "--threads", threads]
+        flags += ["--run_dir", folder / "run", "--mlflow.tracking_uri", store]
         watch = LambdaCallback(on_train_batch_end=lambda trainer, model, *_: after_round(model))
         fit(read_request(list(map(str, flags))), [watch])
 
