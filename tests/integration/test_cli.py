@@ -10,15 +10,21 @@ from types import SimpleNamespace
 
 import lightning
 import pytest
+import torch
 import yaml
+from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.callbacks import timer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_rl import cli
 from lightning_rl.cli.fit import HELP, parse
 from lightning_rl.config.files import flatten
 from lightning_rl.config.layers import read_request
 from lightning_rl.core.trainer import REFUSED_OPTIONS
+from lightning_rl.errors import ConfigError
 from lightning_rl.runs.folder import RunFolder
+from tests.integration import test_lightning
 from tests.support.helpers import command, fit, same_weights
 from tests.support.processes import Process
 from tests.support.user_code import CARTPOLE, TINY_PPO
@@ -160,49 +166,83 @@ def test_each_run_gets_a_new_folder_and_ends_with_what_to_try_next(capsys):
     assert "Run finished at step 32" in ending
 
 
-def test_every_trainer_option_is_refused_with_an_alternative_or_is_tested_here():
-    working = {
-        "accelerator",
-        "strategy",
-        "devices",
-        "num_nodes",
-        "precision",
-        "logger",
-        "callbacks",
-        "max_time",
-        "plugins",
+class OwnCPU(CPUAccelerator):
+    pass
+
+
+class OwnCluster(LightningEnvironment):
+    pass
+
+
+#: None is the default, so a test of their effects fails if one is ignored.
+HARDWARE = {
+    "accelerator": {"class_path": f"{__name__}.OwnCPU"},
+    "plugins": {"class_path": f"{__name__}.OwnCluster"},
+    "strategy": "ddp_find_unused_parameters_true",
+    "devices": 3,
+    "num_nodes": 2,
+    "benchmark": True,
+}
+HABITS = {
+    "precision": "bf16-mixed",
+    "logger": {"class_path": "CSVLogger", "init_args": {"save_dir": "csv"}},
+    "callbacks": [{"class_path": "tests.support.user_code.Report"}],
+    "enable_progress_bar": False,
+    "enable_model_summary": True,
+    "enable_autolog_hparams": False,
+    "profiler": "simple",
+    "deterministic": True,
+    "detect_anomaly": True,
+}
+
+
+def test_every_trainer_option_is_refused_or_has_a_test():
+    elsewhere = {
+        test_max_time_limits_each_process: ["max_time"],
+        test_lightning.test_fast_dev_run_learns_and_evaluates_once_and_writes_nothing: ["fast_dev_run"],
+        test_lightning.test_what_is_logged_reaches_loggers_and_the_folder_against_steps: [
+            "log_every_n_steps"
+        ],
+        test_lightning.test_the_validation_interval_sets_the_evaluations: ["val_check_interval"],
+        test_lightning.test_gradient_clip_val_is_max_grad_norm_or_clips_values: [
+            "gradient_clip_val",
+            "gradient_clip_algorithm",
+        ],
+        test_lightning.test_default_root_dir_and_enable_checkpointing_from_the_command_line: [
+            "default_root_dir",
+            "enable_checkpointing",
+        ],
     }
-    working |= {"enable_progress_bar", "enable_model_summary", "enable_autolog_hparams", "profiler"}
-    working |= {"deterministic", "benchmark", "detect_anomaly"}
-    # These are in test_lightning.py.
-    working |= {"fast_dev_run", "gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps"}
-    working |= {"val_check_interval", "default_root_dir", "enable_checkpointing"}
-    assert set(inspect.signature(lightning.Trainer).parameters) == working | set(REFUSED_OPTIONS)
+    named = [name for test, names in elsewhere.items() for name in names if name in inspect.getsource(test)]
+    options = inspect.signature(lightning.Trainer).parameters
+    assert sorted(options) == sorted([*REFUSED_OPTIONS, *HARDWARE, *HABITS, *named])
+
+
+@pytest.mark.parametrize("option", REFUSED_OPTIONS)
+def test_a_refused_trainer_option_is_named_with_an_alternative_or_a_reason(option):
+    with pytest.raises(ConfigError, match=rf"^--trainer\.{option} does not apply here\. \w+ .+\.$"):
+        resolved(f"{SHORT} --trainer.{option} 1")
+
+
+def test_the_trainer_gets_the_hardware_that_its_options_name(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    Path("a.yaml").write_text(yaml.safe_dump({"trainer": HARDWARE}))
+    (parsed := parse(read_request(shlex.split(f"{SHORT} --config a.yaml")))).build("run")
+    trainer, strategy = parsed.trainer, parsed.trainer.strategy
+    assert isinstance(trainer.accelerator, OwnCPU) and isinstance(strategy.cluster_environment, OwnCluster)
+    assert isinstance(strategy, DDPStrategy) and strategy._ddp_kwargs == {"find_unused_parameters": True}
+    assert (trainer.num_devices, trainer.num_nodes, torch.backends.cudnn.benchmark) == (3, 2, True)
 
 
 def test_trainer_options_take_effect():
-    Path("a.yaml").write_text(
-        """
-        trainer:
-          accelerator: cpu
-          precision: bf16-mixed
-          logger: {class_path: CSVLogger, init_args: {save_dir: csv}}
-          callbacks: [{class_path: tests.support.user_code.Report}]
-          enable_progress_bar: false
-          enable_model_summary: true
-          enable_autolog_hparams: false
-          profiler: simple
-          deterministic: true
-          benchmark: false
-          detect_anomaly: true
-        """
-    )
+    Path("a.yaml").write_text(yaml.safe_dump({"trainer": HABITS}))
     # In a process of its own, since some of these are global.
     code, output = Process(f"{SHORT} --config a.yaml --run_dir run --mlflow.enabled false").wait()
     assert code == 0, output
     assert all(text in output for text in ("Profiler Report", "Trainable params", "bf16-mixed True True"))
     assert "64/64 steps" not in output
     assert "eval/return" in next(Path("csv").rglob("metrics.csv")).read_text()
+    assert not any(yaml.safe_load(path.read_text()) for path in Path("csv").rglob("hparams.yaml"))
     assert yaml.safe_load(RunFolder("run").config.read_text())["trainer"]["profiler"] == "simple"
 
 

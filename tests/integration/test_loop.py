@@ -8,7 +8,7 @@ from lightning.pytorch import Callback
 
 from lightning_rl import DQN, PPO, SAC, TD3, Checkpoints, PolicyGradient, ReplayRatio, WarmStart
 from lightning_rl.errors import ConfigError
-from lightning_rl.networks.mlp import MLP, Critics
+from lightning_rl.networks.mlp import ACTIVATIONS, MLP, Critics
 from tests.support.envs import Counter, Match
 from tests.support.helpers import same_weights, train
 
@@ -131,14 +131,20 @@ def test_one_seed_gives_one_result(kind):
 
 
 @pytest.mark.parametrize("kind", [PPO, PolicyGradient, DQN, SAC, TD3])
-def test_bf16_computes_in_half_precision_and_keeps_full_weights(kind):
-    models = []
-    for precision in ("32-true", "bf16-mixed"):
-        model, env = small(kind)
+def test_bf16_computes_in_half_precision_and_keeps_full_weights(kind, monkeypatch):
+    def activation(hidden):
+        if hidden.requires_grad:
+            computed.add(hidden.dtype)
+        return hidden.relu()
+
+    monkeypatch.setitem(ACTIVATIONS, "relu", activation)
+    for precision, dtype in (("32-true", torch.float32), ("bf16-mixed", torch.bfloat16)):
+        (model, env), computed = small(kind, activation="relu"), set()
         train(model, env, 48, trainer={"precision": precision}, **short(model))
-        models.append(model)
-    assert not same_weights(*models)
-    assert all(param.dtype == torch.float32 and param.isfinite().all() for param in models[1].parameters())
+        assert computed == {dtype}
+        for param in model.parameters():
+            assert param.dtype == torch.float32 and param.isfinite().all()
+            assert not torch.equal(param, param.bfloat16().float())
 
 
 def test_schedules_fall_with_the_budget_spent_before_each_round():

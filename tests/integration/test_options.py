@@ -2,13 +2,17 @@
 
 from typing import Literal, get_args, get_origin
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import flatten
+from lightning.pytorch import Callback
 
 import lightning_rl as rl
 from lightning_rl.cli.common.lightning_cli import model_parser
 from lightning_rl.config.registry import ALGORITHMS
 from lightning_rl.config.schema import members
+from tests.support.anything import Anything
 from tests.support.helpers import fit, train
 from tests.support.offline import train_offline
 from tests.support.user_code import CARTPOLE, REPLAY
@@ -17,7 +21,7 @@ SMALL = {"hidden": [4], "batch_size": 8}
 TRAILS = SMALL | {"features": 2, "buffer_size": 300}
 #: Options under which all the others count.
 BASES = {
-    "PPO": SMALL | {"recurrent": True, "memory_size": 4, "sequence_length": 4, "epochs": 2, "lr": 0.05},
+    "PPO": SMALL | {"recurrent": True, "memory_size": 4, "sequence_length": 4, "epochs": 2, "lr": 0.01},
     "PolicyGradient": {"hidden": [4], "value_steps": 2},
     "DQN": SMALL | {"prioritized": True, "target_every": 4, "epsilon_fraction": 0.6, "lr": 0.05},
     "PQN": {"hidden": [4], "epsilon_fraction": 0.6, "lr": 0.05},
@@ -55,10 +59,11 @@ OTHER = {
     "repeat": 3,
     "max_grad_norm": 1e-9,
     "kl_stop": 1e-9,
+    "epsilon_end": 0.9,
     "value_clip": 1e-3,
     "minibatches": 4,
     "critic_hidden": [3],
-    "desired_kl": 1e3,
+    "desired_kl": 1e-9,
     "actor_obs": ["achieved_goal"],
     "critic_obs": ["achieved_goal"],
     "critic_encoder": "tests.integration.test_options.Squashing",
@@ -80,7 +85,16 @@ WITH = {
     "critic_encoder_kwargs": {"critic_encoder": OTHER["critic_encoder"]},
 }
 DATA = {"episodes": 4}
-ENV = "tests.support.anything:Anything"
+ENV = "tests.integration.test_options:Steered"
+
+
+class Steered(Anything):
+    """Shows a trace of each action, so that how a policy explores changes what it sees."""
+
+    def step(self, action):
+        seen, *rest = super().step(action)
+        seen["achieved_goal"][0] = np.tanh(flatten(self.action_space, action).sum())
+        return seen, *rest
 
 
 class Squashing(torch.nn.Module):
@@ -102,18 +116,31 @@ def other(name, hint, value):
     return value // 2 if type(value) is int else value / 2 if value else 0.3
 
 
+class Learned(Callback):
+    """The weights that gradients moved. A buffer or a target network can change and never be read."""
+
+    def on_train_start(self, trainer, model):
+        self.before = {part: part.detach().clone() for part in model.parameters() if part.requires_grad}
+
+    def weights(self):
+        return torch.cat([now.detach()[now != before] for now, before in self.before.items()])
+
+
 def outcome(name, options):
-    model = getattr(rl, name)(**options)
+    model, learned = getattr(rl, name)(**options), Learned()
     actions = {"DQN": "discrete", "PQN": "discrete", "SAC": "mixed"}.get(name, "bounded")
     env_kwargs = {"observations": "nested", "actions": actions}
     if model.needs.learns_from != "environment":
-        train_offline(model, DATA, 20, env=ENV, env_kwargs=env_kwargs, tasks=[{"name": "a"}, {"name": "b"}])
+        tasks = [{"name": "a"}, {"name": "b"}]
+        train_offline(model, DATA, 20, [learned], env=ENV, env_kwargs=env_kwargs, tasks=tasks)
     else:
         replay = {"warmup_steps": 16, "buffer_size": 100} if model.needs.replay else {}
         steps, rollout = (512, 128) if hasattr(model, "repeat") else (64, 8)
-        ratio = [rl.ReplayRatio(0.25)] if replay else []
-        train(model, ENV, steps, ratio, env_kwargs=env_kwargs, num_envs=2, rollout_steps=rollout, **replay)
-    return torch.cat([torch.rand(1), *(part.flatten().float() for part in model.state_dict().values())])
+        callbacks = [learned, rl.ReplayRatio(0.25)] if replay else [learned]
+        train(
+            model, ENV, steps, callbacks, env_kwargs=env_kwargs, num_envs=2, rollout_steps=rollout, **replay
+        )
+    return learned.weights()
 
 
 @pytest.mark.slow
@@ -124,7 +151,7 @@ def test_every_option_of_an_algorithm_changes_what_it_learns(name):
         kinds = {"observations": "nested", "actions": "bounded"}
         train(rl.PPO(), ENV, 8, seed=seed, env_kwargs=kinds, rollout_steps=1).save_checkpoint(f"{seed}.ckpt")
     usual = outcome(name, base)
-    assert torch.equal(outcome(name, base), usual)
+    assert len(usual) and torch.equal(outcome(name, base), usual)
     for action in model_parser(getattr(rl, name))._actions:
         # Compiling and trust should change nothing. A size only fills in what is not given.
         if (option := action.dest.removeprefix("model.")) in (action.dest, "compile", "trust_code"):
@@ -133,6 +160,8 @@ def test_every_option_of_an_algorithm_changes_what_it_learns(name):
         value = {"depth": 1} if (name, option) == ("DreamerV3", "encoder_kwargs") else value
         given = {key: base[key] for key in base if option != "size" or key != "depth"}
         given |= WITH.get(option, {})
+        if (name, option) == ("VAE", "normalize_observations"):  # It would model the image, which is exempt.
+            given["keys"] = OTHER["keys"]
         if (name, option) in REFUSED:
             with pytest.raises(rl.ConfigError, match=option.removesuffix("_kwargs")):
                 outcome(name, given | {option: value})

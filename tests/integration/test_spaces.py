@@ -150,15 +150,21 @@ class Wide(nn.Module):
         return self.net(inputs["observation"])
 
 
-def test_an_encoder_by_class_path_is_trained_and_acts_in_evaluation_mode():
+def test_an_encoder_by_class_path_is_trained_and_acts_in_evaluation_mode(monkeypatch):
+    def noting(self, inputs, forward=Wide.forward):
+        passes.add((torch.is_grad_enabled(), self.net[1].training))
+        if not initial:
+            initial.extend(param.detach().clone() for param in self.parameters())
+        return forward(self, inputs)
+
+    passes, initial = set(), []
+    monkeypatch.setattr(Wide, "forward", noting)
     model = DQN(encoder="tests.integration.test_spaces.Wide", encoder_kwargs={"width": 5}, target_every=10)
     assert learned(model, Cue, 512, num_envs=1, warmup_steps=64, buffer_size=500) == 1
-    norm = model.policy.encoder.net[1]
-    assert (
-        model.policy.features == 5
-        and not torch.equal(norm.weight, torch.ones(5))
-        and norm.num_batches_tracked
-    )
+    assert model.policy.features == 5
+    assert not any(map(torch.equal, model.policy.encoder.parameters(), initial))
+    evaluate_policy(model.train().policy, Cue)
+    assert passes == {(True, True), (False, False)}  # In train mode exactly when it takes gradients.
     with pytest.raises(ConfigError, match=r"The encoder tests.integration.test_spaces.Wide must.*width"):
         train(PPO(encoder=Wide), Cue, 8)
 
