@@ -95,6 +95,16 @@ def test_goals_come_from_the_episodes_future_and_targets_follow(env, n_step, sta
     assert np.mean(kept) == pytest.approx(0.2, abs=0.05) and offsets >= {1, 2, 3, 4, 5}
 
 
+def test_future_goals_are_drawn_evenly_up_to_the_last_stored_step():
+    drawn = []
+    for batch, _, stored in spied(Trail, Goals(kept=0), batch_size=256):
+        episode, time = batch.obs["achieved_goal"].T
+        left = torch.minimum(episode.floor() - time, torch.from_numpy(stored))
+        drawn.append((batch.obs["desired_goal"][:, 1] - time)[left == 3])
+    shares = torch.cat(drawn).long().bincount(minlength=4) / sum(map(len, drawn))
+    assert shares.tolist() == pytest.approx([0, 1 / 3, 1 / 3, 1 / 3], abs=0.05)
+
+
 def test_final_goals_are_the_last_stored_step():
     for batch, _, stored in spied(Trail, Goals("final", kept=0)):
         episode, time = batch.obs["achieved_goal"].T

@@ -25,6 +25,7 @@ from lightning_rl.algorithms.soft import SoftActorCritic
 from lightning_rl.core.clock import Clock
 from tests.support.envs import Constant, Cue, Detour, Match
 from tests.support.helpers import train
+from tests.unit.test_targets import Gain
 
 SMALL = {"hidden": [32], "lr": 3e-3}
 REPLAY = {"warmup_steps": 200, "buffer_size": 400, "rollout_steps": 10, "num_envs": 2}
@@ -221,11 +222,10 @@ def test_an_actor_is_delayed(kind):
 
 def test_dqn_copies_its_target_on_time():
     for steps, in_step in ((14, False), (15, True)):
-        model = DQN(target_every=5, hidden=[4])
+        model = DQN(target_every=5, hidden=[4], encoder=Gain)
         train(model, "CartPole-v1", steps, [ReplayRatio(1)], warmup_steps=10, rollout_steps=1, buffer_size=20)
-        assert (
-            all(map(torch.equal, model.target_head.parameters(), model.policy.head.parameters())) == in_step
-        )
+        for pair in ((model.target_head, model.policy.head), (model.target_encoder, model.policy.encoder)):
+            assert all(map(torch.equal, *(part.parameters() for part in pair))) == in_step
 
 
 @pytest.mark.parametrize("correlation", [0.0, 0.9])

@@ -50,6 +50,8 @@ def test_a_rollout_holds_what_the_batch_returned(collector):
     assert rollout.obs["observation"][..., 0].T.tolist() == [[2, 1, 2, 1], [3, 2, 1, 3]]
     assert rollout.next_obs["observation"][..., 0].T.tolist() == [[1, 0, 1, 0], [2, 1, 0, 2]]
     assert rollout.first.T.tolist() == [[True, False, True, False], [True, False, False, True]]
+    assert rollout.terminated.T.tolist() == [[False, True, False, True], [False, False, True, False]]
+    assert rollout.valid.all() and not rollout.truncated.any()
     assert torch.equal(rollout.reward, rollout.action[..., 0] + 5)
     ended = [(e.env, e.length, e.end_reason, e.logs["left_sum"]) for e in rollout.episodes]
     assert ended == [(0, 2, "terminated", 1), (1, 3, "zero", 3), (0, 2, "terminated", 1)]

@@ -166,11 +166,14 @@ def test_each_loss_trains_only_its_own_networks():
         "reconstruction": state | {"decoder"},
         "reward": state | {"reward"},
         "continue": state | {"proceed"},
+        "dynamics": state | {"prior"},
+        "representation": state,
         "actor": {"actor"},
         "critic": {"critic"},
         "replay_critic": state | {"critic"},
     }
     losses = model.assess(random_batch(model)).losses
+    assert losses.keys() == expected.keys()
     for name, trained in expected.items():
         model.zero_grad()
         losses[name].backward(retain_graph=True)
@@ -183,6 +186,18 @@ def test_nothing_is_learned_from_dreams_that_start_at_a_terminal_state():
     start = torch.rand(6, model.policy.rssm.size)
     ended, running = (model.behavior_losses(start, torch.full((6,), flag))[0] for flag in (True, False))
     assert all(loss == 0 for loss in ended.values()) and all(loss != 0 for loss in running.values())
+
+
+def test_a_dreamed_state_weighs_the_discounted_chance_of_getting_there(monkeypatch):
+    model = built(**TINY, gamma=0.5)
+    states = torch.arange(4.0).view(4, 1, 1).expand(4, 1, model.policy.rssm.size)  # Each holds its time.
+    goes_on, errors = torch.tensor([0.9, 0.8, 0.5, 0.1]), torch.ones(3, 1, requires_grad=True)
+    monkeypatch.setattr(model, "imagine", lambda start: (states, torch.zeros(3, 1, 1)))
+    monkeypatch.setattr(model.world, "continuing", lambda latent: goes_on[latent[..., 0].long()].logit())
+    monkeypatch.setattr(model, "critic_loss", lambda *_: errors)
+    loss = model.behavior_losses(states[0], torch.tensor([False]))[0]["critic"]
+    (weights,) = torch.autograd.grad(3 * loss, errors)
+    assert weights.flatten().tolist() == pytest.approx([1, 0.5 * 0.8, 0.5 * 0.8 * 0.5 * 0.5])
 
 
 def test_the_replayed_critic_bootstraps_at_a_time_limit_but_not_at_a_termination(monkeypatch):

@@ -106,6 +106,16 @@ def test_priorities_set_how_often_rows_are_drawn_and_weights_undo_it():
     torch.testing.assert_close(counts / counts.sum(), wanted.sqrt() / 14, atol=0.015, rtol=0)
 
 
+@pytest.mark.parametrize(("progress", "beta"), [(0.0, 0.4), (0.5, 0.7), (1.0, 1.0)])
+def test_the_importance_correction_becomes_whole_over_the_budget(progress, beta):
+    collector, replay = start(capacity=3, priority=(0.5, 0.4))
+    replay.extend(collector.collect(1))
+    replay.write_back(np.arange(3), torch.tensor([1.0, 4.0, 9.0]))  # So the chances are as 1 : 2 : 3.
+    batch, _, rows = next(replay.draw(1, progress))
+    assert set(rows.tolist()) == {0, 1, 2}
+    assert batch.weight.tolist() == pytest.approx((rows + 1.0) ** -beta, rel=1e-4)
+
+
 @pytest.mark.parametrize("steps", [0, 7, 33])
 @pytest.mark.parametrize("priority", [None, (0.6, 0.4)])
 def test_a_restored_buffer_goes_on_exactly(steps, priority):
