@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from torchrl.data import PrioritizedSampler
 
 from lightning_rl import load_policy
 from lightning_rl.backend.ranks import Ranks
@@ -79,13 +78,6 @@ def averages_on_the_device(monkeypatch):
     monkeypatch.setattr(Ranks, "mean", lambda ranks, value: mean_each(ranks, [value])[0])
 
 
-def has_priority_trees():
-    try:
-        return bool(PrioritizedSampler(2, 1, 1, device="cpu"))
-    except RuntimeError:
-        return False
-
-
 def line_for(case):
     algorithm, source, actions, observations, *extensions = case.split()
     words = shlex.split(
@@ -99,8 +91,6 @@ def line_for(case):
 @pytest.mark.heavy
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_keeps_to_its_device_and_resumes(case, real_gpu):
-    if real_gpu and "prioritized" in CASES[case] and not has_priority_trees():
-        pytest.skip(f"TorchRL's C++ extension does not load with torch {torch.__version__}.")
     if case.startswith("Distillation"):
         fit(
             f"{command_line(Combination('PPO', 'local', 'bounded'), 'vector')} --steps 128 {ON_GPU}",

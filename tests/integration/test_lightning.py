@@ -264,10 +264,12 @@ def test_bars_summaries_and_profilers_work_from_the_command_line(capfd, caplog):
 
 
 def test_max_time_stops_a_run_that_can_be_resumed():
-    trainer = train(model := ppo(), Constant, 10**9, trainer={"max_time": {"seconds": 0.2}}, **SMALL)
+    trainer = train(
+        model := ppo(compile=False), Constant, 10**9, trainer={"max_time": {"seconds": 0.2}}, **SMALL
+    )
     assert model.clock.status == "interrupted" and trainer.current_epoch == 1
     with pytest.raises(SystemExit, match="1"):
-        fit(f"{POLE} --steps 1e9 --trainer.max_time 00:00:00:01")
+        fit(f"{POLE} --steps 1e9 --model.compile false --trainer.max_time 00:00:00:01")
     assert RunFolder("run").read_summary()["status"] == "interrupted"
 
 

@@ -143,7 +143,7 @@ def outcome(name, options):
     return learned.weights()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "RandomAgent"])  # It has no weights.
 def test_every_option_of_an_algorithm_changes_what_it_learns(name):
     base, idle = BASES[name], []

@@ -14,7 +14,6 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.strategies import DDPStrategy
-from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorStorage
 from torchrl.envs import GymWrapper
 
 IMPORTED = """
@@ -74,9 +73,6 @@ HELD = {
     "_typehint": typed_option,
     "_negative_number_matcher _option_string_actions": argparse.ArgumentParser,
     "_opt_called": stepped_optimizer,
-    "_len": lambda: TensorStorage(torch.zeros(2)),
-    "writer._cursor": ReplayBuffer,
-    "_sum_tree _min_tree _max_priority": lambda: PrioritizedSampler(2, 1, 1),
     "_env": lambda: GymWrapper(gym.make("CartPole-v1")),
 }
 

@@ -6,6 +6,7 @@ import torch
 
 from lightning_rl.core.batches import ReplayNeeds
 from lightning_rl.data.collect.collector import Collector
+from lightning_rl.data.replay.priorities import Priorities, SumTree
 from lightning_rl.data.replay.transitions import TRUNCATED, Replay
 from lightning_rl.envs.adapters.opening import open_batch
 from lightning_rl.envs.source import EnvSource
@@ -104,6 +105,27 @@ def test_priorities_set_how_often_rows_are_drawn_and_weights_undo_it():
         undone = batch.weight * wanted[rows].sqrt()
         torch.testing.assert_close(undone, undone[:1].expand(32))
     torch.testing.assert_close(counts / counts.sum(), wanted.sqrt() / 14, atol=0.015, rtol=0)
+
+
+@pytest.mark.parametrize("size", [1, 32, 33, 1025, 40_000])
+def test_a_sum_tree_of_any_depth_draws_in_proportion_and_never_a_row_without_weight(size):
+    tree, rows = SumTree(size), np.unique([0, size // 3, size // 2, size - 1])
+    tree.set(np.arange(size), np.full(size, 1e30))  # These must leave no trace in the sums.
+    tree.set(np.arange(size), np.zeros(size))
+    tree.set(rows, weights := np.arange(1.0, len(rows) + 1))
+    drawn, counts = np.unique(tree.draw(20_000, torch.Generator().manual_seed(0)), return_counts=True)
+    assert drawn.tolist() == rows.tolist()
+    assert counts / 20_000 == pytest.approx(weights / weights.sum(), abs=0.01)
+
+
+def test_a_new_row_gets_the_largest_priority_so_far_and_a_nan_counts_as_1():
+    priorities = Priorities(4, 0.5, 1.0, torch.Generator())
+    priorities.add(np.arange(3))
+    priorities.update(np.arange(2), torch.tensor([9.0, torch.nan]))
+    priorities.update(np.arange(1), torch.tensor([4.0]))
+    priorities.add(np.array([3]))
+    powers, largest = priorities.read(4)
+    assert powers.tolist() == pytest.approx([2, 1, 1, 3], rel=1e-5) and largest == 9
 
 
 @pytest.mark.parametrize(("progress", "beta"), [(0.0, 0.4), (0.5, 0.7), (1.0, 1.0)])

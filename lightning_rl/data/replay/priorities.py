@@ -1,57 +1,82 @@
-"""Prioritised sampling, by TorchRL's trees. Only a run that asks for it pays for importing them."""
+"""Prioritised sampling (Schaul et al., arXiv 1511.05952).
 
+TorchRL's trees are a C++ extension that loads only with the torch release that it was built for.
+"""
+
+import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import PrioritizedSampler, ReplayBuffer
 
-from lightning_rl.backend.torchrl_internals import (
-    empty_storage,
-    read_priorities,
-    set_cursor,
-    write_priorities,
-)
-from lightning_rl.errors import ConfigError
 from lightning_rl.functional.schedules import anneal
 
 MIN_PRIORITY = 1e-6
+#: Each level costs a few NumPy calls, so the tree is wide: four levels cover a million rows.
+BRANCHES = 32
+
+
+class SumTree:
+    """Draws rows in proportion to their weights, which start at 0."""
+
+    def __init__(self, size: int) -> None:
+        #: From the leaves up, each as [parent, child].
+        self._levels: list[np.ndarray] = []
+        while not self._levels or size > 1:
+            size = -(-size // BRANCHES)
+            self._levels.append(np.zeros((size, BRANCHES)))
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self._levels[0].ravel()
+
+    def set(self, rows: np.ndarray, weights: np.ndarray) -> None:
+        # Sums are made anew and never adjusted, so that a restored tree has the same bits.
+        self.weights[rows] = weights
+        for below, above in zip(self._levels, self._levels[1:], strict=False):
+            rows = np.unique(rows // BRANCHES)
+            above.ravel()[rows] = below[rows].sum(1)
+
+    def draw(self, count: int, generator: torch.Generator) -> np.ndarray:
+        # With a number of its own for each level, no rounding can lead to a row of weight 0.
+        shares = torch.rand(len(self._levels), count, 1, generator=generator).numpy()
+        rows = np.zeros(count, np.int64)
+        for level, share in zip(reversed(self._levels), shares, strict=True):
+            sums = level[rows].cumsum(1)
+            rows = rows * BRANCHES + (sums > share * sums[:, -1:]).argmax(1)
+        return rows
 
 
 class Priorities:
     """Of the rows of a ring. A new row gets the largest so far."""
 
     def __init__(self, capacity: int, alpha: float, beta: float, generator: torch.Generator) -> None:
-        try:
-            self._sampler = PrioritizedSampler(capacity, alpha, beta, MIN_PRIORITY, device="cpu")
-        except RuntimeError as error:
-            raise ConfigError(
-                f"Prioritised replay needs TorchRL's C++ extension, which did not load with torch "
-                f"{torch.__version__}. Install the versions in constraints.txt."
-            ) from error
-        # The buffer only counts rows, which the replay keeps itself.
-        self._first_beta, self._storage = beta, empty_storage(torch.empty(capacity, 1, dtype=torch.bool))
-        self._buffer = ReplayBuffer(storage=self._storage, sampler=self._sampler, generator=generator)
+        self._tree, self._generator, self._largest = SumTree(capacity), generator, 1.0
+        self._alpha, self._first_beta, self._beta = alpha, beta, beta
 
-    def add(self, count: int) -> Tensor:
-        """Returns the new rows."""
-        return self._buffer.extend(torch.zeros(count, 1, dtype=torch.bool))
+    def add(self, rows: np.ndarray) -> None:
+        self._set(rows, np.array(self._largest))
 
-    def update(self, rows: Tensor, priorities: Tensor) -> None:
+    def update(self, rows: np.ndarray, priorities: Tensor) -> None:
         # A NaN would wreck the tree before the loss check can name it.
-        self._sampler.update_priority(rows, priorities.cpu().nan_to_num(1.0, 1.0))
+        finite = priorities.detach().cpu().double().nan_to_num(1.0, 1.0).numpy().ravel()
+        self._largest = max(self._largest, float(finite.max()))
+        self._set(rows, finite)
+
+    def _set(self, rows: np.ndarray, priorities: np.ndarray) -> None:
+        # Rounded as a checkpoint holds them.
+        self._tree.set(rows, ((priorities + MIN_PRIORITY) ** self._alpha).astype(np.float32))
 
     def anneal(self, progress: float) -> None:
-        self._sampler.beta = anneal("linear", progress, self._first_beta, 1.0)
+        self._beta = anneal("linear", progress, self._first_beta, 1.0)
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
-        """Rows, and their importance weights."""
-        rows, info = self._sampler.sample(self._storage, count)
-        return rows, info["priority_weight"]
+        """Rows, and their importance weights up to a common factor."""
+        rows = self._tree.draw(count, self._generator)
+        return torch.from_numpy(rows), torch.from_numpy(self._tree.weights[rows] ** -self._beta)
 
-    def read(self) -> tuple[Tensor, float]:
-        """Each row's as the trees hold it, and the largest."""
-        return read_priorities(self._sampler, len(self._storage)), float(self._sampler.default_priority)
+    def read(self, count: int) -> tuple[Tensor, float]:
+        """The first rows' priorities to the power α, and the largest before that power."""
+        return torch.from_numpy(self._tree.weights[:count].astype(np.float32)), self._largest
 
-    def restore(self, priorities: Tensor, largest: float, next_row: int) -> None:
-        self.add(len(priorities))
-        set_cursor(self._buffer, next_row)
-        write_priorities(self._sampler, priorities, largest)
+    def restore(self, powers: Tensor, largest: float) -> None:
+        self._tree.set(np.arange(len(powers)), powers.numpy())
+        self._largest = largest

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +13,13 @@ from lightning_rl.core.batches import Drawn, ReplayNeeds, Rollout, Transitions
 from lightning_rl.core.memory import Estimate, Part
 from lightning_rl.data.replay.frames import FrameStore
 from lightning_rl.data.replay.ledger import Ledger
+from lightning_rl.data.replay.priorities import Priorities
 from lightning_rl.data.replay.ring import Index
 from lightning_rl.data.replay.shelf import Shelf
 from lightning_rl.errors import ConfigError
 from lightning_rl.functional.returns import n_step_return
 from lightning_rl.functional.tensors import head, move, split_rows
 from lightning_rl.spaces import Spaces
-
-if TYPE_CHECKING:
-    from lightning_rl.data.replay.priorities import Priorities
 
 # Columns of a stored row; the flat action follows. One tensor is several times cheaper than a TensorDict.
 REWARD, TERMINATED, TRUNCATED, VALID, ACTION = range(5)
@@ -68,11 +66,7 @@ class Replay:
         self.table = torch.empty(self.capacity, width, device=self.device)
         self._ledger = Ledger(self.capacity)
         self.generator = torch.Generator().manual_seed(seed)
-        self.priorities: Priorities | None = None
-        if needs.priority:
-            from lightning_rl.data.replay import priorities
-
-            self.priorities = priorities.Priorities(self.capacity, *needs.priority, self.generator)
+        self.priorities = needs.priority and Priorities(self.capacity, *needs.priority, self.generator)
         # Each draw has a fixed cost, so uniform batches are drawn many at a time. Priorities change between.
         at_once = BYTES_PER_DRAW // (max(2 * stack * frame_bytes, needs.n_step) * needs.batch_size)
         self._batches_per_draw = 1 if needs.priority else max(at_once, 1)
@@ -105,8 +99,8 @@ class Replay:
         self.table.index_copy_(0, torch.from_numpy(places).to(self.device), rows.flatten(0, 1))
         self._invalid[places] = unusable.ravel()
         if self.priorities is not None:
-            self.priorities.add(len(places))
-            if len(invalid := torch.from_numpy(places[unusable.ravel()])):
+            self.priorities.add(places)
+            if len(invalid := places[unusable.ravel()]):
                 self.priorities.update(invalid, torch.zeros(len(invalid)))
 
     def _count_finals(self) -> None:
@@ -204,7 +198,7 @@ class Replay:
 
     def write_back(self, rows: np.ndarray, priorities: Tensor) -> None:
         assert self.priorities is not None
-        self.priorities.update(torch.from_numpy(rows), priorities)
+        self.priorities.update(rows, priorities)
 
     @property
     def filled_bytes(self) -> int:
@@ -218,7 +212,7 @@ class Replay:
             "generator": self.generator.get_state(),
         }
         if self.priorities is not None and len(self):
-            priorities, state["max_priority"] = self.priorities.read()
+            priorities, state["max_priority"] = self.priorities.read(len(self))
             state["priorities"] = shelf.put_whole(priorities) if shelf else priorities
         return state
 
@@ -238,6 +232,4 @@ class Replay:
         self._invalid[: len(table)] = (table[:, VALID] == 0).numpy()
         self._has_invalid = bool(self._invalid.any())
         if self.priorities is not None:
-            self.priorities.restore(
-                priorities, state["max_priority"], self.frames.time % self.rows * self.num_envs
-            )
+            self.priorities.restore(priorities, state["max_priority"])
