@@ -6,6 +6,9 @@ theme:
   name: material
   font: false  # The default fetches fonts from the web.
   features: [navigation.tabs, navigation.sections, content.code.copy, search.highlight]
+plugins:
+  - search:
+      separator: '[\s\-,:=()\[\]/]+|\.(?!\d)'  # So that a flag or a metric is found by any of its parts.
 extra_css: [site.css]
 markdown_extensions:
   - pymdownx.highlight

@@ -119,6 +119,12 @@ def own_parts(reader, capfd):
 
 
 @contextlib.contextmanager
+def own_algorithms(reader, capfd):
+    reader.least_steps = 1200  # Past the warm-up of the one with a replay.
+    yield
+
+
+@contextlib.contextmanager
 def offline(reader, capfd):
     yield
     assert reader.names["action"].shape == (2,)
@@ -146,6 +152,7 @@ AROUND = {
     "guides/track-runs.md": track,
     "guides/train-several-agents.md": agents,
     "guides/write-a-callback-or-extension.md": own_parts,
+    "guides/write-an-algorithm.md": own_algorithms,
     "reference/export.md": export,
     "tutorial.md": tutorial,
 }

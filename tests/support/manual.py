@@ -47,7 +47,7 @@ class Page:
     def __init__(self, path):
         self.path, self.name = path, path.relative_to(ROOT).as_posix().removeprefix("docs/")
         self.text = text = path.read_text(encoding="utf-8")
-        self.blocks = [Block(*found) for found in FENCE.findall(text)]
+        self.blocks = [Block(*found) for found in FENCE.findall(text) if found[0] != "text"]
         self.prose = FENCE.sub("", text)
         self.code = re.findall(r"`([^`]+)`", self.prose)
         #: Whole training commands that stand in a sentence or a table.

@@ -13,7 +13,7 @@ from tools.reference.rows import DEFAULT, REQUIRED, Row, make_row, options_table
 
 PROGRAM = "lightning-rl"
 INTRODUCTION = (
-    f"`{PROGRAM} COMMAND --help` prints the same text as this page. `python run.py` and "
+    f"`{PROGRAM} COMMAND --help` lists the same options. `python run.py` and "
     "`python -m lightning_rl` are the same program, and `--version` prints its release."
 )
 FIT = (
@@ -49,6 +49,8 @@ def _epilog(text: str) -> Iterator[str]:
     """Its paragraphs are sentences, or a heading above indented lines."""
     for part in filter(None, map(str.strip, text.split("\n\n"))):
         heading, _, rest = part.partition(":\n")
+        if heading.startswith("example"):  # The guides have them, where tests run them.
+            continue
         if rest:
             yield from (f"{prose(sentence(heading)).removesuffix('.')}:", block(textwrap.dedent(rest)))
         else:
