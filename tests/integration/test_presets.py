@@ -1,11 +1,9 @@
 import pytest
 
 from lightning_rl.config.files import presets, read_yaml
-from tests.support.helpers import fit
+from tests.support.helpers import UNINSTALLED, fit
 
 BASELINES = ("curriculum/uniform", "curriculum/hardest", "schedule/nominal")  # These are meant to fail.
-#: What a preset needs that may be missing. MinAtar is GPL, and dm_control wants Python 3.12 at most.
-UNINSTALLED = {"pqn/minatar": "minatar", "sac/dmc": "dm_control", "dreamer/balance": "dm_control"}
 SOLVABLE = [name for name, path in presets().items() if "solved" in read_yaml(path) and name not in BASELINES]
 
 

@@ -11,6 +11,8 @@ from lightning_rl.core.batches import Rollout
 from lightning_rl.runs.folder import RunFolder
 
 ROOT = Path(__file__).resolve().parents[2]
+#: What a preset needs that may be missing. MinAtar is GPL, and dm_control wants Python 3.12 at most.
+UNINSTALLED = {"pqn/minatar": "minatar", "sac/dmc": "dm_control", "dreamer/balance": "dm_control"}
 #: But for Lightning's advice on a machine that has SLURM.
 no_warnings = pytest.mark.filterwarnings("error::UserWarning", "ignore:The `srun` command")
 

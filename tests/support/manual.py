@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from lightning_rl.config.layers import is_offline, read_request
 from lightning_rl.data.rounds import RoundDataModule
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies.space import read_space
-from tests.support.helpers import ROOT, command
+from tests.support.helpers import ROOT, UNINSTALLED, command
 from tests.support.other_programs import OtherPrograms
 
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
@@ -60,7 +61,10 @@ class Page:
         self.anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-PAGES = {page.name: page for page in map(Page, [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))])}
+PAGES = {
+    page.name: page
+    for page in map(Page, [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))])
+}
 
 
 def brief_training(args, least_steps):
@@ -127,7 +131,8 @@ class Reader:
         with contextlib.closing(self.others):
             self.run_blocks(page)
         for line in page.commands:
-            self.shell(line)
+            if all(find_spec(module) for preset, module in UNINSTALLED.items() if preset in line):
+                self.shell(line)
 
     def run_blocks(self, page):
         for block in page.blocks:

@@ -64,20 +64,30 @@ class OtherPrograms(contextlib.ExitStack):
         if target == "run":
             Path("run.py").symlink_to(ROOT / "run.py")
             assert "solved" in make(target, "ARGS=--mlflow.enabled false --eval.video never").lower()
-        else:  # CI runs these to install the packages and to start this very test.
-            assert target in ("install", "test")
-            make("--dry-run", target, *settings)
+        else:  # These install packages or start the tests, so a test can only expand their recipes.
+            assert "uv pip install" in make("--dry-run", "VENV=new", target, *settings)
+            if settings:
+                environment = os.environ | dict(setting.split("=") for setting in settings)
+                output(
+                    sys.executable,
+                    "-m",
+                    "uv",
+                    "pip",
+                    "install",
+                    "--dry-run",
+                    "--offline",
+                    "torch",
+                    env=environment,
+                )
 
-    def pip(self, verb, requirement):
+    def pip(self, verb, *words):
         """It resolves against what is installed, since tests reach no registry and change no environment."""
         flags = ("--dry-run", "--no-index", "--no-build-isolation")
         printed = output(
-            sys.executable, "-m", "pip", verb, *flags, requirement, cwd=ROOT, stdin=subprocess.DEVNULL
+            sys.executable, "-m", "pip", verb, *flags, *words, cwd=ROOT, stdin=subprocess.DEVNULL
         )
         provided = re.findall(r"^(\w+) =", (ROOT / "setup.cfg").read_text(), re.MULTILINE)
-        assert "Would install lightning_rl" in printed and set(re.findall(r"\w+", requirement)) <= set(
-            provided
-        )
+        assert "Would install lightning_rl" in printed and set(re.findall(r"\w+", words[-1])) <= set(provided)
 
     def python(self, flag, module, *args):
         check_benchmark(module.removeprefix("benchmarks."), *args)

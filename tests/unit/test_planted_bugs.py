@@ -1,10 +1,12 @@
 """The table of `tools.planted_bugs` fits the code, and only a failed check counts as catching a bug."""
 
 import ast
+import sys
 
 import pytest
 
 from tests.support.helpers import ROOT
+from tests.support.other_programs import output
 from tools.planted_bugs import read_bugs, verdict
 
 BUGS = read_bugs()
@@ -36,3 +38,9 @@ def test_a_bug_applies_exactly_once_and_names_a_test_that_ci_runs(bug):
 def test_only_a_failed_assertion_catches_a_bug(code, case, expected, tmp_path):
     (report := tmp_path / "report.xml").write_text(f"<testsuite><testcase>{case}</testcase></testsuite>")
     assert verdict(code, report) == expected
+
+
+@pytest.mark.slow
+def test_every_planted_bug_is_caught():
+    printed = output(sys.executable, "-m", "tools.planted_bugs", cwd=ROOT)
+    assert all(name in printed for name in BUGS)

@@ -118,10 +118,10 @@ def test_a_sum_tree_of_any_depth_draws_in_proportion_and_never_a_row_without_wei
     assert counts / 20_000 == pytest.approx(weights / weights.sum(), abs=0.01)
 
 
-def test_a_new_row_gets_the_largest_priority_so_far_and_a_nan_counts_as_1():
+def test_a_new_row_gets_the_largest_error_so_far_of_either_sign_and_a_nan_counts_as_1():
     priorities = Priorities(4, 0.5, 1.0, torch.Generator())
     priorities.add(np.arange(3))
-    priorities.update(np.arange(2), torch.tensor([9.0, torch.nan]))
+    priorities.update(np.arange(2), torch.tensor([-9.0, torch.nan]))
     priorities.update(np.arange(1), torch.tensor([4.0]))
     priorities.add(np.array([3]))
     powers, largest = priorities.read(4)

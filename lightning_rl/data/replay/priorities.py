@@ -56,8 +56,8 @@ class Priorities:
         self._set(rows, np.array(self._largest))
 
     def update(self, rows: np.ndarray, priorities: Tensor) -> None:
-        # A NaN would wreck the tree before the loss check can name it.
-        finite = priorities.detach().cpu().double().nan_to_num(1.0, 1.0).numpy().ravel()
+        # An error counts by its size. A NaN would wreck the tree before the loss check can name it.
+        finite = priorities.detach().cpu().double().abs().nan_to_num(1.0, 1.0).numpy().ravel()
         self._largest = max(self._largest, float(finite.max()))
         self._set(rows, finite)
 

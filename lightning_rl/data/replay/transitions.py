@@ -60,7 +60,7 @@ class Replay:
         self.rows = math.ceil(capacity / num_envs)
         self.capacity = self.rows * num_envs
         self._memory, self._frame_bytes = memory or Estimate(), frame_bytes
-        self._row_bytes = frame_bytes + 4 * width + (72 if needs.priority else 8)
+        self._row_bytes = frame_bytes + 4 * width + (16 if needs.priority else 8)
         self._memory.add("replay", replay_part(self.capacity, self._row_bytes, self.device))
         self.frames = FrameStore(spaces, self.rows, num_envs, stack, self.device)
         self.table = torch.empty(self.capacity, width, device=self.device)
