@@ -82,3 +82,8 @@ def users_frames(error: BaseException) -> str:
 def in_brief(error: BaseException) -> str:
     """Its kind and its message, which a bare `assert` lacks."""
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def show_score(score: float) -> str:
+    """With more places where it is small, so that a sparse task's first successes show."""
+    return f"{score:,.{1 if abs(score) >= 10 else 2}f}"

@@ -19,6 +19,7 @@ from lightning_rl.core.batches import Round
 from lightning_rl.core.clock import Clock
 from lightning_rl.core.reporting import HEADLINES
 from lightning_rl.core.run import run_of
+from lightning_rl.errors import show_score
 
 REDRAW_SECONDS = 0.2
 LINE_SECONDS = 10.0
@@ -77,9 +78,9 @@ class Progress(ProgressBar):
         if clock.pretraining:
             parts.append(f"pretraining {clock.updates:,}/{clock.pretrain_updates:,}")
         if self._returns:
-            parts.append(f"return {statistics.fmean(self._returns):,.1f}")
+            parts.append(f"return {show_score(statistics.fmean(self._returns))}")
         if "eval/return" in clock.latest:
-            parts.append(f"eval {clock.latest['eval/return']:,.1f}")
+            parts.append(f"eval {show_score(clock.latest['eval/return'])}")
         elif HELD_OUT_LOSS in clock.latest:
             parts.append(f"held-out loss {clock.latest[HELD_OUT_LOSS]:,.4g}")
         chosen = self.trainer.progress_bar_metrics.items()

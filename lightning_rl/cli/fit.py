@@ -23,7 +23,14 @@ from lightning_rl.cli import as_program, program
 from lightning_rl.config.files import dump_yaml, flatten
 from lightning_rl.config.layers import Request, is_offline, model_name, read_request, split_flags
 from lightning_rl.config.typos import refuse_typos
-from lightning_rl.errors import CheckpointError, ConfigError, LightningRLError, TrainingError, users_frames
+from lightning_rl.errors import (
+    CheckpointError,
+    ConfigError,
+    LightningRLError,
+    TrainingError,
+    show_score,
+    users_frames,
+)
 from lightning_rl.imports import lasting_imports
 from lightning_rl.runs import store
 from lightning_rl.runs.credentials import hide
@@ -290,7 +297,7 @@ def _conclude(cli: "FitCLI", folder: RunFolder) -> dict[str, Any]:
     score, where = summary["metrics"].get("eval/return"), shlex.quote(str(folder.path))
     result = f"Run {summary['status']} at step {summary['step']:,} after {summary['wall_seconds']:,.1f} s"
     if score is not None:
-        result += f": evaluation return {score:,.1f}"
+        result += f": evaluation return {show_score(score)}"
     elif (loss := summary["metrics"].get("holdout/loss")) is not None:
         result += f": held-out loss {loss:,.4g}"
     lines = [f"{result}.", f"  Folder:  {folder.path}"]

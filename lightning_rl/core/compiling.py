@@ -65,7 +65,7 @@ def choose(run: "Run", work: Work | None, payoff: Payoff, hooks: list[str]) -> C
 
 
 def _eager(reason: str) -> Choice:
-    return Choice(False, f"Not compiling, since {reason}; --model.compile true does.")
+    return Choice(False, f"Not compiling, since {reason}. --model.compile true compiles anyway.")
 
 
 def _users_code(run: "Run") -> str | None:

@@ -126,6 +126,8 @@ def construct(what: str, build: Callable[[], T]) -> T:
                 if word in str(error).lower():
                     raise missing_extra(what, extra) from error
         reason = in_brief(error).split(" was raised from the environment creator")[0]
+        if "unexpected keyword argument 'render_mode'" in reason:
+            reason += ". To be filmed or shown, an environment must take render_mode and have render()."
         raise ConfigError(f"Cannot make {what}: {reason}{users_frames(error)}") from error
 
 

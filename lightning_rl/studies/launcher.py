@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_rl.errors import notices
+from lightning_rl.errors import notices, show_score
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.runs.journal import read_entries
 from lightning_rl.studies.pool import Ask, BasePool, Outcome
@@ -84,4 +84,4 @@ def _progress(folder: RunFolder) -> str:
     step, score = 0, None
     for entry, _ in read_entries(folder.metrics):
         step, score = entry["step"], entry["metrics"].get("eval/return", score)
-    return f"at step {step:,}" + ("" if score is None else f", evaluation return {score:,.1f}")
+    return f"at step {step:,}" + ("" if score is None else f", evaluation return {show_score(score)}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.errors import notices
+from lightning_rl.errors import notices, show_score
 from lightning_rl.runs.folder import RunFolder
 from lightning_rl.studies import configs
 from lightning_rl.studies.folder import StudyFolder
@@ -124,7 +124,7 @@ def _train(
             summary = folder.read_summary()
             score = summary["metrics"].get(METRIC)
             news = f"{summary['status']} at step {summary['step']:,}"
-            news += "" if score is None else f", evaluation return {score:,.1f}"
+            news += "" if score is None else f", evaluation return {show_score(score)}"
         else:
             failures[name] = f"{outcome.error or 'It stopped early.'} See {log_path(folder)}"
             news = f"failed. {failures[name]}"

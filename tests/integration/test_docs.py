@@ -183,8 +183,18 @@ def test_the_stuck_agent_shows_the_symptoms_that_its_page_names_and_is_cured(rea
     reader.follow(PAGES["guides/my-agent-doesnt-learn.md"])
     points = [point["metrics"] for point in reader.names["points"]]
     assert not any(point.get("train/end/terminated") for point in points)
+    assert any(point.get("train/end/time_limit") for point in points)
     assert -5 < [point["eval/return"] for point in points if "eval/return" in point][-1] <= 0
     assert {json.loads(text)["status"] for text in summaries()} == {"finished", "solved"}
+
+
+@pytest.mark.slow
+def test_the_guides_own_bonus_solves_what_the_stuck_agent_could_not(reader):
+    page = PAGES["guides/add-an-exploration-bonus.md"]
+    Path("my_bonus.py").write_text(page.blocks[-2].text)
+    reader.in_full = True
+    reader.shell(*page.blocks[-1].lines)
+    assert [json.loads(text)["status"] for text in summaries()] == ["solved"]
 
 
 def test_the_guides_are_short_and_each_opens_with_a_command():

@@ -269,3 +269,9 @@ def test_mujoco_is_filmed_with_no_display():
         [sys.executable, ROOT / "run.py", "evaluate", "run", "--video", "a.gif"], env=bare, check=True
     )
     assert imageio.imread("a.gif")[0].std() > 5
+
+
+def test_a_video_of_an_environment_that_cannot_render_says_what_it_lacks():
+    fit("--model PPO --data.env tests.support.envs:Match --steps 16 --data.rollout_steps 2")
+    with pytest.raises(ConfigError, match="To be filmed or shown, an environment must take render_mode"):
+        command("evaluate run --trust_code --video match.gif")

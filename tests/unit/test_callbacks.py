@@ -157,8 +157,8 @@ def test_progress_is_plain_lines_when_piped(monkeypatch, capsys):
     run(Evaluation(episodes=1), Progress(), steps=24, trainer={"enable_progress_bar": True})
     choice, *lines = capsys.readouterr().out.splitlines()
     assert choice.startswith("Not compiling") and len(lines) == 3
-    assert re.fullmatch(r"8/24 steps  return 1\.0  eval 1\.0  [\d,]+/s  \d+:\d\d:\d\d left", lines[0])
-    assert re.fullmatch(r"24/24 steps  return 1\.0  eval 1\.0  [\d,]+/s", lines[-1])
+    assert re.fullmatch(r"8/24 steps  return 1\.00  eval 1\.00  [\d,]+/s  \d+:\d\d:\d\d left", lines[0])
+    assert re.fullmatch(r"24/24 steps  return 1\.00  eval 1\.00  [\d,]+/s", lines[-1])
 
 
 def test_progress_is_a_bar_on_a_terminal(monkeypatch):

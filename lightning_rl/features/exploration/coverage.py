@@ -88,7 +88,7 @@ class Coverage(RunCallback):
             if plans:
                 self.chart = Chart(self.chart.cell, np.full(2, -0.5), overlay(plans), downward=True)
         if self.chart.free is None:
-            notices.warning("explore/coverage needs --coverage.bounds; only counts of cells will be logged.")
+            notices.warning("The share of cells visited, explore/coverage, needs --coverage.bounds.")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: Round, *args: object
