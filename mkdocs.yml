@@ -55,9 +55,9 @@ nav:
       - Overview: reference.md
       - reference/glossary.md
       - reference/commands.md
-      - reference/options.md
-      - reference/model-options.md
-      - reference/python.md
+      - Options of fit: reference/options.md
+      - Algorithm options: reference/model-options.md
+      - Python API: reference/python.md
       - reference/presets.md
       - reference/configuration.md
       - reference/environments.md

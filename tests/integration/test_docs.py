@@ -259,7 +259,9 @@ def named_options(page):
             yield section + code
             continue
         section = ""
-        if not re.match(r"make |python -m (benchmarks|pytest|http)|mlflow |pip |--(workloads|peer-)", code):
+        if not re.match(
+            r"make |python -m (benchmarks|pytest|http)|mlflow |pip |apt-get |--(workloads|peer-)", code
+        ):
             for flag in re.findall(r"(?<![\w-])--\w[\w.*…-]*", code):
                 section = flag.rpartition(".")[0]
                 yield re.sub(r"(?<=\.)(…|OPTION)?$", "*", flag)
