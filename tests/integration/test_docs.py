@@ -260,7 +260,7 @@ def named_options(page):
             continue
         section = ""
         if not re.match(
-            r"make |python -m (benchmarks|pytest|http)|mlflow |pip |apt-get |--(workloads|peer-)", code
+            r"make |python -m (benchmarks|pytest|http)|mlflow |pip |uv |apt-get |--(workloads|peer-)", code
         ):
             for flag in re.findall(r"(?<![\w-])--\w[\w.*…-]*", code):
                 section = flag.rpartition(".")[0]
