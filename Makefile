@@ -6,11 +6,13 @@ GPU_INSTALL := $(if $(PYTHON),,$(VENV)/.dev)
 DEVICE := cuda
 PYTHON ?= python3
 # uv is several times as quick as pip, and keeps no second copy of each package. It does not read pip's settings.
-UV := $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python
+UV := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 INSTALLER ?= uv
 install_with_uv := $(UV)
 install_with_pip := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 USERS_EXTRAS := atari,box2d,dmc,envpool,export,minigrid,mujoco,pettingzoo,ray,robotics,tune,video
+# The tests start many processes, and without cached bytecode each would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run install test test-unit test-heavy test-slow test-lowest test-gpu lint docs bench bench-gpu
 
