@@ -5,7 +5,7 @@ GPU_PYTHON := $(or $(PYTHON),$(BIN)/python)
 GPU_INSTALL := $(if $(PYTHON),,$(VENV)/.dev)
 DEVICE := cuda
 PYTHON ?= python3
-# uv is several times as quick as pip, and keeps no second copy of each package. It does not read pip's settings.
+# uv is over twice as quick as pip, and keeps no second copy of each package. It does not read pip's settings.
 UV := $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(BIN)/python
 INSTALLER ?= uv
 install_with_uv := $(UV)

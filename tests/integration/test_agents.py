@@ -128,6 +128,7 @@ RESUMED = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_resumed_run_is_the_uninterrupted_one(name, quick_workers):
     line = f"{RESUMED[name]} --steps 96 --log.every 16"

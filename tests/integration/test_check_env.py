@@ -139,6 +139,7 @@ def test_an_inexact_resume_is_foreseen(check, fault):
     assert not check(fault)["resume"]["exact"]
 
 
+@pytest.mark.heavy
 def test_speed_is_measured_in_each_layout(check):
     report = check("slow", options="--max_envs 2 --seconds 0.2 --episodes 1")
     rates = {(x["vectorization"], x["num_envs"]): x["steps_per_second"] for x in report["speed"]}

@@ -144,6 +144,7 @@ def test_a_run_with_groups_resumes_exactly(line, quick_workers):
     assert same_weights(resumed := fit(line), whole) and points(resumed) == points(whole)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", CRITICS)
 def test_a_traced_update_equals_the_eager_one(name, caplog):
     options = GROUPS | {"encoder": Layer, "critic_encoder": Layer}

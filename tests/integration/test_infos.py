@@ -39,6 +39,7 @@ FORMS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.usefixtures("quick_workers")
 @pytest.mark.parametrize("form", FORMS)
 def test_success_and_chosen_numbers_are_logged(form):

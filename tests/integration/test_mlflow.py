@@ -150,6 +150,7 @@ def deliver_together(name, barrier):
     deliver(RunFolder(name), store.resolve_uri())
 
 
+@pytest.mark.heavy
 def test_processes_that_start_together_on_a_new_store_all_succeed():
     folders, barrier = [handmade(name) for name in "abc"], CONTEXT.Barrier(3)
     processes = [start(deliver_together, name, barrier) for name in "abc"]

@@ -28,6 +28,8 @@ from tests.support.runs import write_runs
 from tests.support.sweeps import rows
 from tests.support.user_code import CARTPOLE, TINY_PPO, points
 
+pytestmark = pytest.mark.heavy
+
 RUN, COPY = RunFolder("run"), RunFolder("copy")
 LINE = f"{CARTPOLE} --steps 128 --log.every 32 --eval.every 32"
 

@@ -115,6 +115,7 @@ def test_resume_is_exact(options):
         fit(f"{line} --steps 256 --runners.count 1", "parts")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("number", "why"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "did not answer")])
 def test_a_dead_or_hung_runner_is_replaced(number, why, caplog):
     victims = []
@@ -173,6 +174,7 @@ def test_an_error_in_a_rollout_that_is_never_needed_does_not_cost_the_run():
     assert torch.load(run.last, weights_only=True)["env_steps"] == 32
 
 
+@pytest.mark.heavy
 def test_a_stuck_simulator_ends_with_its_runner():
     def stall(trainer):
         stuck.append(watch.pid(0))

@@ -22,6 +22,7 @@ def capped():
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2048 * MIB,) * 2)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("before", "option", "value"),
     [

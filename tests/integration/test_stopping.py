@@ -23,6 +23,8 @@ from tests.support.helpers import command, fit, same_weights, train
 from tests.support.processes import PATIENCE, Process, signal_in_round
 from tests.support.user_code import CARTPOLE, TINY_PPO, points
 
+pytestmark = pytest.mark.heavy
+
 RUN = RunFolder("run")
 LOCAL = "--mlflow.enabled false --run_dir run"
 SHORT = f"{CARTPOLE} --steps 256 --eval.every 128"
@@ -86,7 +88,6 @@ def test_a_hanging_environment_is_reported_and_a_second_signal_ends_the_run(trou
     assert not process.survivors()
 
 
-@pytest.mark.heavy
 def test_a_suspended_run_goes_on_and_is_not_taken_for_a_stuck_one():
     process = Process(f"{CARTPOLE} --steps 1e9 --eval.every 0 --checkpoint.every 64 {LOCAL}", impatient, 2.0)
     until(lambda: RUN.last.exists() and saved_step() > 1000)
@@ -245,7 +246,6 @@ def in_a_job(tasks):
     os.environ |= {"SLURM_NTASKS_PER_NODE": str(tasks)} if tasks > 1 else {}
 
 
-@pytest.mark.heavy
 def test_a_job_of_one_task_starts_its_other_ranks():
     outcome = Process(f"{CARTPOLE} --steps 128 --trainer.devices 2 {LOCAL}", in_a_job, 1).wait()
     assert outcome.code == 0, outcome.output

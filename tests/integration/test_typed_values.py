@@ -124,6 +124,7 @@ def test_counts_in_files_and_flags():
             resolved(line)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("join", ["".join, list, lambda parts: "".join(parts).replace("${", "${oc.select:")])
 def test_nine_tenfold_levels_of_references_are_refused_in_seconds(join):
     levels = {name: json.dumps(x).replace("a", "data.env_kwargs.a") for name, x in tenfold(join).items()}
