@@ -27,6 +27,8 @@ from tests.support.helpers import Watch, command, fit, same_weights, train, weig
 from tests.support.ranks import assert_equal_weights, learned, on_two_ranks
 from tests.support.resuming import stop_at
 
+pytestmark = pytest.mark.heavy
+
 GAMES = "tests.support.games"
 SMALL = "--data.num_envs 2 --data.rollout_steps 8 --steps 64 --eval.every 32 --eval.episodes 2"
 PPO = f"--model PPO --model.hidden [8] --model.epochs 2 {SMALL}"
@@ -128,7 +130,6 @@ RESUMED = {
 }
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("name", RESUMED)
 def test_a_resumed_run_is_the_uninterrupted_one(name, quick_workers):
     line = f"{RESUMED[name]} --steps 96 --log.every 16"
@@ -138,7 +139,6 @@ def test_a_resumed_run_is_the_uninterrupted_one(name, quick_workers):
     assert curves(resumed) == curves(whole)
 
 
-@pytest.mark.heavy
 def test_processes_give_the_run_that_one_process_does():
     line = f"{PPO} --data.env {TICTACTOE} {SELF_PLAY} --eval.every 0"
     assert same_weights(fit(line, "here"), fit(f"{line} --data.vectorization subprocess"))
@@ -156,7 +156,6 @@ def two_policies(trainer):
     return learned(model)
 
 
-@pytest.mark.heavy
 def test_ranks_keep_equal_weights_for_every_policy():
     assert_equal_weights(*on_two_ranks(two_policies))
 
@@ -205,7 +204,6 @@ def test_a_policy_with_a_central_critic_takes_the_agents_own_observation(form):
     assert rl.load_policy("run").predict(seen)[0] == model.policy.predict(wrapped)[0] != 0
 
 
-@pytest.mark.heavy
 def test_an_exported_or_logged_policy_acts_for_its_agent(tracking_uri):
     command(f"fit {PPO} --data.env {SPEAKER} --agents.central_critic true --run_dir run")
     command("export run --agent listener_0")
@@ -289,7 +287,6 @@ def test_another_runs_policies_are_matched_by_name_or_else_by_agent():
             fit(f"{line} {other}", "other")
 
 
-@pytest.mark.heavy
 def test_a_sweep_varies_self_play(quick_workers):
     line = f"{PPO} --data.env {GAMES}:Higher {SELF_PLAY} --mlflow.enabled false --sweep_dir s"
     command(f"sweep {line} --seeds 1 --jobs 1 --grid agents.latest_share=0.2,0.8")

@@ -18,6 +18,8 @@ from tests.support.ranks import assert_equal_weights, learned, on_two_ranks
 from tests.support.resuming import stop_at
 from tests.support.user_code import points
 
+pytestmark = pytest.mark.heavy
+
 RUN = f"--data.env {ENV} --data.num_envs 2 --data.rollout_steps 8 --eval.every 0 --log.every 32"
 MEMORY = "--model.recurrent true --model.memory_size 4"
 STUDENT = f"--model Distillation --model.teacher teacher {RUN} --model.actor_obs [seen] --steps 96"

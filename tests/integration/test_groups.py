@@ -19,6 +19,8 @@ from tests.support.ranks import assert_equal_weights, learned, on_two_ranks
 from tests.support.resuming import stop_at
 from tests.support.user_code import points
 
+pytestmark = pytest.mark.heavy
+
 CRITICS = ["PPO", "PolicyGradient", "SAC", "TD3", "AWAC", "IQL"]
 GROUPS = {"actor_obs": ["seen"], "critic_obs": ["seen", "secret"]}
 USUAL = ("policy", "critic")
@@ -144,7 +146,6 @@ def test_a_run_with_groups_resumes_exactly(line, quick_workers):
     assert same_weights(resumed := fit(line), whole) and points(resumed) == points(whole)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("name", CRITICS)
 def test_a_traced_update_equals_the_eager_one(name, caplog):
     options = GROUPS | {"encoder": Layer, "critic_encoder": Layer}

@@ -22,6 +22,8 @@ from tests.support.habits import Position, Scripted, Talker, TalkingPPO
 from tests.support.helpers import Watch, command, fit, no_warnings, same_weights, traced_only, train
 from tests.support.user_code import points
 
+pytestmark = pytest.mark.heavy
+
 SMALL = {"num_envs": 1, "rollout_steps": 8}
 HABITS, STOCK = "tests.support.habits", "lightning.pytorch.callbacks"
 FLAGS = "--model.hidden [4] --model.epochs 1 --data.num_envs 1 --data.rollout_steps 8 --eval.episodes 1"

@@ -63,22 +63,13 @@ class OtherPrograms(contextlib.ExitStack):
     def make(self, target, *settings):
         if target == "run":
             Path("run.py").symlink_to(ROOT / "run.py")
-            assert "solved" in make(target, "ARGS=--mlflow.enabled false --eval.video never").lower()
+            assert "Run solved" in make(target, "ARGS=--mlflow.enabled false --eval.video never")
         else:  # These install packages or start the tests, so a test can only expand their recipes.
-            assert "uv pip install" in make("--dry-run", "VENV=new", target, *settings)
+            assert "uv pip install" in make("--dry-run", "-C", ROOT, "VENV=new", target, *settings)
             if settings:
                 environment = os.environ | dict(setting.split("=") for setting in settings)
-                output(
-                    sys.executable,
-                    "-m",
-                    "uv",
-                    "pip",
-                    "install",
-                    "--dry-run",
-                    "--offline",
-                    "torch",
-                    env=environment,
-                )
+                line = "uv pip install --dry-run --offline torch"
+                output(sys.executable, "-m", *line.split(), env=environment)
 
     def pip(self, verb, *words):
         """It resolves against what is installed, since tests reach no registry and change no environment."""
