@@ -39,7 +39,9 @@ def fault_from(error: BaseException) -> EnvironmentFault:
         return error
     if is_signal_exit(error):
         raise error
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    *callers, frame = traceback.extract_tb(error.__traceback__)
+    while isinstance(error, SystemExit) and frame.name == "exit" and callers:
+        frame = callers.pop()  # Weights & Biases wraps `sys.exit`, and it is the caller that matters.
     what = f"it called sys.exit({error})" if isinstance(error, SystemExit) else in_brief(error)
     return EnvironmentFault(f"{what} ({Path(frame.filename).name}, line {frame.lineno})")
 

@@ -174,7 +174,11 @@ def test_under_nohup_a_hang_up_changes_nothing():
     assert saved_step() == 256
 
 
-def test_an_environment_that_exits_fails_the_run():
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_environment_that_exits_fails_the_run(wrapped, monkeypatch):
+    if wrapped:  # As a logger may do.
+        exec(compile("def exit(code): raise SystemExit(code)", "hooks.py", "exec"), hooks := {})
+        monkeypatch.setattr(sys, "exit", hooks["exit"])
     with pytest.raises(
         TrainingError, match=r"failed at step 100: it called sys.exit\(0\) \(test_stopping.py"
     ):
